@@ -1,0 +1,105 @@
+use super::{opdock_release_fn, opdock_status};
+use std::ffi::{c_char, c_void};
+
+/// Memory kind: the device's own.
+pub const OPDOCK_MEMORY_DEVICE: i32 = 0;
+/// Memory kind: host memory that the device copies fastest.
+pub const OPDOCK_MEMORY_PINNED: i32 = 1;
+
+/// Copy direction: from host memory to the device.
+pub const OPDOCK_COPY_TO_DEVICE: i32 = 1;
+/// Copy direction: from the device to host memory.
+pub const OPDOCK_COPY_TO_HOST: i32 = 2;
+/// Copy direction: within one device, between ranges that do not overlap.
+pub const OPDOCK_COPY_ON_DEVICE: i32 = 3;
+
+/// Device flag: `allocate` gives addresses in one flat space, not handles, so a caller may add offsets to them.
+pub const OPDOCK_DEVICE_FLAT_ADDRESSES: u64 = 1;
+/// Device flag: `allocate` and `free` accept `OPDOCK_MEMORY_PINNED`. Without it, pinned memory is plain host memory.
+pub const OPDOCK_DEVICE_PINNED_MEMORY: u64 = 2;
+
+/// One device. `allocate`, `free` and `copy` are required; every callback may be called from any thread.
+///
+/// A device without `stream_synchronize` is synchronous: its work is complete when a callback returns.
+/// `stream` is the adapter's own handle, and NULL is the device's default stream.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_device_desc {
+    pub struct_size: u64,
+    /// Passed to every callback, and to kernels as `opdock_call.device_user`.
+    pub user: *mut c_void,
+    pub release: opdock_release_fn,
+    /// Lower-case letters, digits and underscores. Devices are named `kind:0`, `kind:1`... in order of registration.
+    pub kind: *const c_char,
+    /// Optional text for people, such as the model.
+    pub description: *const c_char,
+    /// The `device_type` of its tensors; 0 means `OPDOCK_LOCATION_EXTENSION`.
+    pub location_type: i64,
+    /// `OPDOCK_DEVICE_*` flags.
+    pub flags: u64,
+
+    /// Gives `bytes` (never 0) of an `OPDOCK_MEMORY_*` kind, for work queued on `stream` from now on.
+    /// `alignment` is a power of two. `*out` must not be NULL.
+    pub allocate: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            bytes: u64,
+            alignment: u64,
+            memory: i32,
+            stream: *mut c_void,
+            out: *mut *mut c_void,
+        ) -> opdock_status,
+    >,
+    /// Frees an allocation once the work already queued on `stream` is done with it.
+    pub free: Option<
+        unsafe extern "C" fn(user: *mut c_void, base: *mut c_void, memory: i32, stream: *mut c_void) -> opdock_status,
+    >,
+    /// Queues a copy of `bytes` (never 0) in an `OPDOCK_COPY_*` direction. Host memory stays valid until it completes.
+    pub copy: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            to: *mut c_void,
+            to_offset: u64,
+            from: *const c_void,
+            from_offset: u64,
+            bytes: u64,
+            direction: i32,
+            stream: *mut c_void,
+        ) -> opdock_status,
+    >,
+    /// Optional: the device's free and total memory in bytes.
+    pub memory_info:
+        Option<unsafe extern "C" fn(user: *mut c_void, free_bytes: *mut u64, total_bytes: *mut u64) -> opdock_status>,
+
+    /// Optional: waits for the stream's work, and returns the first failure among it that is not yet reported.
+    pub stream_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void) -> opdock_status>,
+    /// Optional, with `stream_destroy` and `stream_synchronize`. Without it all work goes to the default stream.
+    pub stream_create: Option<unsafe extern "C" fn(user: *mut c_void, out: *mut *mut c_void) -> opdock_status>,
+    /// Work still queued on the stream must complete.
+    pub stream_destroy: Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void) -> opdock_status>,
+
+    /// Optional, with the five callbacks that follow. Without them, recording an event waits for its stream.
+    pub event_create: Option<unsafe extern "C" fn(user: *mut c_void, out: *mut *mut c_void) -> opdock_status>,
+    /// The event may still be pending.
+    pub event_destroy: Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void) -> opdock_status>,
+    /// Makes the event stand for the work queued on `stream` so far.
+    pub event_record:
+        Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void, stream: *mut c_void) -> opdock_status>,
+    /// Sets `*done` to 1 if that work is complete or the event was never recorded, and to 0 otherwise.
+    pub event_query:
+        Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void, done: *mut i32) -> opdock_status>,
+    /// Waits for that work.
+    pub event_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void) -> opdock_status>,
+    /// Makes later work on `stream` wait for that work, without blocking the caller.
+    pub stream_wait_event:
+        Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void, event: *mut c_void) -> opdock_status>,
+    /// Optional: the time between two completed events.
+    pub event_elapsed: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            start: *mut c_void,
+            end: *mut c_void,
+            seconds: *mut f64,
+        ) -> opdock_status,
+    >,
+}

@@ -1,0 +1,84 @@
+use super::*;
+use std::ffi::{c_char, c_void};
+
+/// Collects one adapter's registrations, which take effect together if its entry point succeeds.
+pub struct opdock_registrar {
+    _opaque: [u8; 0],
+}
+
+/// The library's functions, as an adapter sees them. The table is permanent and no entry is NULL.
+/// Check `struct_size` before using an entry that a later minor version added.
+/// The entries up to `adapter_declare` keep their place in every major version.
+#[repr(C)]
+pub struct opdock_host {
+    pub struct_size: u64,
+    pub abi_major: u32,
+    pub abi_minor: u32,
+    /// Copies `message` as the cause of this thread's failure and returns `status`: `return host->fail(...)`.
+    pub fail: unsafe extern "C" fn(status: opdock_status, message: *const c_char) -> opdock_status,
+    /// An entry point's first call. Pass `OPDOCK_ABI_MAJOR`, `OPDOCK_ABI_MINOR` and a name no other adapter has.
+    pub adapter_declare: unsafe extern "C" fn(
+        registrar: *mut opdock_registrar,
+        abi_major: u32,
+        abi_minor: u32,
+        name: *const c_char,
+    ) -> opdock_status,
+    /// Leaves a remark that `opdock info` shows, such as why the adapter offers no device.
+    pub adapter_note: unsafe extern "C" fn(registrar: *mut opdock_registrar, note: *const c_char) -> opdock_status,
+    /// Adds a device. A kind belongs to one adapter.
+    pub device_register:
+        unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_device_desc) -> opdock_status,
+    /// Defines an operator. Repeating a definition is harmless; a conflicting one is refused.
+    pub op_define: unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_op_desc) -> opdock_status,
+    /// Adds a kernel.
+    pub kernel_register:
+        unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_kernel_desc) -> opdock_status,
+    /// Adds a transport.
+    pub transport_register:
+        unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_transport_desc) -> opdock_status,
+
+    /// The message of this thread's last failure, valid until its next one.
+    pub last_error: unsafe extern "C" fn() -> *const c_char,
+    /// Sends a line to the framework's log at an `OPDOCK_LOG_*` level.
+    pub log: unsafe extern "C" fn(level: i32, message: *const c_char),
+    /// Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
+    pub op_find: unsafe extern "C" fn(name: *const c_char, out: *mut *const opdock_op) -> opdock_status,
+    /// Runs another operator.
+    pub dispatch: unsafe extern "C" fn(
+        op: *const opdock_op,
+        context: *const opdock_context,
+        args: *const c_void,
+    ) -> opdock_status,
+    /// Temporary device memory for work on the context's stream, aligned to 256 bytes.
+    pub scratch_allocate:
+        unsafe extern "C" fn(context: *const opdock_context, bytes: u64, out: *mut *mut c_void) -> opdock_status,
+    /// Frees it in stream order, so a kernel calls this as soon as its work is queued.
+    pub scratch_free: unsafe extern "C" fn(context: *const opdock_context, base: *mut c_void) -> opdock_status,
+    /// Makes the row-major tensor for the `new tensor` argument at index `argument`, at most once in a call.
+    /// `*out` is filled in with `shape`, `strides` and the caller's memory; `strides` has room for `ndim` values.
+    pub output_allocate: unsafe extern "C" fn(
+        context: *const opdock_context,
+        argument: i64,
+        dtype: opdock_dtype,
+        ndim: i32,
+        shape: *const i64,
+        strides: *mut i64,
+        out: *mut opdock_tensor,
+    ) -> opdock_status,
+    /// Queues a copy on the context's stream, in an `OPDOCK_COPY_*` direction.
+    pub copy: unsafe extern "C" fn(
+        context: *const opdock_context,
+        to: *mut c_void,
+        to_offset: u64,
+        from: *const c_void,
+        from_offset: u64,
+        bytes: u64,
+        direction: i32,
+    ) -> opdock_status,
+    /// Waits for the context's stream.
+    pub synchronize: unsafe extern "C" fn(context: *const opdock_context) -> opdock_status,
+    /// This process's rank in a group.
+    pub group_rank: unsafe extern "C" fn(group: *const opdock_group, out: *mut i64) -> opdock_status,
+    /// The number of ranks in a group.
+    pub group_size: unsafe extern "C" fn(group: *const opdock_group, out: *mut i64) -> opdock_status,
+}

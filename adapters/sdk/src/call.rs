@@ -1,0 +1,141 @@
+//! What a kernel can ask of the host during its call.
+
+use crate::abi::*;
+use crate::host::check;
+use crate::{DType, Native, Operator, Result, Transfer, View};
+use std::ffi::c_void;
+use std::ptr::{from_ref, null, null_mut};
+
+#[repr(transparent)]
+pub struct Call(opdock_call);
+
+impl Call {
+    /// # Safety
+    /// `raw` is what the host passed to a kernel that is still running.
+    #[inline]
+    pub unsafe fn from_raw<'a>(raw: *const opdock_call) -> &'a Self {
+        // SAFETY: `Call` is a transparent wrapper.
+        unsafe { &*raw.cast() }
+    }
+
+    #[inline]
+    pub fn raw(&self) -> &opdock_call {
+        &self.0
+    }
+
+    #[inline]
+    fn host(&self) -> &opdock_host {
+        // SAFETY: the host's table is permanent.
+        unsafe { &*self.0.host }
+    }
+
+    #[inline]
+    pub fn context(&self) -> &opdock_context {
+        // SAFETY: the host passes a whole context that lives for the call.
+        unsafe { &*self.0.context }
+    }
+
+    /// The adapter's own handle for the stream.
+    #[inline]
+    pub fn stream(&self) -> Native {
+        self.0.stream
+    }
+
+    /// The value that was registered as the device.
+    ///
+    /// # Safety
+    /// Devices of this kernel's kind are registered with the type `D`.
+    #[inline]
+    pub unsafe fn device<D>(&self) -> &'static D {
+        // SAFETY: the registrar leaks the device and makes it the `user`.
+        unsafe { &*self.0.device_user.cast() }
+    }
+
+    /// Runs another operator on the same device and stream.
+    pub fn dispatch<O: Operator>(&self, args: &O::Args<'_>) -> Result {
+        // SAFETY: an operator's arguments start with their size.
+        let stated_size = unsafe { from_ref(args).cast::<u64>().read() };
+        crate::ensure!(stated_size == O::ARGS_SIZE, "struct_size must be {}, got {stated_size}", O::ARGS_SIZE);
+        let mut op = null();
+        // SAFETY: the name is C text, and `Operator` promises that the arguments fit its schema.
+        unsafe {
+            check((self.host().op_find)(O::NAME.as_ptr(), &mut op))?;
+            check((self.host().dispatch)(op, self.0.context, from_ref(args).cast()))
+        }
+    }
+
+    /// Temporary device memory, freed in stream order when dropped.
+    pub fn scratch(&self, bytes: usize) -> Result<Scratch<'_>> {
+        let mut base = null_mut();
+        // SAFETY: the context is this call's.
+        check(unsafe { (self.host().scratch_allocate)(self.0.context, bytes as u64, &mut base) })?;
+        Ok(Scratch { call: self, base })
+    }
+
+    /// Makes the `new tensor` argument at index `argument`.
+    pub fn allocate_output(&self, argument: usize, dtype: DType, shape: &[i64]) -> Result<View> {
+        let mut strides = vec![0; shape.len()];
+        let mut out = std::mem::MaybeUninit::uninit();
+        // SAFETY: both arrays have `ndim` values, and success fills in `out` with live memory of that shape.
+        unsafe {
+            check((self.host().output_allocate)(
+                self.0.context,
+                argument as i64,
+                dtype,
+                shape.len() as i32,
+                shape.as_ptr(),
+                strides.as_mut_ptr(),
+                out.as_mut_ptr(),
+            ))?;
+            let out = out.assume_init();
+            Ok(View::new(out.device, out.data, out.byte_offset, dtype, shape, None))
+        }
+    }
+
+    /// Queues a copy on the call's stream.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the copy completes.
+    pub unsafe fn copy(&self, transfer: Transfer) -> Result {
+        let Transfer { to, to_offset, from, from_offset, bytes, direction } = transfer;
+        // SAFETY: the caller's promise.
+        check(unsafe { (self.host().copy)(self.0.context, to, to_offset, from, from_offset, bytes, direction) })
+    }
+
+    /// Waits for the call's stream.
+    pub fn synchronize(&self) -> Result {
+        // SAFETY: the context is this call's.
+        check(unsafe { (self.host().synchronize)(self.0.context) })
+    }
+
+    /// The number of ranks in `group`; 1 without one.
+    pub fn group_size(&self, group: Option<&opdock_group>) -> Result<usize> {
+        let mut size = 1;
+        if let Some(group) = group {
+            // SAFETY: a reference to a group comes only from validated arguments.
+            check(unsafe { (self.host().group_size)(group, &mut size) })?;
+        }
+        Ok(size as usize)
+    }
+}
+
+pub struct Scratch<'a> {
+    call: &'a Call,
+    base: *mut c_void,
+}
+
+impl Scratch<'_> {
+    /// The device's address or handle; NULL for 0 bytes.
+    pub fn base(&self) -> *mut c_void {
+        self.base
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `base` came from `scratch_allocate` with this context.
+        if let Err(error) = check(unsafe { (self.call.host().scratch_free)(self.call.0.context, self.base) }) {
+            crate::log(OPDOCK_LOG_ERROR, &format!("freeing scratch memory: {error}"));
+        }
+    }
+}

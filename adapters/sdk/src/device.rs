@@ -1,0 +1,149 @@
+//! Devices as traits, and the C callbacks that forward to them.
+
+use crate::abi::*;
+use crate::{Error, Result, guard};
+use std::ffi::{CStr, c_void};
+
+/// A stream, an event or an allocation, as the adapter's own handle. A NULL stream is the default one.
+pub type Native = *mut c_void;
+
+/// One copy, between (base, byte offset) pairs.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub to: *mut c_void,
+    pub to_offset: u64,
+    pub from: *const c_void,
+    pub from_offset: u64,
+    pub bytes: u64,
+    /// An `OPDOCK_COPY_*` direction.
+    pub direction: i32,
+}
+
+/// The plain fields of [`opdock_device_desc`].
+#[derive(Clone, Copy, Default)]
+pub struct DeviceInfo<'a> {
+    pub kind: &'a str,
+    pub description: &'a str,
+    pub location_type: i32,
+    pub flags: u64,
+}
+
+/// A device's memory. [`opdock_device_desc`] states what each method must do.
+pub trait Device: Send + Sync + 'static {
+    fn allocate(&self, bytes: u64, alignment: u64, memory: i32, stream: Native) -> Result<Native>;
+
+    /// # Safety
+    /// `base` came from `allocate` with this `memory`, and is not used again.
+    unsafe fn free(&self, base: Native, memory: i32, stream: Native) -> Result;
+
+    /// # Safety
+    /// Both ranges are valid until the copy completes.
+    unsafe fn copy(&self, transfer: Transfer, stream: Native) -> Result;
+
+    /// Free and total bytes.
+    fn memory_info(&self) -> Result<(u64, u64)> {
+        Err(Error::unsupported("the device reports no memory figures"))
+    }
+}
+
+/// A device with streams and events. Only the host calls these methods, with handles that this device made.
+pub trait AsyncDevice: Device {
+    fn stream_create(&self) -> Result<Native>;
+    fn stream_destroy(&self, stream: Native) -> Result;
+    fn stream_synchronize(&self, stream: Native) -> Result;
+    fn stream_wait_event(&self, stream: Native, event: Native) -> Result;
+    fn event_create(&self) -> Result<Native>;
+    fn event_destroy(&self, event: Native) -> Result;
+    fn event_record(&self, event: Native, stream: Native) -> Result;
+    fn event_query(&self, event: Native) -> Result<bool>;
+    fn event_synchronize(&self, event: Native) -> Result;
+    /// In seconds.
+    fn event_elapsed(&self, start: Native, end: Native) -> Result<f64>;
+}
+
+/// # Safety
+/// `user` came from `Box::<T>::into_raw` and is not used again.
+pub(crate) unsafe extern "C" fn release<T>(user: *mut c_void) {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(user.cast::<T>()) });
+        Ok(())
+    });
+}
+
+/// A C callback whose `user` is a `T`.
+macro_rules! callback {
+    ($bound:ident, |$this:ident $(, $name:ident: $type:ty)*| $body:expr) => {{
+        unsafe extern "C" fn callback<T: $bound>(user: *mut c_void $(, $name: $type)*) -> opdock_status {
+            // SAFETY: the host passes back the `user` it was given, with arguments that keep the ABI's rules.
+            guard(|| unsafe {
+                let $this = &*user.cast::<T>();
+                $body
+            })
+        }
+        Some(callback::<T>)
+    }};
+}
+pub(crate) use callback;
+
+pub(crate) fn describe<T: Device>(device: T, info: DeviceInfo, kind: &CStr, description: &CStr) -> opdock_device_desc {
+    opdock_device_desc {
+        struct_size: size_of::<opdock_device_desc>() as u64,
+        user: Box::into_raw(Box::new(device)).cast(),
+        release: Some(release::<T>),
+        kind: kind.as_ptr(),
+        description: description.as_ptr(),
+        location_type: info.location_type.into(),
+        flags: info.flags,
+        allocate: callback!(Device, |device, bytes: u64, align: u64, memory: i32, stream: Native, out: *mut Native| {
+            device.allocate(bytes, align, memory, stream).map(|base| out.write(base))
+        }),
+        free: callback!(Device, |device, base: Native, memory: i32, stream: Native| device.free(base, memory, stream)),
+        copy: callback!(Device, |device,
+                                 to: Native,
+                                 to_offset: u64,
+                                 from: *const c_void,
+                                 from_offset: u64,
+                                 bytes: u64,
+                                 direction: i32,
+                                 stream: Native| {
+            device.copy(Transfer { to, to_offset, from, from_offset, bytes, direction }, stream)
+        }),
+        memory_info: callback!(Device, |device, free: *mut u64, total: *mut u64| {
+            device.memory_info().map(|figures| (*free, *total) = figures)
+        }),
+        stream_synchronize: None,
+        stream_create: None,
+        stream_destroy: None,
+        event_create: None,
+        event_destroy: None,
+        event_record: None,
+        event_query: None,
+        event_synchronize: None,
+        stream_wait_event: None,
+        event_elapsed: None,
+    }
+}
+
+pub(crate) fn with_streams<T: AsyncDevice>(memory_only: opdock_device_desc) -> opdock_device_desc {
+    opdock_device_desc {
+        stream_synchronize: callback!(AsyncDevice, |device, stream: Native| device.stream_synchronize(stream)),
+        stream_create: callback!(AsyncDevice, |device, out: *mut Native| device.stream_create().map(|new| *out = new)),
+        stream_destroy: callback!(AsyncDevice, |device, stream: Native| device.stream_destroy(stream)),
+        event_create: callback!(AsyncDevice, |device, out: *mut Native| device.event_create().map(|new| *out = new)),
+        event_destroy: callback!(AsyncDevice, |device, event: Native| device.event_destroy(event)),
+        event_record: callback!(AsyncDevice, |device, event: Native, stream: Native| device
+            .event_record(event, stream)),
+        event_query: callback!(AsyncDevice, |device, event: Native, out: *mut i32| {
+            device.event_query(event).map(|done| *out = done.into())
+        }),
+        event_synchronize: callback!(AsyncDevice, |device, event: Native| device.event_synchronize(event)),
+        stream_wait_event: callback!(AsyncDevice, |device, stream: Native, event: Native| {
+            device.stream_wait_event(stream, event)
+        }),
+        event_elapsed: callback!(AsyncDevice, |device, start: Native, end: Native, out: *mut f64| {
+            device.event_elapsed(start, end).map(|seconds| *out = seconds)
+        }),
+        ..memory_only
+    }
+}
