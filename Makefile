@@ -1,0 +1,49 @@
+# The front door. Each part of the project adds its own steps to these targets, in make/*.mk.
+.PHONY: all demo test lint bench headers clean rust test-rust test-python lint-rust lint-python
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+# `make PROFILE=debug` builds faster and runs slower.
+PROFILE ?= release
+OUT := target/$(PROFILE)
+CARGO_FLAGS := --locked $(if $(filter release,$(PROFILE)),--release)
+# The library loads every adapter in this folder.
+ADAPTERS := $(OUT)/opdock-adapters
+
+WARNINGS := -Wall -Wextra -Werror
+CFLAGS ?= -O2
+CXXFLAGS ?= -O2
+HEADERS := $(wildcard include/*.h include/*.hpp)
+
+all: rust
+
+include make/deps.mk $(filter-out make/deps.mk,$(sort $(wildcard make/*.mk)))
+
+rust:
+	cargo build $(CARGO_FLAGS)
+	@mkdir -p $(ADAPTERS)
+	@ln -sf libopdock.so $(OUT)/libopdock.so.1
+
+test: test-rust test-python
+
+test-rust: all
+	cargo test $(CARGO_FLAGS)
+
+test-python: all $(VENV)/.ready
+	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) -m pytest tests/python
+
+lint: lint-rust lint-python
+
+lint-rust:
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets -- -D warnings
+
+lint-python: $(VENV)/.ready
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+
+headers:
+	OPDOCK_UPDATE_HEADERS=1 cargo test --test headers
+
+clean:
+	cargo clean

@@ -1,0 +1,47 @@
+//! Host memory as a device.
+
+use opdock_sdk::abi::*;
+use opdock_sdk::{Device, DeviceInfo, Error, Native, Registrar, Result, Transfer};
+
+struct HostMemory;
+
+pub fn register(registrar: &mut Registrar) -> Result {
+    let info = DeviceInfo {
+        kind: "cpu",
+        description: "host processor",
+        location_type: OPDOCK_LOCATION_HOST,
+        flags: OPDOCK_DEVICE_FLAT_ADDRESSES,
+    };
+    registrar.device(info, HostMemory)
+}
+
+impl Device for HostMemory {
+    fn allocate(&self, bytes: u64, alignment: u64, _memory: i32, _stream: Native) -> Result<Native> {
+        let mut base = std::ptr::null_mut();
+        // SAFETY: `base` is writable, and the alignment is a power of two no smaller than a pointer.
+        match unsafe { libc::posix_memalign(&mut base, alignment.max(64) as usize, bytes as usize) } {
+            0 => Ok(base),
+            _ => Err(Error::new(OPDOCK_OUT_OF_MEMORY, format!("cannot allocate {bytes} bytes of host memory"))),
+        }
+    }
+
+    unsafe fn free(&self, base: Native, _memory: i32, _stream: Native) -> Result {
+        // SAFETY: `base` came from `posix_memalign`.
+        unsafe { libc::free(base) };
+        Ok(())
+    }
+
+    unsafe fn copy(&self, transfer: Transfer, _stream: Native) -> Result {
+        let Transfer { to, to_offset, from, from_offset, bytes, .. } = transfer;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { libc::memmove(to.byte_add(to_offset as usize), from.byte_add(from_offset as usize), bytes as usize) };
+        Ok(())
+    }
+
+    fn memory_info(&self) -> Result<(u64, u64)> {
+        // SAFETY: `sysconf` only reads system figures.
+        let figure = |name| unsafe { libc::sysconf(name) }.max(0) as u64;
+        let page = figure(libc::_SC_PAGESIZE);
+        Ok((figure(libc::_SC_AVPHYS_PAGES) * page, figure(libc::_SC_PHYS_PAGES) * page))
+    }
+}

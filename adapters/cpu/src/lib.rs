@@ -1,0 +1,11 @@
+//! The embedded adapter: host memory, SIMD kernels and the shared-memory transport.
+
+mod device;
+
+use opdock_sdk::{Registrar, Result};
+
+/// The adapter's entry. It is not exported, or an adapter loaded with `RTLD_GLOBAL` could take its place.
+pub fn register(registrar: &mut Registrar) -> Result {
+    device::register(registrar)?;
+    Ok(())
+}

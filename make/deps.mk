@@ -1,0 +1,25 @@
+# What the tests and benchmarks compare against, fetched into an ignored folder. The library needs none of it.
+DEPS ?= $(CURDIR)/.deps
+VENV := $(DEPS)/venv
+PYTHON := $(VENV)/bin/python
+
+# Keyed by content, so that a fresh checkout does not count as a change.
+REQUIREMENTS_STAMP := $(VENV)/.requirements-$(firstword $(shell cksum tests/requirements.txt))
+
+$(REQUIREMENTS_STAMP):
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet uv
+	$(PYTHON) -m uv pip install --quiet --python $(PYTHON) -r tests/requirements.txt
+	touch $@
+
+$(VENV)/.ready: $(REQUIREMENTS_STAMP)
+	touch $@
+
+CONDA_onednn := onednn=3
+CONDA_openmpi := openmpi=5
+CONDA_mpich := mpich=5
+
+$(DEPS)/onednn/.ready $(DEPS)/openmpi/.ready $(DEPS)/mpich/.ready: $(DEPS)/%/.ready:
+	@command -v micromamba >/dev/null || { echo "micromamba is needed to fetch $* from conda-forge" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(DEPS)/$* --channel conda-forge $(CONDA_$*)
+	touch $@

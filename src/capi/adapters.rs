@@ -1,0 +1,97 @@
+use super::HOST;
+use super::boundary::{c_str, give, guard, nth, write_struct};
+use crate::loader;
+use crate::registrar::Registrar;
+use crate::registry::{self, Adapter};
+use opdock_sdk::abi::*;
+use opdock_sdk::{Error, Result};
+use std::ffi::{OsStr, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+
+/// An adapter that is loaded, or a file that was skipped. Its text is permanent.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_adapter_info {
+    pub struct_size: u64,
+    pub name: *const c_char,
+    /// Empty unless it came from a file.
+    pub path: *const c_char,
+    /// Why it was skipped, or its own remarks. May be empty.
+    pub note: *const c_char,
+    /// `OPDOCK_OK` if it is loaded.
+    pub status: opdock_status,
+    /// The minor ABI version it was built for.
+    pub abi_minor: u32,
+}
+
+fn index_of(adapter: &Adapter) -> i64 {
+    registry::read().adapters.iter().take_while(|other| !std::ptr::eq(**other, adapter)).count() as i64
+}
+
+/// Loads the adapter at `path`, and gives its index in `out` unless that is NULL. Loading a file twice is harmless.
+///
+/// The first call that needs adapters also loads each `libopdock_*.so` in the `opdock-adapters` folder beside the
+/// library, and before those the absolute files and folders that `OPDOCK_ADAPTER_PATH` lists, separated by colons.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_adapter_load(path: *const c_char, out: *mut i64) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe {
+        let path = OsStr::from_bytes(c_str(path, "path")?.to_bytes());
+        loader::initialize()?;
+        give_index(loader::load(path.as_ref())?, out)
+    })
+}
+
+/// # Safety
+/// `out` is NULL or writable.
+unsafe fn give_index(adapter: &Adapter, out: *mut i64) -> Result {
+    // SAFETY: the caller's promise.
+    if out.is_null() { Ok(()) } else { unsafe { give(out, || Ok(index_of(adapter))) } }
+}
+
+/// Registers an adapter that is part of this program, and gives its index in `out` unless that is NULL.
+/// `entry` does what `opdock_adapter_init` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_adapter_register(
+    entry: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            host: *const opdock_host,
+            registrar: *mut opdock_registrar,
+        ) -> opdock_status,
+    >,
+    user: *mut c_void,
+    out: *mut i64,
+) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe {
+        let entry = entry.ok_or_else(|| Error::invalid("entry is NULL"))?;
+        loader::initialize()?;
+        give_index(Registrar::run("", |registrar| entry(user, &HOST, registrar))?, out)
+    })
+}
+
+/// The number of adapters, loaded and skipped. It only grows, and an index keeps its meaning.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_adapter_count(out: *mut i64) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe { give(out, || Ok(loader::registry()?.adapters.len() as i64)) })
+}
+
+/// Describes the adapter at `index`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_adapter_describe(index: i64, out: *mut opdock_adapter_info) -> opdock_status {
+    guard(|| {
+        let adapter = *nth(&loader::registry()?.adapters, index, "adapter")?;
+        let info = opdock_adapter_info {
+            struct_size: 0,
+            name: adapter.name.as_ptr(),
+            path: adapter.path.as_ptr(),
+            note: adapter.note.as_ptr(),
+            status: adapter.status,
+            abi_minor: adapter.abi_minor,
+        };
+        // SAFETY: the caller keeps the header's rules.
+        unsafe { write_struct(out, "out", info) }
+    })
+}

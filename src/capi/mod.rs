@@ -1,0 +1,35 @@
+//! The exported functions. cbindgen turns this module into `opdock.h`, so its comments address C readers.
+//!
+//! Every function has the same safety contract, stated at the top of `opdock_adapter.h`: a pointer is NULL or valid.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+/// cbindgen:ignore
+pub(crate) mod boundary;
+/// cbindgen:ignore
+mod host;
+
+mod library;
+
+mod adapters;
+
+mod devices;
+
+mod streams;
+
+mod operators;
+
+mod batch_norm;
+
+mod groups;
+
+mod debug;
+
+pub use adapters::*;
+pub use batch_norm::*;
+pub use debug::*;
+pub use devices::*;
+pub use groups::*;
+pub(crate) use host::HOST;
+pub use library::*;
+pub use operators::*;
+pub use streams::*;

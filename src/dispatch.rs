@@ -1,0 +1,195 @@
+//! Validate, resolve, run: the device's kernel, then a composite, then the host.
+
+use crate::args::{Args, ArgsBuffer};
+use crate::capi::HOST;
+use crate::capi::boundary::{Handle, callback_result};
+use crate::context::Context;
+use crate::debug::{self, Mode};
+use crate::device::Kind;
+use crate::group::Group;
+use crate::op::{Kernel, Op};
+use crate::{fallback, registry, validate};
+use opdock_sdk::abi::*;
+use opdock_sdk::{Error, Result};
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// # Safety
+/// `context` and `args` are NULL or as the header describes them.
+#[inline(always)]
+pub unsafe fn dispatch(op: &'static Op, context: *const opdock_context, args: *const u64) -> Result {
+    // SAFETY: the caller's promise; arguments start with their size.
+    unsafe {
+        if args.as_ref() != Some(&op.args_size) {
+            return dispatch_resized(op, context, args);
+        }
+        let words = std::slice::from_raw_parts(args, op.args_size as usize / 8);
+        validate_and_run(op, context, words).map_err(|error| conclude(op, words, error))
+    }
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[cold]
+unsafe fn dispatch_resized(op: &'static Op, context: *const opdock_context, args: *const u64) -> Result {
+    // SAFETY: the caller's promise, and the buffer has this version's size.
+    unsafe { dispatch(op, context, validate::resize(op, args).map_err(|error| error.context(op.name()))?.0.as_ptr()) }
+}
+
+/// Names the operator in a failure, and passes it to the ranks that would otherwise wait for this one.
+///
+/// # Safety
+/// The group slot of `words`, if any, is NULL or a handle.
+#[cold]
+unsafe fn conclude(op: &Op, words: &[u64], error: Error) -> Error {
+    let error = error.context(op.name());
+    // SAFETY: the caller's promise.
+    if let Some(Ok(group)) = op.group.map(|index| unsafe { Group::from_handle(words[1 + index] as *const _, "group") })
+    {
+        group.fail(&error);
+    }
+    error
+}
+
+/// # Safety
+/// As for `dispatch`, with `words` of the operator's size.
+#[inline(always)]
+unsafe fn validate_and_run(op: &'static Op, context: *const opdock_context, words: &[u64]) -> Result {
+    let mut spare = MaybeUninit::uninit();
+    // SAFETY: the caller's promise.
+    unsafe {
+        let context = Context::read(context, &mut spare)?;
+        if validate::check(op, context.device, words)? {
+            run(op, &context, Args::new(words))
+        } else {
+            validate::with_explicit_strides(op, words, |args| run(op, &context, args))
+        }
+    }
+}
+
+#[inline(always)]
+fn run(op: &'static Op, context: &Context, args: Args) -> Result {
+    if let Some(validator) = &op.validator {
+        invoke(op, validator, context, args)?;
+    }
+    if op.modes.is_observed() { debug::observe(op, context, args) } else { resolve(op, context, args).map(drop) }
+}
+
+/// Which implementation ran a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Native,
+    Composite,
+    Fallback,
+}
+
+/// The device's own kernel, unless fallback is forced.
+#[inline(always)]
+pub fn native_kernel(op: &Op, kind: Kind) -> Option<&'static Kernel> {
+    op.kernel(kind).get().filter(|_| !op.modes.has(Mode::ForceFallback) || kind == Kind::CPU)
+}
+
+/// Runs a validated call.
+#[inline(always)]
+pub fn resolve(op: &'static Op, context: &Context, args: Args) -> Result<Route> {
+    if let Some(group) = op.group.and_then(|index| args.group(index)) {
+        return resolve_in_group(op, context, args, group);
+    }
+    let Some(kernel) = native_kernel(op, context.device.kind) else {
+        return resolve_without_kernel(op, context, args, None);
+    };
+    match invoke(op, kernel, context, args) {
+        Ok(()) => Ok(Route::Native),
+        Err(error) if error.status() == OPDOCK_UNSUPPORTED => resolve_without_kernel(op, context, args, Some(error)),
+        Err(error) => Err(error),
+    }
+}
+
+#[inline(never)]
+fn resolve_without_kernel(op: &'static Op, context: &Context, args: Args, declined: Option<Error>) -> Result<Route> {
+    let device = context.device;
+    let counters = op.counters(device.kind);
+    counters.declined.fetch_add(declined.is_some().into(), Relaxed);
+    let mut composite_declined = None;
+    if let Some(composite) = op.composite.get() {
+        match invoke(op, composite, context, args) {
+            Err(error) if error.status() == OPDOCK_UNSUPPORTED => composite_declined = Some(error),
+            outcome => {
+                counters.composite.fetch_add(1, Relaxed);
+                return outcome.map(|()| Route::Composite);
+            }
+        }
+    }
+    let reason = || match (&declined, op.kernel(device.kind).get(), &composite_declined) {
+        (Some(error), ..) => format!("the kernel of {} declined: {error}", device.kind_name),
+        (None, Some(_), _) => "fallback is forced".into(),
+        (None, None, Some(error)) => {
+            format!("{} has no kernel for it, and its composite declined: {error}", device.kind_name)
+        }
+        (None, None, None) => format!("{} has no kernel for it", device.kind_name),
+    };
+    fallback::run(op, context, args, reason).map(|()| Route::Fallback)
+}
+
+/// With a group nothing may decline: ranks that took different routes would wait for each other.
+#[inline(never)]
+fn resolve_in_group(op: &'static Op, context: &Context, args: Args, group: &Group) -> Result<Route> {
+    let device = context.device;
+    if let Some(kernel) = group.routes.kernel(op, device.kind) {
+        return invoke(op, kernel, context, args).map(|()| Route::Native);
+    }
+    let Some(composite) = op.composite.get() else {
+        let reason = || format!("{} had no kernel for it when the group was made", device.kind_name);
+        return fallback::run(op, context, args, reason).map(|()| Route::Fallback);
+    };
+    op.counters(device.kind).composite.fetch_add(1, Relaxed);
+    invoke(op, composite, context, args).map(|()| Route::Composite)
+}
+
+/// The kernels of the operators that take a group, as they stood when a group was made.
+pub struct Routes(Vec<(&'static Op, Kind, &'static Kernel)>);
+
+impl Routes {
+    pub fn current() -> Self {
+        let registry = registry::read();
+        let kinds = || (0..registry.kinds.len() as u8).map(Kind);
+        let ops = registry.ops.iter().filter(|op| op.group.is_some());
+        Self(ops.flat_map(|&op| kinds().filter_map(move |kind| Some((op, kind, native_kernel(op, kind)?)))).collect())
+    }
+
+    fn kernel(&self, op: &Op, kind: Kind) -> Option<&'static Kernel> {
+        self.0.iter().find(|route| std::ptr::eq(route.0, op) && route.1 == kind).map(|route| route.2)
+    }
+}
+
+/// Calls one kernel.
+#[inline(always)]
+pub fn invoke(op: &Op, kernel: &Kernel, context: &Context, args: Args) -> Result {
+    if kernel.args_size != op.args_size {
+        return invoke_other_version(op, kernel, context, args);
+    }
+    call(op, kernel, context, args.as_ptr())
+}
+
+#[cold]
+fn invoke_other_version(op: &Op, kernel: &Kernel, context: &Context, args: Args) -> Result {
+    let known = (kernel.args_size as usize / 8 - 1).min(args.slots().len());
+    if let Some(index) = (known..args.slots().len()).find(|&index| args.slots()[index] != 0) {
+        return Err(Error::unsupported(format!("it predates argument '{}'", op.schema.arguments[index].name)));
+    }
+    call(op, kernel, context, ArgsBuffer::new(&args.slots()[..known], kernel.args_size).0.as_ptr().cast())
+}
+
+#[inline(always)]
+fn call(op: &Op, kernel: &Kernel, context: &Context, args: *const std::ffi::c_void) -> Result {
+    let call = opdock_call {
+        struct_size: size_of::<opdock_call>() as u64,
+        host: &HOST,
+        op: op.handle(),
+        context: context.raw,
+        device_user: context.device.user.get(),
+        stream: context.stream,
+    };
+    // SAFETY: the arguments are validated, and of the size that the kernel knows.
+    callback_result(unsafe { (kernel.run)(kernel.user.get(), &call, args) })
+}

@@ -1,0 +1,27 @@
+//! The dispatcher behind `include/opdock.h`. Rust programs use it through [`capi`] too.
+
+mod args;
+pub mod capi;
+mod context;
+mod debug;
+mod device;
+mod dispatch;
+mod environment;
+mod fallback;
+mod group;
+mod loader;
+mod log;
+mod op;
+mod ops;
+mod registrar;
+mod registry;
+mod schema;
+mod stream;
+mod validate;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A caught panic has been reported already, and must not make later calls panic too.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,109 @@
+//! An operator: its schema, and the kernels published for it. Operators and kernels are never freed.
+
+use crate::args::Args;
+use crate::capi::boundary::{Tag, User, c_text};
+use crate::context::Context;
+use crate::debug::Modes;
+use crate::device::{Kind, MAX_KINDS};
+use crate::schema::{Schema, Type};
+use crate::validate::Plan;
+use opdock_sdk::Result;
+use opdock_sdk::abi::*;
+use std::ffi::{CString, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+
+pub type KernelFn = unsafe extern "C" fn(*mut c_void, *const opdock_call, *const c_void) -> opdock_status;
+
+/// A way to run an operator on the host that copies less than all of its tensors.
+pub type Fallback = fn(&'static Op, &Context, Args) -> Result;
+
+pub struct Kernel {
+    pub run: KernelFn,
+    pub user: User,
+    /// The size of the arguments it knows.
+    pub args_size: u64,
+    pub adapter: CString,
+}
+
+#[derive(Default)]
+pub struct KernelSlot(AtomicPtr<Kernel>);
+
+impl KernelSlot {
+    #[inline]
+    pub fn get(&self) -> Option<&'static Kernel> {
+        // SAFETY: `publish` stores only leaked kernels.
+        unsafe { self.0.load(Ordering::Acquire).as_ref() }
+    }
+
+    pub fn publish(&self, kernel: Kernel) {
+        self.0.store(Box::into_raw(Box::new(kernel)), Ordering::Release);
+    }
+}
+
+/// The calls of one operator on one kind of device that its own kernel did not run.
+#[derive(Default)]
+pub struct Counters {
+    pub declined: AtomicU64,
+    pub composite: AtomicU64,
+    pub fallback: AtomicU64,
+    pub fallback_nanoseconds: AtomicU64,
+    pub warned: AtomicBool,
+}
+
+#[repr(C)]
+pub struct Op {
+    tag: Tag,
+    pub modes: Modes,
+    /// The size of all its arguments.
+    pub args_size: u64,
+    pub plan: Plan,
+    pub validator: Option<Kernel>,
+    /// The index of its group argument.
+    pub group: Option<usize>,
+    pub schema: Schema,
+    pub c_name: CString,
+    pub c_schema: CString,
+    pub composite: KernelSlot,
+    pub own_fallback: OnceLock<Fallback>,
+    kernels: [KernelSlot; MAX_KINDS],
+    counters: [Counters; MAX_KINDS],
+}
+
+impl Op {
+    pub fn new(schema: Schema, validator: Option<Kernel>) -> Self {
+        Self {
+            tag: Tag::Op,
+            modes: Modes::default(),
+            args_size: args_size(schema.arguments.len()),
+            plan: Plan::new(&schema),
+            validator,
+            group: schema.arguments.iter().position(|argument| argument.type_ == Type::Group),
+            c_name: c_text(&schema.name),
+            c_schema: c_text(&schema.text),
+            schema,
+            composite: KernelSlot::default(),
+            own_fallback: OnceLock::new(),
+            kernels: Default::default(),
+            counters: Default::default(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.schema.name
+    }
+
+    #[inline]
+    pub fn kernel(&self, kind: Kind) -> &KernelSlot {
+        &self.kernels[kind.index()]
+    }
+
+    pub fn counters(&self, kind: Kind) -> &Counters {
+        &self.counters[kind.index()]
+    }
+}
+
+/// The bytes of a size field and `arguments` slots.
+pub const fn args_size(arguments: usize) -> u64 {
+    8 + 8 * arguments as u64
+}

@@ -1,0 +1,23 @@
+//! The built-in operators: what makes a call valid, and the composites. No kernel lives here.
+
+mod batch_norm;
+mod expect;
+mod moments_from_stats;
+mod sync_batch_norm;
+
+use opdock_sdk::{Registrar, Result};
+
+/// The built-in operators are registered like any adapter's, under this name.
+pub const ADAPTER_NAME: &str = "opdock";
+
+pub fn register(registrar: &mut Registrar) -> Result {
+    batch_norm::register(registrar)?;
+    moments_from_stats::register(registrar)?;
+    sync_batch_norm::register(registrar)?;
+    Ok(())
+}
+
+/// Sets `Op::own_fallback` where copying every tensor would cost too much.
+pub fn attach_fallbacks() -> Result {
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Whole-layer sync batch norm, composed of its pieces and one collective in each direction.
+
+use super::batch_norm::Channels;
+use crate::context::Context;
+use opdock_sdk::abi::*;
+use opdock_sdk::{Call, DType, Error, Operator, Registrar, Result, Scratch, View, ops};
+
+pub fn register(registrar: &mut Registrar) -> Result {
+    registrar.composite::<ops::SyncBatchNormForward>(forward)?;
+    registrar.composite::<ops::SyncBatchNormBackward>(backward)
+}
+
+/// Scratch memory on the call's device, and views of it.
+struct Workspace<'a> {
+    scratch: Scratch<'a>,
+    location: opdock_location,
+}
+
+impl<'a> Workspace<'a> {
+    fn new(call: &'a Call, bytes: Option<i64>) -> Result<Self> {
+        let bytes = bytes.ok_or_else(|| Error::invalid("argument 'input': its statistics would overflow memory"))?;
+        Ok(Self { scratch: call.scratch(bytes as usize)?, location: Context::of(call).device.location })
+    }
+
+    /// # Safety
+    /// The view lies inside the workspace, and is not used after it is dropped.
+    unsafe fn view(&self, offset: i64, dtype: DType, shape: &[i64], strides: Option<&[i64]>) -> View {
+        // SAFETY: the caller's promise.
+        unsafe { View::new(self.location, self.scratch.base(), offset as u64, dtype, shape, strides) }
+    }
+}
+
+fn forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
+    let Channels { count: channels, statistics } = Channels::of_input(args.input)?;
+    let ranks = call.group_size(args.group)? as i64;
+    // One rank's record is its count and then its moments, padded to whole counts. The gathered records come first.
+    let element = statistics.size() as i64;
+    let record_words = channels.saturating_mul(3 * element).saturating_add(15) / 8;
+    let workspace = Workspace::new(call, record_words.checked_mul(8 * (ranks + 1)))?;
+    let record_bytes = 8 * record_words;
+    let own = if args.group.is_some() { ranks * record_bytes } else { 0 };
+    // Sent as the statistics' dtype, so that ranks which disagree on it get an error.
+    let record_elements = record_bytes / element;
+    // SAFETY: the workspace holds `ranks + 1` records.
+    let [own_count, own_moments, own_record, all_counts, all_moments, all_records] = unsafe {
+        [
+            workspace.view(own, DType::I64, &[1], None),
+            workspace.view(own + 8, statistics, &[3, channels], None),
+            workspace.view(own, statistics, &[record_elements], None),
+            workspace.view(0, DType::I64, &[ranks], Some(&[record_words])),
+            workspace.view(8, statistics, &[ranks, 3, channels], Some(&[record_elements, channels, 1])),
+            workspace.view(0, statistics, &[ranks, record_elements], None),
+        ]
+    };
+    call.dispatch::<ops::BatchNormMoments>(&opdock_batch_norm_moments_args {
+        struct_size: ops::BatchNormMoments::ARGS_SIZE,
+        input: args.input,
+        moments: &own_moments,
+        count: &own_count,
+    })?;
+    if let Some(group) = args.group {
+        call.dispatch::<ops::AllGather>(&opdock_all_gather_args {
+            struct_size: ops::AllGather::ARGS_SIZE,
+            group,
+            input: &own_record,
+            output: &all_records,
+            counts: None,
+        })?;
+    }
+    call.dispatch::<ops::BatchNormMergeMoments>(&opdock_batch_norm_merge_moments_args {
+        struct_size: ops::BatchNormMergeMoments::ARGS_SIZE,
+        moments: &all_moments,
+        counts: &all_counts,
+        momentum: args.momentum,
+        eps: args.eps,
+        running_mean: args.running_mean,
+        running_var: args.running_var,
+        mean: args.mean,
+        invstd: args.invstd,
+        count: args.count,
+    })?;
+    call.dispatch::<ops::BatchNormElemt>(&opdock_batch_norm_elemt_args {
+        struct_size: ops::BatchNormElemt::ARGS_SIZE,
+        input: args.input,
+        weight: args.weight,
+        bias: args.bias,
+        mean: args.mean,
+        invstd: args.invstd,
+        output: args.output,
+    })
+}
+
+fn backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
+    let Channels { count: channels, statistics } = Channels::of_input(args.input)?;
+    let element = statistics.size() as i64;
+    let workspace = Workspace::new(call, channels.checked_mul(2 * element))?;
+    // SAFETY: the workspace holds two statistics.
+    let [sum_dy, sum_dy_xmu, both_sums] = unsafe {
+        [
+            workspace.view(0, statistics, &[channels], None),
+            workspace.view(channels * element, statistics, &[channels], None),
+            workspace.view(0, statistics, &[2, channels], None),
+        ]
+    };
+    call.dispatch::<ops::BatchNormBackwardReduce>(&opdock_batch_norm_backward_reduce_args {
+        struct_size: ops::BatchNormBackwardReduce::ARGS_SIZE,
+        grad_output: args.grad_output,
+        input: args.input,
+        mean: args.mean,
+        invstd: args.invstd,
+        sum_dy: Some(&sum_dy),
+        sum_dy_xmu: Some(&sum_dy_xmu),
+        grad_weight: args.grad_weight,
+        grad_bias: args.grad_bias,
+    })?;
+    // Even a rank that wants no input gradient takes part: its peers may want theirs.
+    if let Some(group) = args.group {
+        call.dispatch::<ops::AllReduce>(&opdock_all_reduce_args {
+            struct_size: ops::AllReduce::ARGS_SIZE,
+            group,
+            input: &both_sums,
+            output: &both_sums,
+            reduction: OPDOCK_REDUCE_SUM,
+        })?;
+    }
+    let Some(grad_input) = args.grad_input else { return Ok(()) };
+    call.dispatch::<ops::BatchNormBackwardElemt>(&opdock_batch_norm_backward_elemt_args {
+        struct_size: ops::BatchNormBackwardElemt::ARGS_SIZE,
+        grad_output: args.grad_output,
+        input: args.input,
+        mean: args.mean,
+        invstd: args.invstd,
+        weight: args.weight,
+        sum_dy: &sum_dy,
+        sum_dy_xmu: &sum_dy_xmu,
+        counts: args.count,
+        grad_input,
+    })
+}

@@ -1,0 +1,78 @@
+//! Everything registered so far. Entries are permanent, so dispatch never comes here.
+
+use crate::device::{Device, Kind};
+use crate::op::Op;
+use opdock_sdk::abi::*;
+use opdock_sdk::{Error, Result};
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+/// An adapter that was loaded, or a file that was skipped.
+pub struct Adapter {
+    pub name: CString,
+    pub path: CString,
+    pub status: opdock_status,
+    /// Why it was skipped, or its own remarks.
+    pub note: CString,
+    pub abi_minor: u32,
+}
+
+pub struct Registry {
+    pub adapters: Vec<&'static Adapter>,
+    pub kinds: Vec<String>,
+    pub devices: Vec<&'static Device>,
+    pub ops: Vec<&'static Op>,
+    pub ops_by_name: BTreeMap<&'static str, &'static Op>,
+    pub transports: Vec<&'static crate::group::Transport>,
+}
+
+static REGISTRY: RwLock<Registry> = RwLock::new(Registry {
+    adapters: Vec::new(),
+    kinds: Vec::new(),
+    devices: Vec::new(),
+    ops: Vec::new(),
+    ops_by_name: BTreeMap::new(),
+    transports: Vec::new(),
+});
+
+/// No callback may run while this is held.
+pub fn read() -> RwLockReadGuard<'static, Registry> {
+    REGISTRY.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// No callback may run while this is held.
+pub fn write() -> RwLockWriteGuard<'static, Registry> {
+    REGISTRY.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The embedded adapter's device, which is the first to be registered.
+pub fn cpu() -> &'static Device {
+    static CPU: OnceLock<&'static Device> = OnceLock::new();
+    CPU.get_or_init(|| read().devices[0])
+}
+
+impl Registry {
+    pub fn kind(&self, name: &str) -> Option<Kind> {
+        self.kinds.iter().position(|kind| kind == name).map(|index| Kind(index as u8))
+    }
+
+    pub fn op(&self, name: &str) -> Result<&'static Op> {
+        let missing = || Error::new(OPDOCK_NOT_FOUND, format!("no operator is named {name:?}"));
+        self.ops_by_name.get(name).copied().ok_or_else(missing)
+    }
+
+    /// By its name, or the first of a kind.
+    pub fn device(&self, name: &str) -> Result<&'static Device> {
+        if let Some(device) = self.devices.iter().find(|device| device.name == name || device.kind_name == name) {
+            return Ok(device);
+        }
+        let known: Vec<&str> = self.devices.iter().map(|device| device.name.as_str()).collect();
+        let mut message = format!("no device is named {name:?}; the devices are {}", known.join(", "));
+        let kind = name.split(':').next().unwrap_or(name);
+        for adapter in self.adapters.iter().filter(|it| it.name.as_bytes() == kind.as_bytes() && !it.note.is_empty()) {
+            message += &format!("; adapter {kind}: {}", adapter.note.to_string_lossy());
+        }
+        Err(Error::new(OPDOCK_NOT_FOUND, message))
+    }
+}

@@ -1,0 +1,53 @@
+//! Generates the C headers, and fails when the committed ones differ. `make headers` rewrites them.
+
+use cbindgen::{Builder, Config, DocumentationStyle, Language, SortKey, Style};
+use std::path::Path;
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The declarations of one Rust module, placed into a template at its `@DECLARATIONS@`.
+fn generate(source: &str, template: &str) -> String {
+    let mut config = Config { language: Language::C, cpp_compat: true, no_includes: true, ..Config::default() };
+    (config.style, config.sort_by, config.documentation_style) = (Style::Both, SortKey::None, DocumentationStyle::C99);
+    (config.line_length, config.tab_width) = (120, 4);
+    config.export.rename =
+        [("Tensor", "opdock_tensor"), ("List", "opdock_list")].map(|(a, b)| (a.into(), b.into())).into();
+    // cbindgen drops a type that no function mentions, so name them all.
+    for file in root().join(source).read_dir().unwrap() {
+        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+        let names = text.lines().filter_map(|line| line.strip_prefix("pub struct opdock_")?.split(['<', ' ']).next());
+        config.export.include.extend(names.map(|name| format!("opdock_{name}")));
+    }
+    config.export.include.sort_by_key(|name| {
+        (name.ends_with("_args"), !matches!(&**name, "opdock_tensor" | "opdock_list"), name.clone())
+    });
+    let mut declarations = Vec::new();
+    Builder::new()
+        .with_config(config)
+        .with_src(root().join(source).join("mod.rs"))
+        .generate()
+        .unwrap()
+        .write(&mut declarations);
+    let declarations = String::from_utf8(declarations).unwrap();
+
+    let lines = declarations.lines().filter(|line| !line.starts_with([' ', '/', '#']) && !line.starts_with("typedef"));
+    let functions = lines.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
+    let functions: Vec<_> = functions.map(|name| format!("    X({name})")).collect();
+    let template = std::fs::read_to_string(root().join("include/templates").join(template)).unwrap();
+    template.replace("@DECLARATIONS@", declarations.trim()).replace("@FUNCTIONS@", &functions.join(" \\\n"))
+}
+
+#[test]
+fn committed_headers_are_current() {
+    for (source, name) in [("adapters/sdk/src/abi", "opdock_adapter.h"), ("src/capi", "opdock.h")] {
+        let (generated, path) = (generate(source, &format!("{name}.in")), root().join("include").join(name));
+        let current = std::fs::read_to_string(&path).is_ok_and(|committed| committed == generated);
+        if !current && std::env::var_os("OPDOCK_UPDATE_HEADERS").is_some() {
+            std::fs::write(&path, &generated).unwrap();
+        } else {
+            assert!(current, "include/{name} is stale; run `make headers`");
+        }
+    }
+}

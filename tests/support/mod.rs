@@ -1,0 +1,52 @@
+//! Builds and runs the C and C++ harnesses against the real shared library.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A product of `make`, such as `libopdock.so`, in the profile of this test.
+pub fn built(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(path.exists(), "{} is missing; run `make` first, or `make test`", path.display());
+    path
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|cause| panic!("cannot start {command:?}: {cause}"));
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}\n{stdout}\n{stderr}", output.status);
+    stdout.into_owned()
+}
+
+/// Compiles `source`, given from the project's root, as C99 or C++17 with no warnings. `name` is unique to the test.
+#[track_caller]
+pub fn compile(source: &str, name: &str, flags: &[&str]) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(env!("CARGO_CRATE_NAME"));
+    std::fs::create_dir_all(&folder).unwrap();
+    let (compiler, standard) = if source.ends_with(".c") { ("cc", "-std=c99") } else { ("c++", "-std=c++17") };
+    let mut command = Command::new(compiler);
+    command.current_dir(root()).args([standard, "-pedantic", "-Wall", "-Wextra", "-Werror", "-g", "-Iinclude"]);
+    run(command.arg(source).arg("-o").arg(folder.join(name)).args(flags).args(["-pthread", "-ldl", "-lm"]));
+    folder.join(name)
+}
+
+/// Compiles a program that links against libopdock.
+#[track_caller]
+pub fn link(source: &str, name: &str, flags: &[&str]) -> PathBuf {
+    let folder = built("libopdock.so").parent().unwrap().display().to_string();
+    compile(source, name, &[flags, &[&format!("-L{folder}"), &format!("-Wl,-rpath,{folder}"), "-lopdock"]].concat())
+}
+
+/// `program` under Valgrind, which fails on a bad access or on memory that is definitely lost.
+pub fn valgrind(program: &Path) -> Command {
+    let mut command = Command::new("valgrind");
+    command.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--show-leak-kinds=definite"]);
+    command.args(["--errors-for-leak-kinds=definite", "--fair-sched=yes"]).arg(program);
+    command
+}
