@@ -1,0 +1,43 @@
+//! The adapters that the library has loaded or skipped.
+
+use super::{Result, described, output, text};
+use opdock::capi::*;
+use opdock_sdk::abi::opdock_status;
+use opdock_sdk::ensure;
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+pub struct Adapter {
+    pub name: String,
+    /// Empty unless it came from a file.
+    pub path: String,
+    /// Why it was skipped, or its own remarks.
+    pub note: String,
+    /// `OPDOCK_OK` if it is loaded.
+    pub status: opdock_status,
+    pub abi_minor: u32,
+}
+
+impl Adapter {
+    pub fn all() -> Result<Vec<Self>> {
+        // SAFETY: the call writes the count.
+        (0..unsafe { output(|out| opdock_adapter_count(out)) }?).map(Self::at).collect()
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let c_path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
+        ensure!(!c_path.is_empty(), "{path:?} is not a path");
+        // SAFETY: the path is C text, and the call writes the index.
+        Self::at(unsafe { output(|out| opdock_adapter_load(c_path.as_ptr(), out)) }?)
+    }
+
+    fn at(index: i64) -> Result<Self> {
+        // SAFETY: the call fills in the struct, with C text.
+        unsafe {
+            let opdock_adapter_info { name, path, note, status, abi_minor, .. } =
+                described(|out| opdock_adapter_describe(index, out))?;
+            Ok(Self { name: text(name), path: text(path), note: text(note), status, abi_minor })
+        }
+    }
+}
