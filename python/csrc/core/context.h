@@ -1,0 +1,49 @@
+// Where a call runs: on torch's current stream, with torch's allocator and threads.
+#pragma once
+
+#include "core/library.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <list>
+#include <vector>
+
+namespace opdock_torch {
+
+// Make one for each call: `opdock_f(Context(tensor.device()), ...)`.
+class Context {
+  public:
+    explicit Context(c10::Device device);
+    Context(const Context &) = delete;
+    Context &operator=(const Context &) = delete;
+    ~Context();
+
+    operator const opdock_context *() const { return &raw_; }
+
+    // The tensor made for the `new tensor` argument at that index; undefined if the kernel asked for none.
+    at::Tensor output(int64_t argument) const;
+
+  private:
+    struct Scratch {
+        void *base;
+        at::Tensor memory;
+    };
+    struct Output {
+        int64_t argument;
+        at::Tensor tensor;
+        opdock_tensor view;
+    };
+
+    static opdock_status scratch_allocate(void *user, uint64_t bytes, uint64_t alignment, void **out);
+    static opdock_status scratch_free(void *user, void *base);
+    static opdock_status output_allocate(void *user, int64_t argument, opdock_dtype dtype, int32_t ndim,
+                                         const int64_t *shape, const opdock_tensor **out);
+
+    c10::Device device_;
+    opdock_context raw_;
+    opdock_stream *imported_stream_ = nullptr;
+    std::vector<Scratch> scratch_;
+    std::list<Output> outputs_;
+};
+
+} // namespace opdock_torch

@@ -1,0 +1,3 @@
+"""opdock for PyTorch."""
+
+from . import _library  # noqa: F401
