@@ -79,6 +79,28 @@ struct opdock_call;
 // Device flag: `allocate` and `free` accept `OPDOCK_MEMORY_PINNED`. Without it, pinned memory is plain host memory.
 #define OPDOCK_DEVICE_PINNED_MEMORY 2
 
+// Pooling: the sum of a bag's rows.
+#define OPDOCK_POOLING_SUM 0
+
+// Pooling: the mean of a bag's rows.
+#define OPDOCK_POOLING_MEAN 1
+
+// Pooling: none, so each index gives one row. It needs a fixed batch and features of equal width.
+#define OPDOCK_POOLING_NONE 2
+
+// Optimizer: with `g` the sum of all of a row's gradients, `w -= learning_rate * g`.
+#define OPDOCK_OPTIMIZER_SGD 0
+
+// Optimizer: with `s` the row's state, `s += mean(g^2)` and then `w -= learning_rate * g / (sqrt(s) + eps)`.
+#define OPDOCK_OPTIMIZER_ROWWISE_ADAGRAD 1
+
+// Rounding of an updated 16-bit weight: to the nearest value.
+#define OPDOCK_ROUNDING_NEAREST 0
+
+// Rounding of an updated 16-bit weight: up or down at random, and right on average. The noise depends only on the
+// seed, the step, the table's place in `weights`, the row and the column.
+#define OPDOCK_ROUNDING_STOCHASTIC 1
+
 // Changes only when the ABI breaks. The library refuses an adapter of another major version.
 #define OPDOCK_ABI_MAJOR 1
 
@@ -723,6 +745,118 @@ typedef struct opdock_broadcast_args {
     const opdock_tensor *data;
     int64_t root;
 } opdock_broadcast_args;
+
+// `embedding_bags_apply`: one optimizer step, from any number of pieces, each a list of one table's rows and their
+// gradients. A row may repeat, in a piece or across pieces: its gradients are summed and make one update.
+typedef struct opdock_embedding_bags_apply_args {
+    uint64_t struct_size;
+    // Tensors, in and out: the tables, as in `embedding_bags_forward`.
+    const opdock_list *weights;
+    // Optional, integers: each piece's table. Without it, piece `p` belongs to table `p`.
+    const opdock_list *piece_table_map;
+    // Tensors, one for each piece: `[n]`, i32 or i64. Fewer than 2^31 rows in all.
+    const opdock_list *rows;
+    // Tensors, one for each piece: `[n, width]`, and all f32, all f16 or all bf16.
+    const opdock_list *gradients;
+    // An `OPDOCK_OPTIMIZER_*` value.
+    int64_t optimizer;
+    // Tensors, in and out, for row-wise Adagrad and NULL for SGD: `[rows]`, f32, for each table.
+    const opdock_list *states;
+    double learning_rate;
+    // Above 0 for row-wise Adagrad. SGD does not read it.
+    double eps;
+    // An `OPDOCK_ROUNDING_*` value. It has no effect on f32 weights.
+    int64_t rounding;
+    // For stochastic rounding.
+    int64_t seed;
+    // For stochastic rounding: a number that differs from one update to the next.
+    int64_t step;
+} opdock_embedding_bags_apply_args;
+
+// `embedding_bags_backward_apply`: `embedding_bags_backward` and `embedding_bags_apply` in one, with their arguments.
+// It stores no row's gradient and need not wait for the stream. `grad_per_sample_weights` is from before the update.
+typedef struct opdock_embedding_bags_backward_apply_args {
+    uint64_t struct_size;
+    const opdock_list *weights;
+    const opdock_list *feature_table_map;
+    const opdock_list *batch_sizes;
+    int64_t pooling;
+    const opdock_tensor *indices;
+    const opdock_tensor *offsets;
+    const opdock_tensor *per_sample_weights;
+    const opdock_tensor *skipped;
+    const opdock_tensor *grad_output;
+    double max_gradient;
+    const opdock_tensor *grad_per_sample_weights;
+    int64_t optimizer;
+    const opdock_list *states;
+    double learning_rate;
+    double eps;
+    int64_t rounding;
+    int64_t seed;
+    int64_t step;
+} opdock_embedding_bags_backward_apply_args;
+
+// `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
+// the rows that were looked up. It waits for the stream, to learn how many there are.
+typedef struct opdock_embedding_bags_backward_args {
+    uint64_t struct_size;
+    const opdock_list *weights;
+    const opdock_list *feature_table_map;
+    const opdock_list *batch_sizes;
+    int64_t pooling;
+    const opdock_tensor *indices;
+    const opdock_tensor *offsets;
+    const opdock_tensor *per_sample_weights;
+    const opdock_tensor *skipped;
+    // f32, f16 or bf16, shaped as the forward call's `output`.
+    const opdock_tensor *grad_output;
+    // Unless it is 0, each element of `grad_output` is first clamped to plus or minus this.
+    double max_gradient;
+    // Optional, with `per_sample_weights`. Out, `[N]`, f32: the dot product of each index's row and its bag's
+    // gradient; 0 for a skipped index.
+    const opdock_tensor *grad_per_sample_weights;
+    // Out, in host memory and complete on return, `[tables]`, i64: how many distinct rows of each table were used.
+    const opdock_tensor *row_counts;
+    // New, so pass NULL. `[sum of row_counts]`, i64: those rows, table by table, and ascending within a table.
+    const opdock_tensor *rows;
+    // New, so pass NULL. One dimension, f32: the gradient of each of `rows` in turn, as wide as its table.
+    const opdock_tensor *gradients;
+} opdock_embedding_bags_backward_args;
+
+// `embedding_bags_forward`: looks up bags of rows in many tables, and pools each bag. An empty bag gives zeros.
+//
+// There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
+// `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
+// every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
+// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
+//
+// In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
+// wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
+typedef struct opdock_embedding_bags_forward_args {
+    uint64_t struct_size;
+    // Tensors: the tables, each `[rows, width]`, and all f32, all f16 or all bf16.
+    const opdock_list *weights;
+    // Optional, `F` integers: each feature's table. Without it, feature `f` reads table `f`.
+    const opdock_list *feature_table_map;
+    // Optional, `F * R` integers: item `f * R + r` counts the bags of feature `f` for rank `r`, in the bags' order.
+    // Without it the batch is fixed: every feature has `B` bags.
+    const opdock_list *batch_sizes;
+    // An `OPDOCK_POOLING_*` value.
+    int64_t pooling;
+    // `[N]`, i32 or i64: rows of the feature's own table.
+    const opdock_tensor *indices;
+    // `[bags + 1]`, i32 or i64. They start at 0, never decrease, and end at `N`.
+    const opdock_tensor *offsets;
+    // Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
+    const opdock_tensor *per_sample_weights;
+    // Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
+    // its bag, and so of the mean's divisor. Without pooling it gives zeros.
+    const opdock_tensor *skipped;
+    // Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
+    // runs rank, feature, bag, column. Without pooling: `[N, width]`.
+    const opdock_tensor *output;
+} opdock_embedding_bags_forward_args;
 
 // `reduce`: `root` gets the reduction of all ranks' inputs.
 typedef struct opdock_reduce_args {

@@ -7,6 +7,7 @@ pub mod abi;
 mod call;
 mod device;
 mod dtype;
+pub mod embedding;
 mod error;
 mod host;
 mod operator;

@@ -97,4 +97,25 @@ pub mod ops {
         "group group, tensor[]? sends, i64[]? send_peers, i64[]? send_tags, out tensor[]? receives, \
          i64[]? receive_peers, i64[]? receive_tags";
     }
+
+    operators! {
+        EmbeddingBagsForward, opdock_embedding_bags_forward_args, "embedding_bags_forward",
+        "tensor[] weights, i64[]? feature_table_map, i64[]? batch_sizes, i64 pooling, tensor indices, tensor offsets, \
+         tensor? per_sample_weights, out tensor? skipped, out tensor output";
+
+        EmbeddingBagsBackward, opdock_embedding_bags_backward_args, "embedding_bags_backward",
+        "tensor[] weights, i64[]? feature_table_map, i64[]? batch_sizes, i64 pooling, tensor indices, tensor offsets, \
+         tensor? per_sample_weights, out tensor? skipped, tensor grad_output, f64 max_gradient, \
+         out tensor? grad_per_sample_weights, out host tensor row_counts, new tensor rows, new tensor gradients";
+
+        EmbeddingBagsApply, opdock_embedding_bags_apply_args, "embedding_bags_apply",
+        "inout tensor[] weights, i64[]? piece_table_map, tensor[] rows, tensor[] gradients, i64 optimizer, \
+         inout tensor[]? states, f64 learning_rate, f64 eps, i64 rounding, i64 seed, i64 step";
+
+        EmbeddingBagsBackwardApply, opdock_embedding_bags_backward_apply_args, "embedding_bags_backward_apply",
+        "inout tensor[] weights, i64[]? feature_table_map, i64[]? batch_sizes, i64 pooling, tensor indices, \
+         tensor offsets, tensor? per_sample_weights, out tensor? skipped, tensor grad_output, f64 max_gradient, \
+         out tensor? grad_per_sample_weights, i64 optimizer, inout tensor[]? states, f64 learning_rate, f64 eps, \
+         i64 rounding, i64 seed, i64 step";
+    }
 }

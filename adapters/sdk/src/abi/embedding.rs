@@ -1,0 +1,139 @@
+use crate::{List, Tensor};
+
+/// Pooling: the sum of a bag's rows.
+pub const OPDOCK_POOLING_SUM: i64 = 0;
+/// Pooling: the mean of a bag's rows.
+pub const OPDOCK_POOLING_MEAN: i64 = 1;
+/// Pooling: none, so each index gives one row. It needs a fixed batch and features of equal width.
+pub const OPDOCK_POOLING_NONE: i64 = 2;
+
+/// Optimizer: with `g` the sum of all of a row's gradients, `w -= learning_rate * g`.
+pub const OPDOCK_OPTIMIZER_SGD: i64 = 0;
+/// Optimizer: with `s` the row's state, `s += mean(g^2)` and then `w -= learning_rate * g / (sqrt(s) + eps)`.
+pub const OPDOCK_OPTIMIZER_ROWWISE_ADAGRAD: i64 = 1;
+
+/// Rounding of an updated 16-bit weight: to the nearest value.
+pub const OPDOCK_ROUNDING_NEAREST: i64 = 0;
+/// Rounding of an updated 16-bit weight: up or down at random, and right on average. The noise depends only on the
+/// seed, the step, the table's place in `weights`, the row and the column.
+pub const OPDOCK_ROUNDING_STOCHASTIC: i64 = 1;
+
+/// `embedding_bags_forward`: looks up bags of rows in many tables, and pools each bag. An empty bag gives zeros.
+///
+/// There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
+/// `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
+/// every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
+/// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
+///
+/// In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
+/// wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_embedding_bags_forward_args<'a> {
+    pub struct_size: u64,
+    /// Tensors: the tables, each `[rows, width]`, and all f32, all f16 or all bf16.
+    pub weights: &'a List,
+    /// Optional, `F` integers: each feature's table. Without it, feature `f` reads table `f`.
+    pub feature_table_map: Option<&'a List>,
+    /// Optional, `F * R` integers: item `f * R + r` counts the bags of feature `f` for rank `r`, in the bags' order.
+    /// Without it the batch is fixed: every feature has `B` bags.
+    pub batch_sizes: Option<&'a List>,
+    /// An `OPDOCK_POOLING_*` value.
+    pub pooling: i64,
+    /// `[N]`, i32 or i64: rows of the feature's own table.
+    pub indices: &'a Tensor,
+    /// `[bags + 1]`, i32 or i64. They start at 0, never decrease, and end at `N`.
+    pub offsets: &'a Tensor,
+    /// Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
+    pub per_sample_weights: Option<&'a Tensor>,
+    /// Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
+    /// its bag, and so of the mean's divisor. Without pooling it gives zeros.
+    pub skipped: Option<&'a Tensor>,
+    /// Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
+    /// runs rank, feature, bag, column. Without pooling: `[N, width]`.
+    pub output: &'a Tensor,
+}
+
+/// `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
+/// the rows that were looked up. It waits for the stream, to learn how many there are.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_embedding_bags_backward_args<'a> {
+    pub struct_size: u64,
+    pub weights: &'a List,
+    pub feature_table_map: Option<&'a List>,
+    pub batch_sizes: Option<&'a List>,
+    pub pooling: i64,
+    pub indices: &'a Tensor,
+    pub offsets: &'a Tensor,
+    pub per_sample_weights: Option<&'a Tensor>,
+    pub skipped: Option<&'a Tensor>,
+    /// f32, f16 or bf16, shaped as the forward call's `output`.
+    pub grad_output: &'a Tensor,
+    /// Unless it is 0, each element of `grad_output` is first clamped to plus or minus this.
+    pub max_gradient: f64,
+    /// Optional, with `per_sample_weights`. Out, `[N]`, f32: the dot product of each index's row and its bag's
+    /// gradient; 0 for a skipped index.
+    pub grad_per_sample_weights: Option<&'a Tensor>,
+    /// Out, in host memory and complete on return, `[tables]`, i64: how many distinct rows of each table were used.
+    pub row_counts: &'a Tensor,
+    /// New, so pass NULL. `[sum of row_counts]`, i64: those rows, table by table, and ascending within a table.
+    pub rows: Option<&'a Tensor>,
+    /// New, so pass NULL. One dimension, f32: the gradient of each of `rows` in turn, as wide as its table.
+    pub gradients: Option<&'a Tensor>,
+}
+
+/// `embedding_bags_apply`: one optimizer step, from any number of pieces, each a list of one table's rows and their
+/// gradients. A row may repeat, in a piece or across pieces: its gradients are summed and make one update.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_embedding_bags_apply_args<'a> {
+    pub struct_size: u64,
+    /// Tensors, in and out: the tables, as in `embedding_bags_forward`.
+    pub weights: &'a List,
+    /// Optional, integers: each piece's table. Without it, piece `p` belongs to table `p`.
+    pub piece_table_map: Option<&'a List>,
+    /// Tensors, one for each piece: `[n]`, i32 or i64. Fewer than 2^31 rows in all.
+    pub rows: &'a List,
+    /// Tensors, one for each piece: `[n, width]`, and all f32, all f16 or all bf16.
+    pub gradients: &'a List,
+    /// An `OPDOCK_OPTIMIZER_*` value.
+    pub optimizer: i64,
+    /// Tensors, in and out, for row-wise Adagrad and NULL for SGD: `[rows]`, f32, for each table.
+    pub states: Option<&'a List>,
+    pub learning_rate: f64,
+    /// Above 0 for row-wise Adagrad. SGD does not read it.
+    pub eps: f64,
+    /// An `OPDOCK_ROUNDING_*` value. It has no effect on f32 weights.
+    pub rounding: i64,
+    /// For stochastic rounding.
+    pub seed: i64,
+    /// For stochastic rounding: a number that differs from one update to the next.
+    pub step: i64,
+}
+
+/// `embedding_bags_backward_apply`: `embedding_bags_backward` and `embedding_bags_apply` in one, with their arguments.
+/// It stores no row's gradient and need not wait for the stream. `grad_per_sample_weights` is from before the update.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct opdock_embedding_bags_backward_apply_args<'a> {
+    pub struct_size: u64,
+    pub weights: &'a List,
+    pub feature_table_map: Option<&'a List>,
+    pub batch_sizes: Option<&'a List>,
+    pub pooling: i64,
+    pub indices: &'a Tensor,
+    pub offsets: &'a Tensor,
+    pub per_sample_weights: Option<&'a Tensor>,
+    pub skipped: Option<&'a Tensor>,
+    pub grad_output: &'a Tensor,
+    pub max_gradient: f64,
+    pub grad_per_sample_weights: Option<&'a Tensor>,
+    pub optimizer: i64,
+    pub states: Option<&'a List>,
+    pub learning_rate: f64,
+    pub eps: f64,
+    pub rounding: i64,
+    pub seed: i64,
+    pub step: i64,
+}

@@ -1,0 +1,118 @@
+//! Where a call's bags are, in its offsets and in its output. Fixed and variable batches come out as the same blocks.
+
+use super::from_args;
+use crate::abi::*;
+use crate::{List, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    Sum,
+    Mean,
+    None,
+}
+
+/// The arguments that the forward and backward operators share. The methods take them to be valid.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub weights: &'a [&'a Tensor],
+    pub feature_table_map: Option<&'a [i64]>,
+    pub batch_sizes: Option<&'a [i64]>,
+    pub pooling: Pooling,
+    pub indices: &'a Tensor,
+    pub offsets: &'a Tensor,
+    pub per_sample_weights: Option<&'a Tensor>,
+    pub skipped: Option<&'a Tensor>,
+}
+
+from_args!(Batch:
+    opdock_embedding_bags_forward_args, opdock_embedding_bags_backward_args, opdock_embedding_bags_backward_apply_args
+    => |args| Self {
+        // SAFETY: the schema makes `weights` a `tensor[]`.
+        weights: unsafe { args.weights.tensors() },
+        feature_table_map: args.feature_table_map.map(List::integers),
+        batch_sizes: args.batch_sizes.map(List::integers),
+        pooling: match args.pooling {
+            OPDOCK_POOLING_MEAN => Pooling::Mean,
+            OPDOCK_POOLING_NONE => Pooling::None,
+            _ => Pooling::Sum,
+        },
+        indices: args.indices,
+        offsets: args.offsets,
+        per_sample_weights: args.per_sample_weights,
+        skipped: args.skipped,
+    }
+);
+
+/// The bags of one feature for one rank, whose results lie at even distances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub feature: usize,
+    pub table: usize,
+    pub first_bag: usize,
+    pub bags: usize,
+    /// Elements from the output's first to that of the first bag. Without pooling, 0.
+    pub start: isize,
+    /// Elements from one bag's result to the next. Without pooling, from one index's to the next.
+    pub stride: isize,
+}
+
+impl Batch<'_> {
+    pub fn features(&self) -> usize {
+        self.feature_table_map.map_or(self.weights.len(), <[i64]>::len)
+    }
+
+    /// 1 for a fixed batch.
+    pub fn ranks(&self) -> usize {
+        self.batch_sizes.map_or(1, |sizes| sizes.len() / self.features())
+    }
+
+    pub fn bags(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    pub fn table_of(&self, feature: usize) -> usize {
+        self.feature_table_map.map_or(feature, |map| map[feature] as usize)
+    }
+
+    pub fn width_of(&self, feature: usize) -> usize {
+        self.weights[self.table_of(feature)].shape()[1] as usize
+    }
+
+    pub fn batch_size(&self, feature: usize, rank: usize) -> usize {
+        match self.batch_sizes {
+            Some(sizes) => sizes[feature * self.ranks() + rank] as usize,
+            None => self.bags() / self.features(),
+        }
+    }
+
+    /// The blocks that have any bags, in the bags' order, placed in `output` or in a gradient of its shape.
+    pub fn blocks(&self, output: &Tensor) -> Vec<Block> {
+        let (features, ranks, strides) = (self.features(), self.ranks(), output.strides());
+        let mut blocks = Vec::with_capacity(features * ranks);
+        let mut first_bag = 0;
+        for feature in 0..features {
+            for rank in 0..ranks {
+                let (table, bags) = (self.table_of(feature), self.batch_size(feature, rank));
+                blocks.push(Block { feature, table, first_bag, bags, start: 0, stride: strides[0] as isize });
+                first_bag += bags;
+            }
+        }
+        if self.pooling != Pooling::None {
+            let column_stride = strides[strides.len() - 1] as isize;
+            let mut column = 0isize;
+            for (rank, feature) in (0..ranks).flat_map(|rank| (0..features).map(move |feature| (rank, feature))) {
+                let (block, width) = (&mut blocks[feature * ranks + rank], self.width_of(feature) as isize);
+                // The strides of an empty tensor may be anything.
+                block.start = column.wrapping_mul(column_stride);
+                if self.batch_sizes.is_some() {
+                    block.stride = width.wrapping_mul(column_stride);
+                    column += width * block.bags as isize;
+                } else {
+                    column += width;
+                }
+            }
+        }
+        blocks.retain(|block| block.bags > 0);
+        blocks
+    }
+}
