@@ -1,14 +1,16 @@
 //! Host memory as a device.
 
+use crate::simd::Isa;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Device, DeviceInfo, Error, Native, Registrar, Result, Transfer};
 
 struct HostMemory;
 
 pub fn register(registrar: &mut Registrar) -> Result {
+    let description = format!("host processor ({})", Isa::chosen()?.name());
     let info = DeviceInfo {
         kind: "cpu",
-        description: "host processor",
+        description: &description,
         location_type: OPDOCK_LOCATION_HOST,
         flags: OPDOCK_DEVICE_FLAT_ADDRESSES,
     };

@@ -1,11 +1,14 @@
 //! The embedded adapter: host memory, SIMD kernels and the shared-memory transport.
 
 mod device;
+pub mod simd;
+pub mod threads;
 
 use opdock_sdk::{Registrar, Result};
 
 /// The adapter's entry. It is not exported, or an adapter loaded with `RTLD_GLOBAL` could take its place.
 pub fn register(registrar: &mut Registrar) -> Result {
+    threads::watch_for_fork()?;
     device::register(registrar)?;
     Ok(())
 }

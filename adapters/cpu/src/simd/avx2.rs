@@ -1,0 +1,191 @@
+//! AVX2, with FMA and F16C. Partial stores take the default way, since masked stores are slow on AMD.
+
+use super::{Kernel, Memory, Simd, Vector, register_vector};
+use half::{bf16, f16};
+use std::arch::x86_64::*;
+
+struct Avx2;
+
+impl Simd for Avx2 {
+    type F32 = F32;
+    type F64 = F64;
+}
+
+pub fn is_available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn run<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Avx2>()
+}
+
+register_vector! {
+    F32(__m256), [f32; 8],
+    _mm256_set1_ps, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_fmadd_ps, sum_ps
+}
+register_vector! {
+    F64(__m256d), [f64; 4],
+    _mm256_set1_pd, _mm256_add_pd, _mm256_sub_pd, _mm256_mul_pd, _mm256_fmadd_pd, sum_pd
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn sum_ps(eight: __m256) -> f32 {
+    let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn sum_pd(four: __m256d) -> f64 {
+    let two = _mm_add_pd(_mm256_castpd256_pd128(four), _mm256_extractf128_pd::<1>(four));
+    _mm_cvtsd_f64(_mm_add_sd(two, _mm_unpackhi_pd(two, two)))
+}
+
+/// All ones in the first `count` 32-bit lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn first_lanes(count: usize) -> __m256i {
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+}
+
+/// Up to eight 16-bit elements, and then zeros.
+///
+/// # Safety
+/// `count` elements at `from` are readable.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn load_first_halves(from: *const i16, count: usize) -> __m128i {
+    // SAFETY: the mask covers only whole pairs of the `count` elements.
+    let pairs = unsafe { _mm_maskload_epi32(from.cast(), _mm256_castsi256_si128(first_lanes(count / 2))) };
+    if count.is_multiple_of(2) {
+        return pairs;
+    }
+    let last_lane = _mm_cmpeq_epi16(_mm_set1_epi16(count as i16), _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8));
+    // SAFETY: this is the last of the `count` elements.
+    _mm_or_si128(pairs, _mm_and_si128(last_lane, _mm_set1_epi16(unsafe { from.add(count - 1).read() })))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_bf16(halves: __m128i) -> F32 {
+    F32(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves))))
+}
+
+/// The nearest bf16 in the upper half of each lane.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn round_to_bf16(value: __m256) -> __m256i {
+    let bits = _mm256_castps_si256(value);
+    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+    let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+    // The carry could turn a NaN into a number. All ones is a NaN.
+    _mm256_or_si256(rounded, _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(value, value)))
+}
+
+impl Memory<f64> for F64 {
+    #[inline(always)]
+    unsafe fn load(from: *const f64) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_loadu_pd(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f64) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_storeu_pd(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f64, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_maskload_pd(from, first_lanes(2 * count))) }
+    }
+}
+
+impl Memory<f32> for F32 {
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_loadu_ps(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_maskload_ps(from, first_lanes(count))) }
+    }
+}
+
+impl Memory<f16> for F32 {
+    #[inline(always)]
+    unsafe fn load(from: *const f16) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f16, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm256_cvtph_ps(load_first_halves(from.cast(), count))) }
+    }
+}
+
+impl Memory<bf16> for F32 {
+    const PAIR_IS_EVEN_ODD: bool = true;
+
+    #[inline(always)]
+    unsafe fn load(from: *const bf16) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { widen_bf16(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let wide = _mm256_srli_epi32::<16>(round_to_bf16(self.0));
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256::<1>(wide));
+            _mm_storeu_si128(to.cast(), halves)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const bf16, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { widen_bf16(load_first_halves(from.cast(), count)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pair(from: *const bf16) -> [Self; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bits = _mm256_loadu_si256(from.cast());
+            let (even, odd) = (_mm256_slli_epi32::<16>(bits), _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff)));
+            [Self(_mm256_castsi256_ps(even)), Self(_mm256_castsi256_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pair([even, odd]: [Self; 2], to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let even = _mm256_srli_epi32::<16>(round_to_bf16(even.0));
+            _mm256_storeu_si256(to.cast(), _mm256_blend_epi16::<0xaa>(even, round_to_bf16(odd.0)))
+        }
+    }
+}

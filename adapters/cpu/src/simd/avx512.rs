@@ -1,0 +1,189 @@
+//! AVX-512 F, BW and VL. bf16 is rounded with integer arithmetic, since `vcvtneps2bf16` flushes subnormals.
+
+use super::{Kernel, Memory, Simd, Vector, register_vector};
+use half::{bf16, f16};
+use std::arch::x86_64::*;
+
+struct Avx512;
+
+impl Simd for Avx512 {
+    type F32 = F32;
+    type F64 = F64;
+}
+
+pub fn is_available() -> bool {
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl")
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+pub fn run<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Avx512>()
+}
+
+register_vector! {
+    F32(__m512), [f32; 16],
+    _mm512_set1_ps, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_fmadd_ps, _mm512_reduce_add_ps
+}
+register_vector! {
+    F64(__m512d), [f64; 8],
+    _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_fmadd_pd, _mm512_reduce_add_pd
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as __mmask16
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn widen_bf16(halves: __m256i) -> F32 {
+    F32(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves))))
+}
+
+/// The nearest bf16 in the upper half of each lane.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn round_to_bf16(value: __m512) -> __m512i {
+    let bits = _mm512_castps_si512(value);
+    let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+    let is_number = _mm512_cmp_ps_mask::<_CMP_ORD_Q>(value, value);
+    // The carry could turn a NaN into a number. All ones is a NaN.
+    _mm512_mask_add_epi32(_mm512_set1_epi32(-1), is_number, _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd)
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn narrow_to_bf16(value: __m512) -> __m256i {
+    _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(round_to_bf16(value)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn narrow_to_f16(value: __m512) -> __m256i {
+    _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)
+}
+
+impl Memory<f64> for F64 {
+    #[inline(always)]
+    unsafe fn load(from: *const f64) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_loadu_pd(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f64) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_storeu_pd(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f64, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_maskz_loadu_pd(first_lanes(count) as __mmask8, from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f64, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_mask_storeu_pd(to, first_lanes(count) as __mmask8, self.0) }
+    }
+}
+
+impl Memory<f32> for F32 {
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_loadu_ps(from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_maskz_loadu_ps(first_lanes(count), from)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
+    }
+}
+
+impl Memory<f16> for F32 {
+    #[inline(always)]
+    unsafe fn load(from: *const f16) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_storeu_si256(to.cast(), narrow_to_f16(self.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const f16, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self(_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f16, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), narrow_to_f16(self.0)) }
+    }
+}
+
+impl Memory<bf16> for F32 {
+    const PAIR_IS_EVEN_ODD: bool = true;
+
+    #[inline(always)]
+    unsafe fn load(from: *const bf16) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { widen_bf16(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_storeu_si256(to.cast(), narrow_to_bf16(self.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first(from: *const bf16, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { widen_bf16(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut bf16, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), narrow_to_bf16(self.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pair(from: *const bf16) -> [Self; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bits = _mm512_loadu_si512(from.cast());
+            let (even, odd) = (_mm512_slli_epi32::<16>(bits), _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff)));
+            [Self(_mm512_castsi512_ps(even)), Self(_mm512_castsi512_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pair([even, odd]: [Self; 2], to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let even = _mm512_srli_epi32::<16>(round_to_bf16(even.0));
+            _mm512_storeu_si512(to.cast(), _mm512_mask_blend_epi16(0xaaaa_aaaa, even, round_to_bf16(odd.0)))
+        }
+    }
+}
