@@ -1,0 +1,187 @@
+// Streams and events. Work runs as late as the rules allow, on the thread that waits for it, so a missing wait gives
+// a wrong result every time instead of now and then.
+
+#define _POSIX_C_SOURCE 200809L
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "sim.h"
+
+// A longer queue runs its oldest work, as a real one would make the caller wait.
+enum { MAX_QUEUE_LENGTH = 256 };
+
+struct sim_job {
+    sim_job *next;
+    void (*run)(void *payload);
+    uint64_t payload[];
+};
+
+// One recording of an event. Recording again makes a new mark, so waits already queued keep the old one.
+typedef struct mark {
+    sim_stream *pending_on;  // NULL once reached
+    double seconds;
+    int references;
+} mark;
+
+typedef struct event {
+    mark *latest;
+} event;
+
+// The chip does one thing at a time. This guards every stream, event and mark.
+static pthread_mutex_t chip = PTHREAD_MUTEX_INITIALIZER;
+
+static opdock_status unlock(opdock_status status) {
+    pthread_mutex_unlock(&chip);
+    return status;
+}
+
+static opdock_status out_of_memory(void) { return sim_host->fail(OPDOCK_OUT_OF_MEMORY, "the host has no memory left"); }
+
+static sim_stream *stream_or_default(void *device, void *stream) {
+    return stream ? stream : &((sim_device *)device)->default_stream;
+}
+
+static void run_next(sim_stream *stream) {
+    sim_job *job = stream->first;
+    stream->first = job->next;
+    stream->length--;
+    job->run(job->payload);
+    free(job);
+}
+
+static opdock_status append(sim_stream *stream, void (*run)(void *), const void *payload, size_t size) {
+    if (stream->length == MAX_QUEUE_LENGTH) run_next(stream);
+    sim_job *job = malloc(sizeof *job + size);
+    if (!job) return out_of_memory();
+    job->next = NULL;
+    job->run = run;
+    memcpy(job->payload, payload, size);
+    *(stream->first ? &stream->last->next : &stream->first) = job;
+    stream->last = job;
+    stream->length++;
+    return OPDOCK_OK;
+}
+
+opdock_status sim_queue(void *device, void *stream, void (*run)(void *payload), const void *payload, size_t size) {
+    pthread_mutex_lock(&chip);
+    return unlock(append(stream_or_default(device, stream), run, payload, size));
+}
+
+static opdock_status stream_synchronize(void *user, void *handle) {
+    sim_stream *stream = stream_or_default(user, handle);
+    pthread_mutex_lock(&chip);
+    while (stream->first) run_next(stream);
+    return unlock(OPDOCK_OK);
+}
+
+static opdock_status stream_create(void *user, void **out) {
+    (void)user;
+    *out = calloc(1, sizeof(sim_stream));
+    return *out ? OPDOCK_OK : out_of_memory();
+}
+
+static opdock_status stream_destroy(void *user, void *stream) {
+    opdock_status status = stream_synchronize(user, stream);
+    free(stream);
+    return status;
+}
+
+static void let_go(mark *point) {
+    if (point && --point->references == 0) free(point);
+}
+
+static void run_until(mark *point) {
+    while (point && point->pending_on) run_next(point->pending_on);
+}
+
+static void run_record(void *payload) {
+    mark *point = *(mark **)payload;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    point->seconds = (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+    point->pending_on = NULL;
+    let_go(point);
+}
+
+static void run_wait(void *payload) {
+    run_until(*(mark **)payload);
+    let_go(*(mark **)payload);
+}
+
+static opdock_status event_create(void *user, void **out) {
+    (void)user;
+    *out = calloc(1, sizeof(event));
+    return *out ? OPDOCK_OK : out_of_memory();
+}
+
+static opdock_status event_destroy(void *user, void *handle) {
+    (void)user;
+    pthread_mutex_lock(&chip);
+    let_go(((event *)handle)->latest);
+    free(handle);
+    return unlock(OPDOCK_OK);
+}
+
+static opdock_status event_record(void *user, void *handle, void *stream) {
+    event *target = handle;
+    mark *point = malloc(sizeof *point);
+    if (!point) return out_of_memory();
+    *point = (mark){.pending_on = stream_or_default(user, stream), .references = 2};
+    pthread_mutex_lock(&chip);
+    opdock_status status = append(point->pending_on, run_record, &point, sizeof point);
+    if (status != OPDOCK_OK) {
+        free(point);
+        return unlock(status);
+    }
+    let_go(target->latest);
+    target->latest = point;
+    return unlock(OPDOCK_OK);
+}
+
+// Each query moves the stream on by one job, so that polling ends.
+static opdock_status event_query(void *user, void *handle, int32_t *done) {
+    (void)user;
+    pthread_mutex_lock(&chip);
+    mark *point = ((event *)handle)->latest;
+    if (point && point->pending_on) run_next(point->pending_on);
+    *done = !point || !point->pending_on;
+    return unlock(OPDOCK_OK);
+}
+
+static opdock_status event_synchronize(void *user, void *handle) {
+    (void)user;
+    pthread_mutex_lock(&chip);
+    run_until(((event *)handle)->latest);
+    return unlock(OPDOCK_OK);
+}
+
+static opdock_status stream_wait_event(void *user, void *stream, void *handle) {
+    pthread_mutex_lock(&chip);
+    mark *point = ((event *)handle)->latest;
+    opdock_status status = point ? append(stream_or_default(user, stream), run_wait, &point, sizeof point) : OPDOCK_OK;
+    if (point && status == OPDOCK_OK) point->references++;
+    return unlock(status);
+}
+
+static opdock_status event_elapsed(void *user, void *start, void *end, double *seconds) {
+    (void)user;
+    pthread_mutex_lock(&chip);
+    *seconds = ((event *)end)->latest->seconds - ((event *)start)->latest->seconds;
+    return unlock(OPDOCK_OK);
+}
+
+void sim_describe_streams(opdock_device_desc *desc) {
+    desc->stream_synchronize = stream_synchronize;
+    desc->stream_create = stream_create;
+    desc->stream_destroy = stream_destroy;
+    desc->event_create = event_create;
+    desc->event_destroy = event_destroy;
+    desc->event_record = event_record;
+    desc->event_query = event_query;
+    desc->event_synchronize = event_synchronize;
+    desc->stream_wait_event = stream_wait_event;
+    desc->event_elapsed = event_elapsed;
+}
