@@ -1,1 +1,32 @@
-fn main() {}
+//! The `opdock` tool, a client of the C ABI.
+
+mod run;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// What a subcommand gives: its exit code, or a failure to print.
+type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// Launches ranks, and makes, checks and measures opdock adapters.
+#[derive(Parser)]
+#[command(name = "opdock", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::main(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("opdock: {error}");
+        ExitCode::FAILURE
+    })
+}
