@@ -1,6 +1,7 @@
 //! The embedded adapter: host memory, SIMD kernels and the shared-memory transport.
 
 mod device;
+mod embedding;
 pub mod simd;
 pub mod threads;
 
@@ -10,5 +11,6 @@ use opdock_sdk::{Registrar, Result};
 pub fn register(registrar: &mut Registrar) -> Result {
     threads::watch_for_fork()?;
     device::register(registrar)?;
+    embedding::register(registrar)?;
     Ok(())
 }

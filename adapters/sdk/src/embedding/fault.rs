@@ -13,6 +13,21 @@ pub enum Fault {
     Row { piece: usize, position: usize, value: i64, table: usize, rows: i64 },
 }
 
+impl Fault {
+    /// Finds the first offset that keeps them from running from 0 to `end` without decreasing.
+    pub fn check_offsets(offsets: impl ExactSizeIterator<Item = i64>, end: i64) -> Result<(), Self> {
+        let (count, mut previous) = (offsets.len(), 0);
+        for (position, value) in offsets.enumerate() {
+            let least = if position + 1 == count { end } else { previous };
+            if value < least || value > if position == 0 { 0 } else { end } {
+                return Err(Self::Offset { position, value, previous, end });
+            }
+            previous = value;
+        }
+        Ok(())
+    }
+}
+
 impl From<Fault> for Error {
     #[cold]
     fn from(fault: Fault) -> Self {

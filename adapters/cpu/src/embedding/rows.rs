@@ -1,0 +1,314 @@
+//! Arithmetic on whole rows, of any width.
+
+use crate::simd::{self, Element, Kernel, Memory, Simd, Vector, prefetch};
+use half::{bf16, f16};
+use opdock_sdk::{DType, Tensor};
+
+const CACHE_LINE: usize = 64;
+
+/// f32, f16 or bf16.
+pub trait Weight: Element<Scalar = f32> {}
+
+impl<T: Element<Scalar = f32>> Weight for T {}
+
+/// Evaluates `$body` with `$element` as the type that `$dtype` names.
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            opdock_sdk::DType::F16 => {
+                type $element = half::f16;
+                $body
+            }
+            opdock_sdk::DType::BF16 => {
+                type $element = half::bf16;
+                $body
+            }
+            _ => {
+                type $element = f32;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_element;
+
+#[derive(Clone, Copy)]
+pub struct Table {
+    first: *mut u8,
+    /// In elements.
+    stride: isize,
+    pub rows: u32,
+    pub width: usize,
+    pub dtype: DType,
+}
+
+// SAFETY: this only describes memory; whoever reads or writes a row keeps threads apart.
+unsafe impl Sync for Table {}
+
+impl Table {
+    pub fn new(tensor: &Tensor) -> Self {
+        let (rows, width) = (tensor.shape()[0] as u32, tensor.shape()[1] as usize);
+        Self { first: tensor.address(), stride: tensor.strides()[0] as isize, rows, width, dtype: tensor.dtype() }
+    }
+
+    /// Any `row` gives an address that is fit to prefetch.
+    #[inline(always)]
+    pub fn row<T>(self, row: u32) -> *mut T {
+        self.first.cast::<T>().wrapping_offset((row as isize).wrapping_mul(self.stride))
+    }
+}
+
+/// A row of a result or of a gradient, of any dtype and stride.
+#[derive(Clone, Copy)]
+pub struct Row {
+    first: *mut u8,
+    stride: isize,
+    dtype: DType,
+}
+
+// SAFETY: as for `Table`.
+unsafe impl Sync for Row {}
+
+impl Row {
+    pub fn first_of(tensor: &Tensor) -> Self {
+        let stride = tensor.strides()[tensor.strides().len() - 1] as isize;
+        Self { first: tensor.address(), stride, dtype: tensor.dtype() }
+    }
+
+    #[inline(always)]
+    pub fn offset(self, elements: isize) -> Self {
+        Self { first: self.first.wrapping_offset(elements.wrapping_mul(self.dtype.size() as isize)), ..self }
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, width: usize) {
+        prefetch_row(self.first, width * self.dtype.size());
+    }
+
+    /// Writes `values * scale`.
+    ///
+    /// # Safety
+    /// The row has that many elements, and no other thread uses them.
+    #[inline(always)]
+    pub unsafe fn store(self, values: &[f32], scale: f32) {
+        simd::run(Store { row: self, values, scale });
+    }
+
+    /// Reads the row, clamped to plus or minus `limit` unless that is 0, and then multiplied by `scale`.
+    ///
+    /// # Safety
+    /// The row and `to` have `width` elements, and no other thread uses `to`.
+    #[inline(always)]
+    pub unsafe fn load(self, to: *mut f32, width: usize, limit: f32, scale: f32) {
+        simd::run(Load { row: self, to, width, limit, scale });
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_row<T>(first: *const T, width: usize) {
+    let (mut line, end) = (first.cast::<u8>().map_addr(|at| at & !(CACHE_LINE - 1)), first.wrapping_add(width));
+    while line < end.cast() {
+        prefetch(line);
+        line = line.wrapping_add(CACHE_LINE);
+    }
+}
+
+/// `to = from * scale`, over `width` elements of each.
+///
+/// # Safety
+/// Both rows are valid.
+#[inline(always)]
+pub unsafe fn convert<V, From, To>(from: *const From, to: *mut To, width: usize, scale: f32)
+where
+    V: Vector<Scalar = f32> + Memory<From> + Memory<To>,
+    From: Weight,
+    To: Weight,
+{
+    let (scale, mut column) = (V::splat(scale), 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        while column + V::LANES <= width {
+            (V::load(from.add(column)) * scale).store(to.add(column));
+            column += V::LANES;
+        }
+        if column < width {
+            (V::load_first(from.add(column), width - column) * scale).store_first(to.add(column), width - column);
+        }
+    }
+}
+
+struct Store<'a> {
+    row: Row,
+    values: &'a [f32],
+    scale: f32,
+}
+
+impl Kernel for Store<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        let Self { row: Row { first, stride, dtype }, values, scale } = self;
+        let (from, width) = (values.as_ptr(), values.len());
+        // SAFETY: the promise made to `Row::store`.
+        unsafe {
+            match (stride, dtype) {
+                (1, DType::F32) => convert::<S::F32, f32, f32>(from, first.cast(), width, scale),
+                (1, DType::F16) => convert::<S::F32, f32, f16>(from, first.cast(), width, scale),
+                (1, _) => convert::<S::F32, f32, bf16>(from, first.cast(), width, scale),
+                _ => with_element!(dtype, T => for (column, value) in (0..).zip(values) {
+                    first.cast::<T>().offset(column * stride).write(T::narrow(value * scale));
+                }),
+            }
+        }
+    }
+}
+
+struct Load {
+    row: Row,
+    to: *mut f32,
+    width: usize,
+    limit: f32,
+    scale: f32,
+}
+
+impl Kernel for Load {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        let Self { row: Row { first, stride, dtype }, to, width, limit, scale } = self;
+        let early_scale = if limit == 0.0 { scale } else { 1.0 };
+        // SAFETY: the promise made to `Row::load`.
+        unsafe {
+            match (stride, dtype) {
+                (1, DType::F32) => convert::<S::F32, f32, f32>(first.cast(), to, width, early_scale),
+                (1, DType::F16) => convert::<S::F32, f16, f32>(first.cast(), to, width, early_scale),
+                (1, _) => convert::<S::F32, bf16, f32>(first.cast(), to, width, early_scale),
+                _ => with_element!(dtype, T => for column in 0..width {
+                    to.add(column).write(first.cast::<T>().offset(column as isize * stride).read().widen() * early_scale);
+                }),
+            }
+            if limit != 0.0 {
+                for value in std::slice::from_raw_parts_mut(to, width) {
+                    *value = value.clamp(-limit, limit) * scale;
+                }
+            }
+        }
+    }
+}
+
+/// Rows to add up, each with a factor.
+pub trait Terms<T>: Copy {
+    fn count(self) -> usize;
+
+    /// `None` for a term that is left out.
+    ///
+    /// # Safety
+    /// `index` is below the count.
+    unsafe fn term(self, index: usize) -> Option<(*const T, f32)>;
+
+    /// A row that will be wanted soon after the term at `index`.
+    fn upcoming(self, index: usize) -> *const T;
+}
+
+/// Sets `to` to the sum of the terms, added in their order. A tile of columns at a time stays in registers.
+///
+/// # Safety
+/// Every term's row is as wide as `to`.
+#[inline(always)]
+pub unsafe fn sum<S: Simd, T: Weight>(terms: impl Terms<T>, to: &mut [f32]) {
+    let (lanes, width, to, mut column) = (S::F32::LANES, to.len(), to.as_mut_ptr(), 0);
+    // SAFETY: each tile lies within the width.
+    unsafe {
+        while column + 8 * lanes <= width {
+            column += sum_tile::<T::Vector<S>, T, 8>(terms, column, to);
+        }
+        if column + 4 * lanes <= width {
+            column += sum_tile::<T::Vector<S>, T, 4>(terms, column, to);
+        }
+        if column + 2 * lanes <= width {
+            column += sum_tile::<T::Vector<S>, T, 2>(terms, column, to);
+        }
+        while column < width {
+            column += sum_few::<T::Vector<S>, T>(terms, column, lanes.min(width - column), to);
+        }
+    }
+}
+
+/// Sums `N` vectors from `column` on, and gives the number of columns.
+///
+/// # Safety
+/// Every term's row has those columns, and so has `to`.
+#[inline(always)]
+unsafe fn sum_tile<V, T, const N: usize>(terms: impl Terms<T>, column: usize, to: *mut f32) -> usize
+where
+    V: Vector<Scalar = f32> + Memory<T> + Memory<f32>,
+    T: Weight,
+{
+    let mut sums = [V::zero(); N];
+    let bytes = N * V::LANES * size_of::<T>();
+    // SAFETY: the caller's promise.
+    unsafe {
+        for index in 0..terms.count() {
+            let upcoming = terms.upcoming(index).wrapping_add(column).cast::<u8>();
+            for line in 0..bytes.div_ceil(CACHE_LINE) {
+                prefetch(upcoming.wrapping_add(line * CACHE_LINE));
+            }
+            prefetch(upcoming.wrapping_add(bytes - 1));
+            if let Some((row, factor)) = terms.term(index) {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = V::load(row.add(column + vector * V::LANES)).mul_add(V::splat(factor), *sum);
+                }
+            }
+        }
+        for (vector, sum) in sums.iter().enumerate() {
+            sum.store(to.add(column + vector * V::LANES));
+        }
+    }
+    N * V::LANES
+}
+
+/// As `sum_tile`, for `count` columns that fit one vector.
+///
+/// # Safety
+/// As for `sum_tile`.
+#[inline(always)]
+unsafe fn sum_few<V, T>(terms: impl Terms<T>, column: usize, count: usize, to: *mut f32) -> usize
+where
+    V: Vector<Scalar = f32> + Memory<T> + Memory<f32>,
+    T: Weight,
+{
+    let mut sum = V::zero();
+    // SAFETY: the caller's promise.
+    unsafe {
+        for index in 0..terms.count() {
+            prefetch(terms.upcoming(index).wrapping_add(column + count - 1));
+            if let Some((row, factor)) = terms.term(index) {
+                sum = V::load_first(row.add(column), count).mul_add(V::splat(factor), sum);
+            }
+        }
+        sum.store_first(to.add(column), count);
+    }
+    count
+}
+
+/// # Safety
+/// `row` has as many elements as `values`.
+#[inline(always)]
+pub unsafe fn dot<S: Simd, T: Weight>(row: *const T, values: &[f32]) -> f32 {
+    let (lanes, width, values) = (S::F32::LANES, values.len(), values.as_ptr());
+    let (mut sum, mut column) = (T::Vector::<S>::zero(), 0);
+    // SAFETY: the caller's promise.
+    unsafe {
+        while column + lanes <= width {
+            sum = T::Vector::<S>::load(row.add(column)).mul_add(Memory::load(values.add(column)), sum);
+            column += lanes;
+        }
+        if column < width {
+            let last = T::Vector::<S>::load_first(row.add(column), width - column);
+            sum = last.mul_add(Memory::load_first(values.add(column), width - column), sum);
+        }
+    }
+    sum.sum()
+}
