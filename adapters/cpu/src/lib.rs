@@ -2,6 +2,7 @@
 
 mod device;
 mod embedding;
+mod shm;
 pub mod simd;
 pub mod threads;
 
@@ -11,6 +12,7 @@ use opdock_sdk::{Registrar, Result};
 pub fn register(registrar: &mut Registrar) -> Result {
     threads::watch_for_fork()?;
     device::register(registrar)?;
+    shm::register(registrar)?;
     embedding::register(registrar)?;
     Ok(())
 }

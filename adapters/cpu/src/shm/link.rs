@@ -1,0 +1,142 @@
+//! One rank's membership of a group, and how the group ends. Any thread may use it.
+
+use super::presence::Presence;
+use super::segment::{Bell, Block, REPORT_BYTES, Segment};
+use super::wait::Events;
+use opdock_sdk::abi::*;
+use opdock_sdk::{Error, Result, Setup};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+pub struct Link {
+    pub rank: usize,
+    pub size: usize,
+    names: Vec<i64>,
+    segment: Segment,
+    presence: Presence,
+    /// A forked child has the mapping too, but must not speak for this rank.
+    process: u32,
+    failure: OnceLock<Error>,
+}
+
+impl Link {
+    pub fn new(setup: &Setup, segment: Segment, presence: Presence) -> Self {
+        let (rank, size, names) = (setup.rank(), setup.size(), setup.group_ranks().to_vec());
+        Self { rank, size, names, segment, presence, process: std::process::id(), failure: OnceLock::new() }
+    }
+
+    #[inline]
+    pub fn block(&self, rank: usize) -> &Block {
+        &self.segment.blocks()[rank]
+    }
+
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        &self.segment.header().bell.0
+    }
+
+    /// The other ranks, starting with the next one so that not all turn to the same peer at once.
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let (rank, size) = (self.rank, self.size);
+        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
+    }
+
+    /// The number by which the user knows `rank`.
+    pub fn name(&self, rank: usize) -> i64 {
+        self.names[rank]
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.segment.header().failed.0.load(Relaxed) != 0
+    }
+
+    /// The failure that any rank has reported.
+    #[inline]
+    pub fn check(&self) -> Result {
+        if self.has_failed() { Err(self.failure.get_or_init(|| self.read_report()).clone()) } else { Ok(()) }
+    }
+
+    /// As `check`, but also looks for a death that no call has run into yet.
+    pub fn check_peers(&self) -> Result {
+        // A rank that destroys its group says so before it lets go of its lock.
+        match self.peers().find(|&peer| self.presence.has_ended(peer) && !self.has_left(peer)) {
+            Some(peer) if !self.has_failed() => Err(self.fail(self.departure(peer))),
+            _ => self.check(),
+        }
+    }
+
+    pub fn is_gone(&self, rank: usize) -> bool {
+        self.has_left(rank) || self.presence.has_ended(rank)
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.block(rank).status.0.left.load(Acquire)
+    }
+
+    /// The error for a call that needs `rank`, which is gone.
+    pub fn departure(&self, rank: usize) -> Error {
+        let how = match self.has_left(rank) {
+            true => "left: it destroyed its group while other ranks still needed it",
+            false => "died: its process ended without destroying its group",
+        };
+        Error::new(OPDOCK_PEER_FAILED, format!("rank {} {how}", self.name(rank)))
+    }
+
+    /// Ends the group with `error`, which names the ranks at fault. Gives the failure that came first.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| if self.report(&error) { error } else { self.read_report() }).clone()
+    }
+
+    /// Ends the group for a `reason` of this rank's own. Gives this rank's first failure.
+    #[cold]
+    pub fn abort(&self, reason: Error) -> Error {
+        let first = self.failure.get_or_init(|| {
+            let name = self.name(self.rank);
+            self.report(&match reason.status() {
+                // The cause lies with other ranks, which the reason names.
+                OPDOCK_TIMEOUT | OPDOCK_PEER_FAILED | OPDOCK_MISMATCH => {
+                    reason.clone().context(format_args!("rank {name} reports"))
+                }
+                OPDOCK_ABORTED => Error::new(OPDOCK_PEER_FAILED, format!("rank {name} aborted: {reason}")),
+                _ => Error::new(OPDOCK_PEER_FAILED, format!("rank {name} failed: {reason}")),
+            });
+            reason
+        });
+        first.clone()
+    }
+
+    /// Shows `error` to the other ranks, unless one has reported before. Runs once, as `failure` is set.
+    fn report(&self, error: &Error) -> bool {
+        if std::process::id() != self.process {
+            return true;
+        }
+        let text = &error.message().as_bytes()[..error.message().len().min(REPORT_BYTES)];
+        // SAFETY: only this rank writes its report, once, and no rank reads it before the exchange below.
+        let report = unsafe { &mut *self.block(self.rank).report.get() };
+        report.status = error.status();
+        report.length = text.len() as u32;
+        report.text[..text.len()].copy_from_slice(text);
+        let first = self.segment.header().failed.0.compare_exchange(0, self.rank as u32 + 1, AcqRel, Acquire).is_ok();
+        self.bell().ring(Events::ALL);
+        first
+    }
+
+    #[cold]
+    fn read_report(&self) -> Error {
+        let reporter = self.segment.header().failed.0.load(Acquire) as usize - 1;
+        // SAFETY: the report was complete before `failed` named its rank, and never changes again.
+        let report = unsafe { &*self.block(reporter).report.get() };
+        Error::new(report.status, String::from_utf8_lossy(&report.text[..report.length as usize]))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if std::process::id() == self.process {
+            self.block(self.rank).status.0.left.store(true, Release);
+        }
+    }
+}

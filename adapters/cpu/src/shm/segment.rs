@@ -1,0 +1,172 @@
+//! The layout of the memory that a group shares: one header, then one block for each rank.
+
+use super::signature::Signature;
+use opdock_sdk::{DType, Error, Result};
+use std::cell::UnsafeCell;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+
+/// Changes with the layout or the protocol, so that ranks from different releases refuse each other.
+pub const PROTOCOL_VERSION: u32 = 1;
+/// With more, a slot could not hold a cache line for each rank.
+pub const MAX_RANKS: usize = SLOT_BYTES / CACHE_LINE;
+
+pub const CACHE_LINE: usize = 64;
+pub const SLOT_BYTES: usize = 256 << 10;
+pub const INLINE_BYTES: usize = 32;
+/// One for each bit of an inbox's masks.
+pub const CELLS: usize = 64;
+pub const CELL_BYTES: usize = 16 << 10;
+pub const REPORT_BYTES: usize = 2048;
+
+/// Keeps its contents off the pair of cache lines that the processor fetches with a neighbour.
+#[repr(C, align(128))]
+pub struct Apart<T>(pub T);
+
+#[repr(C, align(4096))]
+pub struct Header {
+    /// One more than the rank whose report ended the group; 0 while it works.
+    pub failed: Apart<AtomicU32>,
+    pub bell: Apart<Bell>,
+}
+
+/// The futex on which all ranks sleep.
+#[repr(C)]
+pub struct Bell {
+    pub rings: AtomicU32,
+    /// The events that some rank sleeps for.
+    pub wanted: AtomicU32,
+}
+
+#[repr(C, align(4096))]
+pub struct Block {
+    pub status: Apart<Status>,
+    pub report: UnsafeCell<Report>,
+    /// Used in turn, so that a rank fills one while its peers read the other.
+    pub slots: [Slot; 2],
+    pub inbox: Inbox,
+}
+
+/// Written by its rank, and seldom.
+#[repr(C)]
+pub struct Status {
+    /// One more than the processor that the rank last ran on.
+    pub processor: AtomicI32,
+    /// One more than a rank that it has long been waiting for, or 0.
+    pub waits_for: AtomicU32,
+    /// The rank has destroyed its group.
+    pub left: AtomicBool,
+}
+
+/// Why a rank ended the group. Written once, before `Header::failed` points to it.
+#[repr(C)]
+pub struct Report {
+    pub status: i32,
+    pub length: u32,
+    pub text: [u8; REPORT_BYTES],
+}
+
+/// A rank's contribution to one step of a collective. The first three fields share a cache line.
+#[repr(C, align(128))]
+pub struct Slot {
+    /// Stored last: the step that the rest belongs to.
+    pub step: AtomicU64,
+    pub signature: UnsafeCell<Signature>,
+    pub inline: UnsafeCell<[u8; INLINE_BYTES]>,
+    pub data: Apart<UnsafeCell<[u8; SLOT_BYTES]>>,
+}
+
+const _: () = assert!(std::mem::offset_of!(Slot, inline) + INLINE_BYTES == CACHE_LINE);
+
+/// Where any rank leaves fragments of messages for this one. Cells are claimed one by one and have no order, so a
+/// sender that stops half-way holds up no other.
+#[repr(C)]
+pub struct Inbox {
+    /// The cells that a sender has taken and the receiver has not yet emptied.
+    pub claimed: Apart<AtomicU64>,
+    /// The cells that are ready to read.
+    pub filled: Apart<AtomicU64>,
+    pub fragments: [UnsafeCell<Fragment>; CELLS],
+    pub cells: [UnsafeCell<[u8; CELL_BYTES]>; CELLS],
+}
+
+/// What a cell holds.
+#[repr(C, align(64))]
+#[derive(Clone, Copy)]
+pub struct Fragment {
+    /// Grows with each fragment that `source` sends.
+    pub sequence: u64,
+    pub source: usize,
+    pub tag: i64,
+    pub dtype: DType,
+    /// Of the whole message.
+    pub bytes: usize,
+    pub offset: usize,
+}
+
+/// This process's mapping. All-zero memory is a group on which nothing has happened.
+pub struct Segment {
+    header: NonNull<Header>,
+    ranks: usize,
+}
+
+// SAFETY: the memory is made to be shared; atomics order every access to the cells in it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    fn bytes(ranks: usize) -> usize {
+        size_of::<Header>() + ranks * size_of::<Block>()
+    }
+
+    /// Memory that has no name in any file system, and goes with its last user.
+    pub fn create_file(ranks: usize) -> Result<File> {
+        let failed = |cause| Error::system(format_args!("cannot create shared memory for {ranks} ranks"), cause);
+        // SAFETY: the name is C text.
+        let descriptor = unsafe { libc::memfd_create(c"opdock".as_ptr(), libc::MFD_CLOEXEC) };
+        if descriptor < 0 {
+            return Err(failed(io::Error::last_os_error()));
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(descriptor) };
+        file.set_len(Self::bytes(ranks) as u64).map_err(failed)?;
+        Ok(file)
+    }
+
+    /// Maps what `create_file` made for as many ranks.
+    pub fn map(file: &File, ranks: usize) -> Result<Self> {
+        let (bytes, access) = (Self::bytes(ranks), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: a new mapping, at an address of the kernel's choice, disturbs nothing.
+        let address = unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        match NonNull::new(address.cast()) {
+            Some(header) if address != libc::MAP_FAILED => Ok(Self { header, ranks }),
+            _ => {
+                let cause = io::Error::last_os_error();
+                Err(Error::system(format_args!("cannot map {bytes} bytes of shared memory"), cause))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn header(&self) -> &Header {
+        // SAFETY: the mapping starts with the header, and lives as long as `self`.
+        unsafe { self.header.as_ref() }
+    }
+
+    #[inline]
+    pub fn blocks(&self) -> &[Block] {
+        // SAFETY: the blocks follow the header, and whatever changes in them is an atomic or in an `UnsafeCell`.
+        unsafe { std::slice::from_raw_parts(self.header.as_ptr().add(1).cast(), self.ranks) }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and no borrow of it outlives `self`.
+        unsafe { libc::munmap(self.header.as_ptr().cast(), Self::bytes(self.ranks)) };
+    }
+}
