@@ -23,6 +23,12 @@ impl<'a> Args<'a> {
         Self(words)
     }
 
+    /// Arguments that the library made from validated ones.
+    pub fn of<O: Operator>(args: &'a O::Args<'_>) -> Self {
+        // SAFETY: an operator's typed struct is the same memory as its slots.
+        Self(unsafe { std::slice::from_raw_parts(std::ptr::from_ref(args).cast(), O::ARGS_SIZE as usize / 8) })
+    }
+
     #[inline]
     pub fn as_ptr(self) -> *const c_void {
         self.0.as_ptr().cast()

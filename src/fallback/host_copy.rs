@@ -1,5 +1,6 @@
 //! A call's tensors copied to the host, with their strides and their aliasing intact.
 
+use super::host_call::NewOutput;
 use super::runs::for_each_run;
 use crate::args::{Args, Replaced};
 use crate::context::Context;
@@ -97,6 +98,15 @@ impl<'a> HostCopy<'a> {
             for_each_run(staged.original, |run| staged.transfer(context, run, OPDOCK_COPY_TO_DEVICE))
         });
         queued.and(context.synchronize())
+    }
+
+    /// As `write_back`, and hands the kernel's new tensors to the caller.
+    pub fn write_back_with(&self, context: &Context, outputs: &[NewOutput]) -> Result {
+        // Every allocation comes before the first write, so that a failure leaves the arguments as they were.
+        let targets: Result<Vec<_>> = outputs.iter().map(|output| output.allocate_for(context)).collect();
+        let targets = targets?;
+        self.write_back(context)?;
+        outputs.iter().zip(&targets).try_for_each(|(output, target)| output.write_to(context, target))
     }
 }
 

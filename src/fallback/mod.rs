@@ -47,9 +47,5 @@ pub fn run(op: &'static Op, context: &Context, args: Args, reason: impl Fn() -> 
 pub fn copy_and_run(op: &'static Op, context: &Context, args: Args) -> Result {
     let copy = HostCopy::read(op, context, args, Staging::Inputs)?;
     let outputs = run_on_host(op, context, copy.args())?;
-    // Every allocation comes before the first write, so that a failure leaves the arguments as they were.
-    let targets: Result<Vec<_>> = outputs.iter().map(|output| output.allocate_for(context)).collect();
-    let targets = targets?;
-    copy.write_back(context)?;
-    outputs.iter().zip(&targets).try_for_each(|(output, target)| output.write_to(context, target))
+    copy.write_back_with(context, &outputs)
 }

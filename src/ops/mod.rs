@@ -21,5 +21,5 @@ pub fn register(registrar: &mut Registrar) -> Result {
 
 /// Sets `Op::own_fallback` where copying every tensor would cost too much.
 pub fn attach_fallbacks() -> Result {
-    Ok(())
+    embedding::attach_fallbacks()
 }

@@ -1,5 +1,10 @@
 //! What makes an embedding call valid.
 
+mod fallback;
+mod touched_rows;
+
+pub use fallback::attach as attach_fallbacks;
+
 use super::expect::{exactly, finite_and_not_negative};
 use opdock_sdk::abi::*;
 use opdock_sdk::embedding::{Batch, Piece, Pooling, Update};
