@@ -79,6 +79,13 @@
 // Route: the CPU kernel, on copies of the tensors.
 #define OPDOCK_ROUTE_FALLBACK 3
 
+// Group flag: compare all ranks' calls before each collective, so that any transport reports a mismatch. It costs
+// one more round. On one rank it is on for all. Variable: `OPDOCK_CHECK_COLLECTIVES=1`.
+#define OPDOCK_GROUP_CHECK_COLLECTIVES 1
+
+// The most ranks a group may have.
+#define OPDOCK_MAX_RANKS 65536
+
 // Switch: skip the device's own kernels. Variable: `OPDOCK_FORCE_FALLBACK`.
 #define OPDOCK_DEBUG_FORCE_FALLBACK 1
 
@@ -176,6 +183,68 @@ typedef struct opdock_route_info {
     // The time those took, copies included.
     double fallback_seconds;
 } opdock_route_info;
+
+// A key-value store that every rank can reach, such as PyTorch's. It may hold keys from earlier attempts.
+typedef struct opdock_store {
+    uint64_t struct_size;
+    void *user;
+    opdock_release_fn release;
+    // Sets a key, or replaces its value.
+    opdock_status (*set)(void *user, const char *key, const void *value, uint64_t bytes);
+    // Returns `OPDOCK_NOT_FOUND`, without waiting, for a key that is not set. Otherwise it sets `*bytes` to the
+    // value's size, and copies the value if that is at most `capacity`.
+    opdock_status (*get)(void *user, const char *key, void *value, uint64_t capacity, uint64_t *bytes);
+} opdock_store;
+
+// How to make a group. Every field is optional.
+typedef struct opdock_group_desc {
+    uint64_t struct_size;
+    // This rank's device, as for `opdock_group_attach`.
+    const opdock_device *device;
+    int64_t rank;
+    // 0 takes rank and size from the launcher's variables; with no launcher there is one rank.
+    int64_t size;
+    // Tells apart groups that one job makes at the same time. Given with `size` and no launcher, it must differ
+    // between jobs too.
+    const char *name;
+    // The longest wait for another rank, here and in later calls. 0 follows `OPDOCK_TIMEOUT_SECONDS`, or is 600.
+    double timeout_seconds;
+    // `OPDOCK_GROUP_*` flags.
+    uint64_t flags;
+    // Where the ranks meet. Without it they meet over a local socket, or across hosts through the engine.
+    const struct opdock_store *store;
+    // The framework's transport between hosts, for `cpu` memory. It is connected only if there are several hosts.
+    const opdock_transport_desc *engine;
+    // Or an adapter's, such as `mpi`; ranks with no store then meet through it. NULL follows `OPDOCK_ENGINE`, or
+    // takes the first that is registered.
+    const char *engine_name;
+} opdock_group_desc;
+
+// Its pointers are valid until the group is destroyed.
+typedef struct opdock_group_info {
+    uint64_t struct_size;
+    int64_t rank;
+    int64_t size;
+    // Among the group's ranks on this host.
+    int64_t local_rank;
+    int64_t local_size;
+    // Hosts are numbered in the order of their first ranks.
+    int64_t host;
+    int64_t hosts;
+    // For each rank, its number in the group that this one was split or shrunk from; otherwise its own.
+    const int64_t *parent_ranks;
+    double timeout_seconds;
+    // What moves host memory, such as `shm` or `shm+mpi`; `none` for one rank.
+    const char *transport;
+    // Its `OPDOCK_TRANSPORT_*` flags.
+    uint64_t transport_flags;
+    // The attached device, or NULL.
+    const opdock_device *device;
+    // What moves that device's memory, such as `nccl`; NULL if it is staged through the host.
+    const char *device_transport;
+    // The `OPDOCK_TRANSPORT_*` flags that hold for that device.
+    uint64_t device_transport_flags;
+} opdock_group_info;
 
 #ifdef __cplusplus
 extern "C" {
@@ -399,11 +468,99 @@ opdock_status opdock_sync_batch_norm_backward(const opdock_context *context,
                                               const opdock_tensor *grad_weight,
                                               const opdock_tensor *grad_bias);
 
+// Joins a group, and returns once all its ranks have. `desc` may be NULL.
+//
+// A group serves tensors on the host and on any device. Once a call on it fails, on any rank, so do all later ones.
+// It cannot be used in a forked child.
+opdock_status opdock_group_create(const struct opdock_group_desc *desc, opdock_group **out);
+
+// Connects the transport of this rank's device, such as NCCL, once for a group. All ranks call it together, so each
+// can first choose its device by `local_rank`. Without it, a device's tensors are staged through the host.
+opdock_status opdock_group_attach(opdock_group *group, const opdock_device *device);
+
+// Makes a group of the ranks that give the same `color`, ordered by `key` and then by rank. All ranks call it
+// together. A negative `color` gives NULL. The new group has the same device and settings, and fails on its own.
+opdock_status opdock_group_split(opdock_group *group, int64_t color, int64_t key, opdock_group **out);
+
+// Aborts a group and makes a new one of the ranks that call this, in their old order. It waits for every rank that
+// is not known to be dead, for `wait_seconds` at most; 0 is the group's timeout. A rank that comes later gets an
+// error. Across hosts it needs a store. The old group must still be destroyed.
+opdock_status opdock_group_shrink(opdock_group *group, double wait_seconds, opdock_group **out);
+
+// Fails the group's call in progress and all later ones, and tells the other ranks. It does not block, and may be
+// called from any thread. `reason` is optional.
+opdock_status opdock_group_abort(opdock_group *group, const char *reason);
+
+// Returns the failure that has ended the group, if any. It does not block, and may be called from any thread.
+opdock_status opdock_group_check(const opdock_group *group);
+
+// Fills in `out`, whose `struct_size` the caller sets.
+opdock_status opdock_group_describe(const opdock_group *group, struct opdock_group_info *out);
+
 // This process's rank in a group.
 opdock_status opdock_group_rank(const opdock_group *group, int64_t *out);
 
 // The number of ranks in a group.
 opdock_status opdock_group_size(const opdock_group *group, int64_t *out);
+
+// Leaves a group and frees it. `group` may be NULL. In a forked child it leaves the parent's group as it is.
+opdock_status opdock_group_destroy(opdock_group *group);
+
+// Dispatches `all_reduce`; see `opdock_all_reduce_args`.
+opdock_status opdock_all_reduce(const opdock_context *context,
+                                opdock_group *group,
+                                const opdock_tensor *input,
+                                const opdock_tensor *output,
+                                int64_t reduction);
+
+// Dispatches `reduce`; see `opdock_reduce_args`.
+opdock_status opdock_reduce(const opdock_context *context,
+                            opdock_group *group,
+                            const opdock_tensor *input,
+                            const opdock_tensor *output,
+                            int64_t reduction,
+                            int64_t root);
+
+// Dispatches `broadcast`; see `opdock_broadcast_args`.
+opdock_status opdock_broadcast(const opdock_context *context,
+                               opdock_group *group,
+                               const opdock_tensor *data,
+                               int64_t root);
+
+// Dispatches `all_gather`; see `opdock_all_gather_args`.
+opdock_status opdock_all_gather(const opdock_context *context,
+                                opdock_group *group,
+                                const opdock_tensor *input,
+                                const opdock_tensor *output,
+                                const opdock_list *counts);
+
+// Dispatches `reduce_scatter`; see `opdock_reduce_scatter_args`.
+opdock_status opdock_reduce_scatter(const opdock_context *context,
+                                    opdock_group *group,
+                                    const opdock_tensor *input,
+                                    const opdock_tensor *output,
+                                    int64_t reduction);
+
+// Dispatches `all_to_all`; see `opdock_all_to_all_args`.
+opdock_status opdock_all_to_all(const opdock_context *context,
+                                opdock_group *group,
+                                const opdock_tensor *input,
+                                const opdock_tensor *output,
+                                const opdock_list *send_counts,
+                                const opdock_list *receive_counts);
+
+// Dispatches `barrier`; see `opdock_barrier_args`.
+opdock_status opdock_barrier(const opdock_context *context, opdock_group *group);
+
+// Dispatches `send_receive`; see `opdock_send_receive_args`.
+opdock_status opdock_send_receive(const opdock_context *context,
+                                  opdock_group *group,
+                                  const opdock_list *sends,
+                                  const opdock_list *send_peers,
+                                  const opdock_list *send_tags,
+                                  const opdock_list *receives,
+                                  const opdock_list *receive_peers,
+                                  const opdock_list *receive_tags);
 
 // Turns an `OPDOCK_DEBUG_*` switch on for the operators that `patterns` match, and off for all others.
 // Patterns are separated by commas and may hold `*` and `?`. One that starts with `-` excludes, and the last match
@@ -462,8 +619,24 @@ opdock_status opdock_debug_set(int32_t which, const char *patterns);
     X(opdock_batch_norm_backward_elemt) \
     X(opdock_sync_batch_norm_forward) \
     X(opdock_sync_batch_norm_backward) \
+    X(opdock_group_create) \
+    X(opdock_group_attach) \
+    X(opdock_group_split) \
+    X(opdock_group_shrink) \
+    X(opdock_group_abort) \
+    X(opdock_group_check) \
+    X(opdock_group_describe) \
     X(opdock_group_rank) \
     X(opdock_group_size) \
+    X(opdock_group_destroy) \
+    X(opdock_all_reduce) \
+    X(opdock_reduce) \
+    X(opdock_broadcast) \
+    X(opdock_all_gather) \
+    X(opdock_reduce_scatter) \
+    X(opdock_all_to_all) \
+    X(opdock_barrier) \
+    X(opdock_send_receive) \
     X(opdock_debug_set)
 
 #endif

@@ -418,7 +418,7 @@ typedef struct opdock_message {
     // An `OPDOCK_MESSAGE_*` direction.
     int32_t direction;
     struct opdock_dtype dtype;
-    // May be this rank, if the batch holds the other half.
+    // Never this rank: the group copies such messages itself.
     int64_t peer;
     // From 0 to `INT32_MAX`.
     int64_t tag;
@@ -429,6 +429,11 @@ typedef struct opdock_message {
 
 // A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
 // it on `stream`. A connection serves one call at a time, except for `abort` and `check`.
+//
+// One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
+// all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
+// where those are the same ranks, one connection serves both. It never gets a reduce-scatter or an average, and never
+// reduces f16, bf16 or bool.
 typedef struct opdock_transport_desc {
     uint64_t struct_size;
     void *user;
@@ -439,11 +444,11 @@ typedef struct opdock_transport_desc {
     const char *device_kind;
     // `OPDOCK_TRANSPORT_*` flags.
     uint64_t flags;
-    // Called on all ranks together. `OPDOCK_UNSUPPORTED`, on all of them, makes the group do without this transport.
+    // Called on all ranks together. `OPDOCK_UNSUPPORTED`, on any of them, makes a device do without this transport.
     opdock_status (*connect)(void *user, const struct opdock_transport_setup *setup, void **out);
     // Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype and reduction, so that all ranks agree.
     opdock_status (*collective)(void *connection, const struct opdock_collective *collective, void *stream);
-    // Progresses `count` messages together, so that ranks which all send first cannot deadlock.
+    // Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
     opdock_status (*send_receive)(void *connection,
                                   const struct opdock_message *const *messages,
                                   int64_t count,
@@ -455,6 +460,15 @@ typedef struct opdock_transport_desc {
     opdock_status (*check)(void *connection);
     // Frees the connection, without waiting for a rank that has failed.
     opdock_status (*disconnect)(void *connection);
+    // Optional, for an engine that knows the job from its launcher, as MPI does: gathers `bytes` from each of the
+    // job's ranks, with no connection. It fails unless the job has `size` ranks and this is `rank`.
+    opdock_status (*meet)(void *user,
+                          int64_t rank,
+                          int64_t size,
+                          double timeout_seconds,
+                          const void *send,
+                          void *receive,
+                          uint64_t bytes);
 } opdock_transport_desc;
 
 // One piece of a parallel loop.
@@ -585,7 +599,7 @@ typedef struct opdock_all_gather_args {
 
 // `all_reduce`: every rank gets the reduction of all ranks' inputs.
 //
-// In every collective, only element counts must agree, not shapes; elements are taken in row-major order.
+// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
 // Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
 typedef struct opdock_all_reduce_args {
     uint64_t struct_size;

@@ -174,6 +174,8 @@ versioned! {
     opdock_context = 72,
     opdock_device_desc = 168,
     opdock_device_info = 56,
+    opdock_group_desc = 80,
+    opdock_group_info = 112,
     opdock_kernel_desc = 64,
     opdock_list = 24,
     opdock_logger = 40,
@@ -181,7 +183,8 @@ versioned! {
     opdock_op_info = 40,
     opdock_route_info = 64,
     opdock_scalar = 40,
-    opdock_transport_desc = 96,
+    opdock_store = 40,
+    opdock_transport_desc = 104,
 }
 
 /// # Safety

@@ -22,10 +22,13 @@ mod batch_norm;
 
 mod groups;
 
+mod collectives;
+
 mod debug;
 
 pub use adapters::*;
 pub use batch_norm::*;
+pub use collectives::*;
 pub use debug::*;
 pub use devices::*;
 pub use groups::*;

@@ -1,12 +1,38 @@
-//! Groups of ranks, and the transports that connect them.
+//! Groups of ranks: how a call reaches a transport, and how a failure ends the group.
 
+mod checking;
+mod connect;
+mod descriptor;
+mod hierarchy;
+mod hosts;
+mod launch;
+mod loopback;
+mod meeting;
+mod options;
+mod process;
+mod shrink;
+mod staging;
 mod transport;
+mod widening;
 
+pub use descriptor::{collective, reduction_name};
+pub use options::Options;
 pub use transport::Transport;
 
 use crate::capi::boundary::Tag;
+use crate::context::Context;
+use crate::device::Device;
 use crate::dispatch::Routes;
-use opdock_sdk::Error;
+use hosts::Hosts;
+use opdock_sdk::abi::*;
+use opdock_sdk::{DType, Error, Result};
+use options::Settings;
+use process::{Generation, Process};
+use staging::Stage;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use transport::Link;
 
 #[repr(C)]
 pub struct Group {
@@ -14,9 +40,196 @@ pub struct Group {
     pub rank: usize,
     pub size: usize,
     pub routes: Routes,
+    pub hosts: Hosts,
+    pub parent_ranks: Vec<i64>,
+    pub host_link: Link,
+    attached: OnceLock<Attached>,
+    stage: Stage,
+    busy: AtomicBool,
+    failure: OnceLock<Error>,
+    generation: Generation,
+    /// The same on all ranks, and in no other group.
+    session: String,
+    /// The ranks whose processes this one can see.
+    processes: Vec<Option<Process>>,
+    /// Held by a group that was shrunk from another, so that a rank which comes late finds it.
+    presence: Option<shrink::Presence>,
+    /// Last, since the links use the engine until they are dropped.
+    pub settings: Settings,
+}
+
+struct Attached {
+    device: &'static Device,
+    /// `None` if the device is staged through the host.
+    link: Option<Link>,
+}
+
+/// The right to make a call on a group.
+struct Turn<'a>(&'a AtomicBool);
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
 }
 
 impl Group {
+    pub fn device(&self) -> Option<&'static Device> {
+        self.attached.get().map(|attached| attached.device)
+    }
+
+    pub fn device_link(&self) -> Option<&Link> {
+        self.attached.get()?.link.as_ref()
+    }
+
+    fn links(&self) -> impl Iterator<Item = &Link> {
+        std::iter::once(&self.host_link).chain(self.device_link())
+    }
+
+    /// The `OPDOCK_TRANSPORT_*` flags that hold for calls on `link`.
+    pub fn guarantees(&self, link: &Link) -> u64 {
+        link.flags | if self.settings.checking { OPDOCK_TRANSPORT_DETECTS_MISMATCH } else { 0 }
+    }
+
+    /// # Safety
+    /// The buffers are on the context's device, and as `collective` describes them.
+    #[inline]
+    pub unsafe fn collective(&self, context: &Context, collective: &opdock_collective) -> Result {
+        let _turn = self.take_turn()?;
+        // SAFETY: the caller's promise, and this call has the turn.
+        unsafe {
+            if context.device.is_cpu() && !self.settings.checking {
+                self.host_link.connection.collective(collective, null_mut())
+            } else {
+                self.route_collective(context, collective)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `collective`, with the turn taken.
+    #[inline(never)]
+    unsafe fn route_collective(&self, context: &Context, collective: &opdock_collective) -> Result {
+        let (device, stream, link) = (context.device, context.stream, self.link_of(context.device)?);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.settings.checking {
+                checking::compare_calls(self, collective, link)?;
+            }
+            if device.is_cpu() {
+                return self.host_link.connection.collective(collective, null_mut());
+            }
+            match link.map(|link| link.connection.collective(collective, stream)) {
+                Some(Err(error)) if error.status() == OPDOCK_UNSUPPORTED => {}
+                Some(outcome) => return outcome,
+                None => {}
+            }
+            if self.size == 1 {
+                return loopback::collective(device, stream, collective);
+            }
+            self.stage.crossing(device, stream).collective(&*self.host_link.connection, collective)
+        }
+    }
+
+    /// On the host whatever the device, since the host must wait in any case.
+    pub fn barrier(&self, context: &Context) -> Result {
+        let _turn = self.take_turn()?;
+        context.synchronize()?;
+        self.device_link().map_or(Ok(()), |link| link.connection.check())?;
+        let barrier = collective(OPDOCK_COLLECTIVE_BARRIER, DType::U8, 0, null(), null_mut());
+        // SAFETY: a barrier has no buffers, and this call has the turn.
+        unsafe {
+            if self.settings.checking {
+                checking::compare_calls(self, &barrier, None)?;
+            }
+            self.host_link.connection.collective(&barrier, null_mut())
+        }
+    }
+
+    /// # Safety
+    /// The buffers are on the context's device, and as `messages` describe them.
+    pub unsafe fn send_receive(&self, context: &Context, messages: &[opdock_message]) -> Result {
+        let _turn = self.take_turn()?;
+        let (device, stream, link) = (context.device, context.stream, self.link_of(context.device)?);
+        // SAFETY: the caller's promise, and this call has the turn.
+        unsafe {
+            let others = loopback::deliver_own(device, stream, self.rank, messages)?;
+            match link {
+                _ if others.is_empty() => Ok(()),
+                Some(link) => link.connection.send_receive(&others, stream),
+                None if device.is_cpu() => self.host_link.connection.send_receive(&others, null_mut()),
+                None => self.stage.crossing(device, stream).send_receive(&*self.host_link.connection, &others),
+            }
+        }
+    }
+
+    /// The transport that moves the memory of `device` directly, if it has one.
+    fn link_of(&self, device: &Device) -> Result<Option<&Link>> {
+        match self.attached.get() {
+            Some(Attached { device: attached, link: Some(link) }) if attached.kind == device.kind => {
+                // Staging here would leave the other ranks waiting on the device's transport.
+                opdock_sdk::ensure!(
+                    std::ptr::eq(*attached, device),
+                    "the group is attached to {}, but context.device is {}",
+                    attached.name,
+                    device.name
+                );
+                Ok(Some(link))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    #[inline]
+    fn take_turn(&self) -> Result<Turn<'_>> {
+        self.generation.check()?;
+        if let Some(failure) = self.failure.get() {
+            return Err(failed_earlier(failure));
+        }
+        self.take_turn_even_if_failed()
+    }
+
+    #[inline]
+    fn take_turn_even_if_failed(&self) -> Result<Turn<'_>> {
+        if self.busy.swap(true, Ordering::Acquire) {
+            return Err(Error::invalid("another call is using the group, which serves one call at a time"));
+        }
+        Ok(Turn(&self.busy))
+    }
+
     /// Ends the group because one of this rank's calls failed, so that its peers get an error instead of waiting.
-    pub fn fail(&self, _error: &Error) {}
+    pub fn fail(&self, error: &Error) {
+        // A forked child shares the parent's connections, and must leave them alone.
+        if self.generation.check().is_ok() && self.failure.set(error.clone()).is_ok() {
+            self.links().for_each(|link| link.connection.abort(error.clone()));
+        }
+    }
+
+    pub fn abort(&self, reason: &str) -> Result {
+        self.generation.check()?;
+        self.fail(&Error::new(OPDOCK_ABORTED, format!("rank {} aborted the group: {reason}", self.rank)));
+        Ok(())
+    }
+
+    pub fn check(&self) -> Result {
+        self.generation.check()?;
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        // Only reported: a peer that has left may have finished its part of a call still in progress here.
+        self.links().try_for_each(|link| link.connection.check())
+    }
+
+    pub fn destroy(self) {
+        if self.generation.check().is_err() {
+            // Disconnecting would tell the peers that the parent has left.
+            std::mem::forget(self);
+        }
+    }
+}
+
+#[cold]
+fn failed_earlier(failure: &Error) -> Error {
+    failure.clone().context("the group failed earlier")
 }

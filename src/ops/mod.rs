@@ -1,6 +1,7 @@
 //! The built-in operators: what makes a call valid, and the composites. No kernel lives here.
 
 mod batch_norm;
+mod collectives;
 mod embedding;
 mod expect;
 mod moments_from_stats;
@@ -14,6 +15,7 @@ pub const ADAPTER_NAME: &str = "opdock";
 pub fn register(registrar: &mut Registrar) -> Result {
     batch_norm::register(registrar)?;
     embedding::register(registrar)?;
+    collectives::register(registrar)?;
     moments_from_stats::register(registrar)?;
     sync_batch_norm::register(registrar)?;
     Ok(())

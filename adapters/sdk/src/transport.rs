@@ -115,5 +115,6 @@ fn connection_callbacks<T: Connection>() -> opdock_transport_desc {
         }),
         check: callback!(Connection, |connection| connection.check()),
         disconnect: Some(disconnect::<T>),
+        meet: None,
     }
 }

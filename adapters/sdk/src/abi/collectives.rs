@@ -20,7 +20,7 @@ pub const OPDOCK_REDUCE_XOR: i64 = 8;
 
 /// `all_reduce`: every rank gets the reduction of all ranks' inputs.
 ///
-/// In every collective, only element counts must agree, not shapes; elements are taken in row-major order.
+/// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
 /// Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -69,7 +69,7 @@ pub struct opdock_message {
     /// An `OPDOCK_MESSAGE_*` direction.
     pub direction: i32,
     pub dtype: opdock_dtype,
-    /// May be this rank, if the batch holds the other half.
+    /// Never this rank: the group copies such messages itself.
     pub peer: i64,
     /// From 0 to `INT32_MAX`.
     pub tag: i64,
@@ -105,6 +105,11 @@ pub struct opdock_transport_setup {
 
 /// A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
 /// it on `stream`. A connection serves one call at a time, except for `abort` and `check`.
+///
+/// One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
+/// all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
+/// where those are the same ranks, one connection serves both. It never gets a reduce-scatter or an average, and never
+/// reduces f16, bf16 or bool.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_transport_desc {
@@ -117,7 +122,7 @@ pub struct opdock_transport_desc {
     pub device_kind: *const c_char,
     /// `OPDOCK_TRANSPORT_*` flags.
     pub flags: u64,
-    /// Called on all ranks together. `OPDOCK_UNSUPPORTED`, on all of them, makes the group do without this transport.
+    /// Called on all ranks together. `OPDOCK_UNSUPPORTED`, on any of them, makes a device do without this transport.
     pub connect: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -133,7 +138,7 @@ pub struct opdock_transport_desc {
             stream: *mut c_void,
         ) -> opdock_status,
     >,
-    /// Progresses `count` messages together, so that ranks which all send first cannot deadlock.
+    /// Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
     pub send_receive: Option<
         unsafe extern "C" fn(
             connection: *mut c_void,
@@ -151,4 +156,17 @@ pub struct opdock_transport_desc {
     pub check: Option<unsafe extern "C" fn(connection: *mut c_void) -> opdock_status>,
     /// Frees the connection, without waiting for a rank that has failed.
     pub disconnect: Option<unsafe extern "C" fn(connection: *mut c_void) -> opdock_status>,
+    /// Optional, for an engine that knows the job from its launcher, as MPI does: gathers `bytes` from each of the
+    /// job's ranks, with no connection. It fails unless the job has `size` ranks and this is `rank`.
+    pub meet: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            rank: i64,
+            size: i64,
+            timeout_seconds: f64,
+            send: *const c_void,
+            receive: *mut c_void,
+            bytes: u64,
+        ) -> opdock_status,
+    >,
 }
