@@ -5,9 +5,8 @@ mod collectives;
 mod embedding;
 mod expect;
 mod moments_from_stats;
-mod sync_batch_norm;
 
-use opdock_sdk::{Registrar, Result};
+use opdock_sdk::{Registrar, Result, composite, ops};
 
 /// The built-in operators are registered like any adapter's, under this name.
 pub const ADAPTER_NAME: &str = "opdock";
@@ -17,7 +16,8 @@ pub fn register(registrar: &mut Registrar) -> Result {
     embedding::register(registrar)?;
     collectives::register(registrar)?;
     moments_from_stats::register(registrar)?;
-    sync_batch_norm::register(registrar)?;
+    registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;
+    registrar.composite::<ops::SyncBatchNormBackward>(composite::sync_batch_norm_backward)?;
     Ok(())
 }
 

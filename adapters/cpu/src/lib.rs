@@ -1,5 +1,6 @@
 //! The embedded adapter: host memory, SIMD kernels and the shared-memory transport.
 
+mod batch_norm;
 mod device;
 mod embedding;
 mod shm;
@@ -12,6 +13,7 @@ use opdock_sdk::{Registrar, Result};
 pub fn register(registrar: &mut Registrar) -> Result {
     threads::watch_for_fork()?;
     device::register(registrar)?;
+    batch_norm::register(registrar)?;
     shm::register(registrar)?;
     embedding::register(registrar)?;
     Ok(())

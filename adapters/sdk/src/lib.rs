@@ -5,6 +5,7 @@
 
 pub mod abi;
 mod call;
+pub mod composite;
 mod device;
 mod dtype;
 pub mod embedding;

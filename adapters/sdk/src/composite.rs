@@ -1,14 +1,10 @@
 //! Whole-layer sync batch norm, composed of its pieces and one collective in each direction.
+//!
+//! The library runs these for a device with no kernel of its own. A kernel that improves on only some calls passes the
+//! others here, since with a group it may not decline.
 
-use super::batch_norm::Channels;
-use crate::context::Context;
-use opdock_sdk::abi::*;
-use opdock_sdk::{Call, DType, Error, Operator, Registrar, Result, Scratch, View, ops};
-
-pub fn register(registrar: &mut Registrar) -> Result {
-    registrar.composite::<ops::SyncBatchNormForward>(forward)?;
-    registrar.composite::<ops::SyncBatchNormBackward>(backward)
-}
+use crate::abi::*;
+use crate::{Call, DType, Error, Operator, Result, Scratch, Tensor, View, ops};
 
 /// Scratch memory on the call's device, and views of it.
 struct Workspace<'a> {
@@ -17,9 +13,9 @@ struct Workspace<'a> {
 }
 
 impl<'a> Workspace<'a> {
-    fn new(call: &'a Call, bytes: Option<i64>) -> Result<Self> {
+    fn new(call: &'a Call, input: &Tensor, bytes: Option<i64>) -> Result<Self> {
         let bytes = bytes.ok_or_else(|| Error::invalid("argument 'input': its statistics would overflow memory"))?;
-        Ok(Self { scratch: call.scratch(bytes as usize)?, location: Context::of(call).device.location })
+        Ok(Self { scratch: call.scratch(bytes as usize)?, location: input.raw().device })
     }
 
     /// # Safety
@@ -30,13 +26,13 @@ impl<'a> Workspace<'a> {
     }
 }
 
-fn forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
-    let Channels { count: channels, statistics } = Channels::of_input(args.input)?;
+pub fn sync_batch_norm_forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
+    let (channels, statistics) = (args.input.shape()[1], args.input.dtype().statistics());
     let ranks = call.group_size(args.group)? as i64;
     // One rank's record is its count and then its moments, padded to whole counts. The gathered records come first.
     let element = statistics.size() as i64;
     let record_words = channels.saturating_mul(3 * element).saturating_add(15) / 8;
-    let workspace = Workspace::new(call, record_words.checked_mul(8 * (ranks + 1)))?;
+    let workspace = Workspace::new(call, args.input, record_words.checked_mul(8 * (ranks + 1)))?;
     let record_bytes = 8 * record_words;
     let own = if args.group.is_some() { ranks * record_bytes } else { 0 };
     // Sent as the statistics' dtype, so that ranks which disagree on it get an error.
@@ -90,10 +86,10 @@ fn forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
     })
 }
 
-fn backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
-    let Channels { count: channels, statistics } = Channels::of_input(args.input)?;
+pub fn sync_batch_norm_backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
+    let (channels, statistics) = (args.input.shape()[1], args.input.dtype().statistics());
     let element = statistics.size() as i64;
-    let workspace = Workspace::new(call, channels.checked_mul(2 * element))?;
+    let workspace = Workspace::new(call, args.input, channels.checked_mul(2 * element))?;
     // SAFETY: the workspace holds two statistics.
     let [sum_dy, sum_dy_xmu, both_sums] = unsafe {
         [

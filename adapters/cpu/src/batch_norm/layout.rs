@@ -1,0 +1,205 @@
+//! How a call's tensors lie in memory, and the tiles that cover them.
+//!
+//! A position is an index into every dimension but the channels. Positions are numbered in the input's memory order.
+
+use super::staging::{self, Staging};
+use super::tile::{self, Affine, GRADIENT, INPUT, JOINED_ROWS, OUTPUT, Operand, Orientation, Sums, Tile};
+use opdock_sdk::{DType, Tensor};
+use std::marker::PhantomData;
+use std::ops::Range;
+
+/// Fewer channels than this do not fill a vector.
+const FEW_CHANNELS: usize = 16;
+/// Bounds the chain of additions in a tile of very short runs.
+const MAX_OUTER_SUMMED: usize = 256;
+
+#[derive(Clone, Copy)]
+struct Dimension {
+    size: usize,
+    /// In bytes, for each operand.
+    strides: [isize; 3],
+}
+
+const UNIT: Dimension = Dimension { size: 1, strides: [0; 3] };
+
+#[derive(Clone, Copy)]
+pub struct Layout<'a> {
+    pub dtype: DType,
+    pub channels: usize,
+    pub positions: usize,
+    pub orientation: Orientation,
+    /// At channel 0 and position 0.
+    operands: [Operand; 3],
+    /// Innermost first, and joined wherever every operand allows.
+    dimensions: [Dimension; 4],
+    tensors: PhantomData<&'a Tensor>,
+}
+
+// SAFETY: only `map` writes through the addresses, and its callers keep their parts separate.
+unsafe impl Sync for Layout<'_> {}
+
+impl<'a> Layout<'a> {
+    /// The tensors are validated arguments of one shape and dtype. `gradient` makes it a backward pass.
+    pub fn new(input: &'a Tensor, gradient: Option<&'a Tensor>, output: Option<&'a Tensor>) -> Self {
+        let (dtype, shape) = (input.dtype(), input.shape());
+        let tensors = [Some(input), gradient, output].map(|tensor| tensor.filter(|tensor| !tensor.is_empty()));
+        // The stride of a dimension of size 1 means nothing, and may be anything.
+        let dimension = |index: usize| Dimension {
+            size: shape[index] as usize,
+            strides: tensors.map(|tensor| match tensor {
+                Some(tensor) if shape[index] > 1 => tensor.strides()[index] as isize * dtype.size() as isize,
+                _ => 0,
+            }),
+        };
+        let channels = dimension(1);
+        let mut dimensions = [UNIT; 4];
+        if !input.is_empty() {
+            dimensions.iter_mut().zip((2..shape.len()).rev().chain([0])).for_each(|(to, index)| *to = dimension(index));
+        }
+        let dimensions = join(dimensions);
+        let operands: [Operand; 3] = std::array::from_fn(|index| Operand {
+            address: tensors[index].map_or(std::ptr::null_mut(), Tensor::address),
+            channel: channels.strides[index],
+            outer: dimensions[1].strides[index],
+            inner: dimensions[0].strides[index],
+        });
+        Self {
+            dtype,
+            channels: channels.size,
+            positions: input.len().checked_div(channels.size).unwrap_or(0),
+            orientation: orient(&operands, channels.size, dtype.size()),
+            operands,
+            dimensions,
+            tensors: PhantomData,
+        }
+    }
+
+    fn is_staged(&self) -> bool {
+        self.operands.iter().any(|operand| !self.orientation.suits(operand, self.dtype.size()))
+    }
+
+    fn is_one_run_of_short_rows(&self) -> bool {
+        self.orientation == Orientation::Columns
+            && self.dimensions[1].size == 1
+            && tile::can_join_rows(&self.operands, self.channels, self.dtype)
+    }
+
+    /// The most channels that `reduce` and `map` take at once.
+    pub fn max_channels(&self) -> usize {
+        if self.is_staged() { staging::MAX_CHANNELS } else { self.orientation.max_channels() }
+    }
+
+    /// Bytes of one channel that a pass reads.
+    pub fn channel_bytes(&self) -> usize {
+        let operands = 1 + usize::from(self.operands[GRADIENT].is_present());
+        self.positions.saturating_mul(operands * self.dtype.size())
+    }
+
+    /// The channel's first input, or 0 if it has none.
+    pub fn first_input(&self, channel: usize) -> f64 {
+        if self.positions == 0 || channel >= self.channels {
+            return 0.0;
+        }
+        // SAFETY: this is an element of the input.
+        unsafe { super::per_channel::read(self.dtype, self.operands[INPUT].at(channel, 0, 0)) }
+    }
+
+    /// Adds `positions` of the channels from `first_channel` on to `sums`.
+    pub fn reduce(&self, first_channel: usize, positions: Range<usize>, sums: &mut [Sums]) {
+        let mut inputs = *self;
+        inputs.operands[OUTPUT] = Operand::default();
+        // Where rows are joined, each column sums only a part of them.
+        let joined = if inputs.is_one_run_of_short_rows() { JOINED_ROWS } else { 1 };
+        let limits = (self.orientation.max_summed() * joined, MAX_OUTER_SUMMED);
+        let mut staging = Staging::default();
+        for tile in inputs.tiles(first_channel, sums.len(), positions, limits) {
+            // SAFETY: a tile lies within the tensors, and staging makes it suit its orientation.
+            unsafe { staging.run(&tile, |tile| tile::reduce(tile, sums)) };
+        }
+    }
+
+    /// Writes `positions` of the channels from `first_channel` on.
+    ///
+    /// # Safety
+    /// The layout has an output, and no other thread uses these elements of it.
+    pub unsafe fn map(&self, first_channel: usize, positions: Range<usize>, affines: &[Affine]) {
+        let mut staging = Staging::default();
+        for tile in self.tiles(first_channel, affines.len(), positions, (usize::MAX, usize::MAX)) {
+            // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
+            unsafe { staging.run(&tile, |tile| tile::map(tile, affines)) };
+        }
+    }
+
+    fn tiles(
+        &self,
+        first_channel: usize,
+        channels: usize,
+        mut positions: Range<usize>,
+        (max_positions, max_outer): (usize, usize),
+    ) -> impl Iterator<Item = Tile> {
+        assert!(first_channel + channels <= self.channels && positions.end <= self.positions);
+        let max_positions = if self.is_staged() { staging::MAX_POSITIONS } else { max_positions };
+        std::iter::from_fn(move || {
+            let limit = positions.len().min(max_positions);
+            (limit > 0).then(|| {
+                let tile = self.tile(first_channel, channels, positions.start, limit, max_outer);
+                positions.start += tile.outer * tile.inner;
+                tile
+            })
+        })
+    }
+
+    /// The largest tile that starts at `position`: whole inner runs, or else part of one.
+    fn tile(&self, first_channel: usize, channels: usize, position: usize, limit: usize, max_outer: usize) -> Tile {
+        let mut operands = self.operands;
+        let mut rest = position;
+        let indices = self.dimensions.map(|dimension| {
+            let index = rest % dimension.size;
+            rest /= dimension.size;
+            index
+        });
+        for (which, operand) in operands.iter_mut().enumerate().filter(|(_, operand)| operand.is_present()) {
+            let steps = self.dimensions.iter().zip(indices);
+            let offset = steps.map(|(dimension, index)| dimension.strides[which] * index as isize).sum();
+            operand.address = operand.at::<u8>(first_channel, 0, 0).wrapping_offset(offset);
+        }
+        let [inner, outer, ..] = self.dimensions.map(|dimension| dimension.size);
+        let (outer, inner) = match indices[0] {
+            0 if inner <= limit => ((limit / inner).min(outer - indices[1]).min(max_outer), inner),
+            index => (1, (inner - index).min(limit)),
+        };
+        Tile { dtype: self.dtype, orientation: self.orientation, channels, outer, inner, operands }
+    }
+}
+
+/// Sorts dimensions by the input's strides, and makes one of any two that every operand steps through evenly.
+fn join(mut dimensions: [Dimension; 4]) -> [Dimension; 4] {
+    dimensions.sort_by_key(|dimension| dimension.strides[INPUT].unsigned_abs().wrapping_sub(1));
+    let mut joined = [UNIT; 4];
+    let mut count = 0;
+    for dimension in dimensions.into_iter().filter(|dimension| dimension.size > 1) {
+        match joined[..count].last_mut() {
+            Some(last) if last.strides.map(|stride| stride.wrapping_mul(last.size as isize)) == dimension.strides => {
+                last.size *= dimension.size;
+            }
+            _ => {
+                joined[count] = dimension;
+                count += 1;
+            }
+        }
+    }
+    joined
+}
+
+/// The orientation that stages the least. The input counts for most, as every pass reads it.
+fn orient(operands: &[Operand; 3], channels: usize, element_size: usize) -> Orientation {
+    let staged = |orientation: Orientation| -> u32 {
+        let weighted = operands.iter().zip([3, 2, 2]);
+        weighted.filter(|(operand, _)| !orientation.suits(operand, element_size)).map(|(_, weight)| weight).sum()
+    };
+    match staged(Orientation::Columns) {
+        0 => Orientation::Columns,
+        cost if cost <= staged(Orientation::Planes) && channels >= FEW_CHANNELS => Orientation::Columns,
+        _ => Orientation::Planes,
+    }
+}

@@ -1,0 +1,142 @@
+//! Divides a pass among threads.
+//!
+//! A task is a block of channels over a stripe of positions. Stripes depend only on the layout and are added in order,
+//! and a channel's arithmetic does not depend on its block. So any number of threads gives the same bits.
+
+use super::layout::Layout;
+use super::tile::{Affine, Orientation, Sums};
+use crate::threads::Threads;
+use opdock_sdk::{Call, Result};
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+/// Enough tasks for most machines. It also bounds the partial sums that are kept for a channel.
+const MAX_STRIPES: usize = 64;
+/// Less work than this is not worth a task.
+const MIN_TASK_BYTES: usize = 128 << 10;
+/// Each stripe of rows pays to prepare and finish its columns.
+const MIN_STRIPE_ROWS: usize = 384;
+/// Narrower blocks of columns would read memory in pieces that are too short.
+const MIN_BLOCK_COLUMNS: usize = 256;
+/// What a block should read at most, to find it in the level 2 cache on the second pass.
+const CACHED_BYTES: usize = 256 << 10;
+
+type Center<'a> = &'a (dyn Fn(usize) -> f64 + Sync);
+
+/// The tasks of a pass.
+#[derive(Clone, Copy)]
+struct Grid<'a> {
+    layout: &'a Layout<'a>,
+    /// Channels in a block.
+    block: usize,
+    stripes: usize,
+}
+
+impl Grid<'_> {
+    fn blocks(&self) -> usize {
+        self.layout.channels.div_ceil(self.block)
+    }
+
+    fn channels(&self, block: usize) -> Range<usize> {
+        block * self.block..((block + 1) * self.block).min(self.layout.channels)
+    }
+
+    fn positions(&self, stripe: usize) -> Range<usize> {
+        // Whole cache lines, where the tensors start on one.
+        let length = self.layout.positions.div_ceil(self.stripes).next_multiple_of(32);
+        (stripe * length).min(self.layout.positions)..((stripe + 1) * length).min(self.layout.positions)
+    }
+
+    fn sum(&self, block: usize, stripe: usize, center: Center) -> Vec<Sums> {
+        let channels = self.channels(block);
+        let mut sums: Vec<Sums> = channels.clone().map(|channel| Sums::about(center(channel))).collect();
+        self.layout.reduce(channels.start, self.positions(stripe), &mut sums);
+        sums
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Schedule<'a> {
+    grid: Grid<'a>,
+    threads: Threads<'a>,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(call: &'a Call, layout: &'a Layout<'a>) -> Self {
+        let Layout { channels, positions, .. } = *layout;
+        let worthwhile_tasks = (layout.channel_bytes().saturating_mul(channels) / MIN_TASK_BYTES).max(1);
+        let threads = Threads::of(call).at_most(worthwhile_tasks);
+        let (stripes, min_block) = match layout.orientation {
+            Orientation::Planes => ((MAX_STRIPES / channels.max(1)).min(layout.channel_bytes() / MIN_TASK_BYTES), 1),
+            Orientation::Columns => (MAX_STRIPES.min(positions / MIN_STRIPE_ROWS), MIN_BLOCK_COLUMNS),
+        };
+        let stripes = stripes.clamp(1, worthwhile_tasks);
+        let blocks = (4 * threads.count() - 3).div_ceil(stripes);
+        let block = channels.div_ceil(blocks).max(1).next_multiple_of(min_block).min(layout.max_channels());
+        Self { grid: Grid { layout, block, stripes }, threads }
+    }
+
+    /// Calls `finish` once for each channel, on any thread, with its sums about `center`.
+    pub fn reduce(self, center: Center, finish: &(dyn Fn(usize, Sums) + Sync)) -> Result {
+        let Self { grid, threads } = self;
+        let blocks = grid.blocks();
+        let finish_block =
+            |block, sums: Vec<Sums>| grid.channels(block).zip(sums).for_each(|(at, sums)| finish(at, sums));
+        if grid.stripes == 1 {
+            return threads.parallel_for(blocks, &|block| finish_block(block, grid.sum(block, 0, center)));
+        }
+        let parts = vec![OnceLock::new(); blocks * grid.stripes];
+        threads.parallel_for(parts.len(), &|task| {
+            parts[task].get_or_init(|| grid.sum(task % blocks, task / blocks, center));
+        })?;
+        let part = |task: usize| parts[task].get().expect("parallel_for runs every task");
+        for block in 0..blocks {
+            let mut sums = part(block).clone();
+            for stripe in 1..grid.stripes {
+                sums.iter_mut().zip(part(stripe * blocks + block)).for_each(|(sums, part)| sums.add(*part));
+            }
+            finish_block(block, sums);
+        }
+        Ok(())
+    }
+
+    /// Writes the output from each channel's `affine`.
+    pub fn map(self, affine: &(dyn Fn(usize) -> Affine + Sync)) -> Result {
+        let Self { grid, threads } = self;
+        let blocks = grid.blocks();
+        let tasks = if grid.layout.positions == 0 { 0 } else { blocks * grid.stripes };
+        // Stripes share their channels' values. A single stripe works them out in parallel.
+        let shared: Vec<Affine> = (0..grid.layout.channels).take_while(|_| grid.stripes > 1).map(affine).collect();
+        threads.parallel_for(tasks, &|task| {
+            // Last first: that is what the reduction before this pass left in cache.
+            let task = tasks - 1 - task;
+            let channels = grid.channels(task % blocks);
+            let affines =
+                shared.get(channels.clone()).map_or_else(|| channels.clone().map(affine).collect(), Cow::from);
+            // SAFETY: tasks cover separate elements.
+            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines) };
+        })
+    }
+
+    /// `reduce` and then `map`. Where the layout allows, both run on one block while it is in cache, so that memory is
+    /// read once.
+    pub fn reduce_and_map(self, center: Center, finish: &(dyn Fn(usize, Sums) -> Affine + Sync)) -> Result {
+        let Self { mut grid, threads } = self;
+        if grid.stripes > 1 {
+            let affines = vec![OnceLock::new(); grid.layout.channels];
+            self.reduce(center, &|channel, sums| _ = affines[channel].set(finish(channel, sums)))?;
+            return self.map(&|channel| *affines[channel].get().expect("every channel is finished"));
+        }
+        if grid.layout.orientation == Orientation::Planes {
+            grid.block = grid.block.min(CACHED_BYTES / grid.layout.channel_bytes().max(1)).max(1);
+        }
+        threads.parallel_for(grid.blocks(), &|block| {
+            let channels = grid.channels(block);
+            let sums = channels.clone().zip(grid.sum(block, 0, center));
+            let affines: Vec<Affine> = sums.map(|(channel, sums)| finish(channel, sums)).collect();
+            // SAFETY: blocks cover separate elements.
+            unsafe { grid.layout.map(channels.start, grid.positions(0), &affines) };
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! Brings operands that do not lie as a tile's orientation needs through a small buffer that does.
+
+use super::tile::{OUTPUT, Operand, Orientation, Tile};
+
+/// The limits of a tile that is staged, so that its buffers stay in cache.
+pub const MAX_CHANNELS: usize = 64;
+pub const MAX_POSITIONS: usize = 256;
+
+impl Orientation {
+    pub fn suits(self, operand: &Operand, element_size: usize) -> bool {
+        let stride = if self == Self::Planes { operand.inner } else { operand.channel };
+        !operand.is_present() || stride == element_size as isize
+    }
+}
+
+/// One buffer for each operand, allocated when first needed.
+#[derive(Default)]
+pub struct Staging([Vec<u64>; 3]);
+
+impl Staging {
+    /// Calls `kernel` with an equal tile whose operands all suit its orientation.
+    ///
+    /// # Safety
+    /// The tile's operands are valid, and `kernel` writes all of any output.
+    pub unsafe fn run(&mut self, tile: &Tile, kernel: impl FnOnce(&Tile)) {
+        let size = tile.dtype.size();
+        let mut staged = *tile;
+        for (index, (operand, buffer)) in tile.operands.iter().zip(&mut self.0).enumerate() {
+            if tile.orientation.suits(operand, size) {
+                continue;
+            }
+            let Tile { channels, outer, inner, .. } = *tile;
+            buffer.reserve((channels * outer * inner * size).div_ceil(8));
+            let strides = match tile.orientation {
+                Orientation::Planes => [inner, channels * inner, 1],
+                Orientation::Columns => [1, channels * inner, channels],
+            };
+            let [channel, outer, inner] = strides.map(|stride| (stride * size) as isize);
+            staged.operands[index] = Operand { address: buffer.as_mut_ptr().cast(), channel, outer, inner };
+            if index != OUTPUT {
+                // SAFETY: the caller's promise, and the buffer holds the tile.
+                unsafe { copy(tile, operand, &staged.operands[index]) };
+            }
+        }
+        kernel(&staged);
+        if !tile.orientation.suits(&tile.operands[OUTPUT], size) {
+            // SAFETY: as above.
+            unsafe { copy(tile, &staged.operands[OUTPUT], &tile.operands[OUTPUT]) };
+        }
+    }
+}
+
+/// # Safety
+/// Both operands are valid over the tile's extent, and separate.
+unsafe fn copy(tile: &Tile, from: &Operand, to: &Operand) {
+    // SAFETY: the caller's promise, and each type has the size of an element.
+    unsafe {
+        match tile.dtype.size() {
+            2 => copy_as::<u16, 8>(tile, from, to),
+            4 => copy_as::<u32, 4>(tile, from, to),
+            _ => copy_as::<u64, 2>(tile, from, to),
+        }
+    }
+}
+
+/// Between contiguous and channels-last this is a transposition, done in squares of `N` elements: 16 bytes a side.
+///
+/// # Safety
+/// As for `copy`.
+unsafe fn copy_as<T: Copy, const N: usize>(tile: &Tile, from: &Operand, to: &Operand) {
+    let size = size_of::<T>() as isize;
+    let (line_strides, squares) = match ((from.inner, to.channel), (from.channel, to.inner)) {
+        (units, _) if units == (size, size) => ((from.channel, to.inner), true),
+        (_, units) => ((from.inner, to.channel), units == (size, size)),
+    };
+    let (square_channels, square_inner) = if squares { (tile.channels / N * N, tile.inner / N * N) } else { (0, 0) };
+    for outer in 0..tile.outer {
+        for channel in (0..square_channels).step_by(N) {
+            for inner in (0..square_inner).step_by(N) {
+                // SAFETY: the square lies in the tile.
+                unsafe {
+                    transpose::<T, N>(from.at(channel, outer, inner), to.at(channel, outer, inner), line_strides)
+                };
+            }
+        }
+        for channel in 0..tile.channels {
+            for inner in if channel < square_channels { square_inner } else { 0 }..tile.inner {
+                // SAFETY: the element lies in the tile.
+                unsafe { to.at::<T>(channel, outer, inner).write(from.at::<T>(channel, outer, inner).read()) };
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Each side has `N` lines of `N` elements, the given number of bytes apart.
+#[inline(always)]
+unsafe fn transpose<T: Copy, const N: usize>(from: *const T, to: *mut T, (from_stride, to_stride): (isize, isize)) {
+    // SAFETY: the caller's promise.
+    let mut lines: [[T; N]; N] =
+        std::array::from_fn(|line| unsafe { from.byte_offset(line as isize * from_stride).cast::<[T; N]>().read() });
+    for _ in 0..N.ilog2() {
+        lines = std::array::from_fn(|line| interleave(lines[line / 2], lines[line / 2 + N / 2], line % 2 == 1));
+    }
+    for (line, elements) in lines.into_iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { to.byte_offset(line as isize * to_stride).cast::<[T; N]>().write(elements) };
+    }
+}
+
+/// Alternate elements from the lower halves of two lines, or from the upper ones.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn interleave<T: Copy, const N: usize>(first: [T; N], second: [T; N], upper: bool) -> [T; N] {
+    use std::{arch::x86_64::*, mem::transmute_copy};
+    const { assert!(size_of::<[T; N]>() == 16) };
+    // SAFETY: a line is 16 bytes of integers, and every x86-64 processor has SSE2.
+    unsafe {
+        let (first, second) = (transmute_copy(&first), transmute_copy(&second));
+        transmute_copy(&match (N, upper) {
+            (8, false) => _mm_unpacklo_epi16(first, second),
+            (8, true) => _mm_unpackhi_epi16(first, second),
+            (4, false) => _mm_unpacklo_epi32(first, second),
+            (4, true) => _mm_unpackhi_epi32(first, second),
+            (_, false) => _mm_unpacklo_epi64(first, second),
+            (_, true) => _mm_unpackhi_epi64(first, second),
+        })
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+fn interleave<T: Copy, const N: usize>(first: [T; N], second: [T; N], upper: bool) -> [T; N] {
+    std::array::from_fn(|index| [first, second][index % 2][index / 2 + usize::from(upper) * N / 2])
+}

@@ -1,0 +1,88 @@
+//! Tiles whose runs are too short to fill vectors, seen as wide rows in which several columns belong to one channel.
+
+use super::{Operand, Orientation, Tile};
+use crate::simd::MAX_LANES;
+use opdock_sdk::DType;
+
+/// This many rows of any width are a whole number of pairs of vectors.
+pub const JOINED_ROWS: usize = 2 * MAX_LANES;
+/// With fewer wide rows than this, preparing their columns costs more than it saves.
+const MIN_ROWS: usize = 8;
+
+pub fn can_join_rows(operands: &[Operand; 3], channels: usize, dtype: DType) -> bool {
+    let is_dense = |operand: &Operand| !operand.is_present() || operand.inner == (channels * dtype.size()) as isize;
+    channels < JOINED_ROWS && operands.iter().all(is_dense)
+}
+
+pub struct Widened {
+    pub tile: Tile,
+    /// Rows that did not make up a wide one.
+    pub rest: Option<Tile>,
+    channels: usize,
+    /// How many adjacent columns share a channel.
+    repeat: usize,
+}
+
+impl Widened {
+    pub fn of(tile: &Tile) -> Option<Self> {
+        match tile.orientation {
+            Orientation::Planes => Self::join_planes(tile),
+            Orientation::Columns => Self::join_rows(tile),
+        }
+    }
+
+    /// Tiny planes that follow each other, as in `[N, C, 2, 2]`.
+    fn join_planes(tile: &Tile) -> Option<Self> {
+        let size = tile.dtype.size() as isize;
+        let is_dense = |operand: &Operand| !operand.is_present() || operand.channel == tile.inner as isize * size;
+        (tile.inner <= MAX_LANES && tile.outer >= MIN_ROWS && tile.operands.iter().all(is_dense)).then(|| Self {
+            tile: Tile {
+                orientation: Orientation::Columns,
+                channels: tile.channels * tile.inner,
+                outer: 1,
+                inner: tile.outer,
+                operands: tile.operands.map(|operand| Operand { channel: size, inner: operand.outer, ..operand }),
+                ..*tile
+            },
+            rest: None,
+            channels: tile.channels,
+            repeat: tile.inner,
+        })
+    }
+
+    /// Rows of few channels that follow each other, as in a channels-last RGB image.
+    fn join_rows(tile: &Tile) -> Option<Self> {
+        let (rows, left_over) = (tile.inner / JOINED_ROWS, tile.inner % JOINED_ROWS);
+        let joined = |operand: Operand| Operand { inner: operand.inner * JOINED_ROWS as isize, ..operand };
+        let rest = |operand: Operand| match operand.is_present() {
+            true => Operand { address: operand.at(0, 0, tile.inner - left_over), ..operand },
+            false => operand,
+        };
+        (rows >= MIN_ROWS && can_join_rows(&tile.operands, tile.channels, tile.dtype)).then(|| Self {
+            tile: Tile {
+                channels: tile.channels * JOINED_ROWS,
+                inner: rows,
+                operands: tile.operands.map(joined),
+                ..*tile
+            },
+            rest: (left_over > 0).then(|| Tile { inner: left_over, operands: tile.operands.map(rest), ..*tile }),
+            channels: tile.channels,
+            repeat: 1,
+        })
+    }
+
+    /// The channel of each column.
+    pub fn channels(&self) -> impl Iterator<Item = usize> {
+        (0..self.channels)
+            .cycle()
+            .flat_map(|channel| std::iter::repeat_n(channel, self.repeat))
+            .take(self.tile.channels)
+    }
+
+    /// A value for each column, from one for each channel.
+    pub fn spread<T>(&self, per_channel: &[T], make: impl Fn(&T) -> T) -> Vec<T> {
+        let mut columns = Vec::with_capacity(self.tile.channels);
+        self.channels().for_each(|channel| columns.push(make(&per_channel[channel])));
+        columns
+    }
+}
