@@ -1,6 +1,7 @@
 """Embedding calls for any device, and what they should give according to torch's `embedding_bag` in f64."""
 
 import itertools
+import os
 import random
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 SUM, MEAN, NONE = range(3)
 SGD, ADAGRAD = range(2)
 STOCHASTIC = 1
+DEVICES = os.environ.get("OPDOCK_TEST_DEVICES", "cpu,sim").split(",")
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 

@@ -1,12 +1,12 @@
 """What the embedding operators compute, on each device that OPDOCK_TEST_DEVICES names."""
 
-import os
 import random
 
 import pytest
 import torch
 from embedding_cases import (
     ADAGRAD,
+    DEVICES,
     FLOATS,
     MEAN,
     NONE,
@@ -22,7 +22,7 @@ from embedding_cases import (
 from opdock_ctypes import Device, OpdockError
 
 
-@pytest.fixture(params=os.environ.get("OPDOCK_TEST_DEVICES", "cpu,sim").split(","))
+@pytest.fixture(params=DEVICES)
 def device(request):
     return Device(request.param, threads=2)
 
