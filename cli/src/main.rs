@@ -1,5 +1,10 @@
 //! The `opdock` tool, a client of the C ABI.
 
+mod check;
+mod client;
+mod info;
+mod output;
+mod ranks;
 mod run;
 
 use clap::{Parser, Subcommand};
@@ -19,11 +24,18 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Arguments),
+    Info(info::Arguments),
+    Check(check::Arguments),
+    #[command(hide = true)]
+    CheckWorker(check::worker::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::main(arguments),
+        Command::Info(arguments) => info::main(arguments),
+        Command::Check(arguments) => check::main(arguments),
+        Command::CheckWorker(arguments) => check::worker::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("opdock: {error}");

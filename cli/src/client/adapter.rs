@@ -8,6 +8,8 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+const SEARCH_PATH: &str = "OPDOCK_ADAPTER_PATH";
+
 pub struct Adapter {
     pub name: String,
     /// Empty unless it came from a file.
@@ -25,7 +27,9 @@ impl Adapter {
         (0..unsafe { output(|out| opdock_adapter_count(out)) }?).map(Self::at).collect()
     }
 
+    /// As a process's first call to the library, this takes the place of an installed adapter of the same name.
     pub fn load(path: &Path) -> Result<Self> {
+        search_first(path);
         let c_path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
         ensure!(!c_path.is_empty(), "{path:?} is not a path");
         // SAFETY: the path is C text, and the call writes the index.
@@ -39,5 +43,15 @@ impl Adapter {
                 described(|out| opdock_adapter_describe(index, out))?;
             Ok(Self { name: text(name), path: text(path), note: text(note), status, abi_minor })
         }
+    }
+}
+
+fn search_first(path: &Path) {
+    let is_only_thread = std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    let Some(file) = path.canonicalize().ok().filter(|file| file.is_file() && is_only_thread) else { return };
+    let others = std::env::var_os(SEARCH_PATH).unwrap_or_default();
+    if let Ok(all) = std::env::join_paths([file].into_iter().chain(std::env::split_paths(&others))) {
+        // SAFETY: there is no other thread to read the environment.
+        unsafe { std::env::set_var(SEARCH_PATH, all) };
     }
 }

@@ -37,19 +37,23 @@ impl Device {
         Self::describe(unsafe { output(|out| opdock_device_find(c_text(name).as_ptr(), out)) }?)
     }
 
-    /// A device by its name, or the first device of the adapter at a path.
+    /// A device by its name, or the first device of the adapter at a path. No device has `/` or `.` in its name.
     pub fn open(name_or_path: &str) -> Result<Self> {
-        let Some(path) = Self::adapter_path(name_or_path) else { return Self::find(name_or_path) };
-        let adapter = Adapter::load(path)?;
+        if !name_or_path.contains(['/', '.']) {
+            return Self::find(name_or_path);
+        }
+        let adapter = Adapter::load(Path::new(name_or_path))?;
         Self::all()?.into_iter().find(|device| device.adapter == adapter.name).ok_or_else(|| {
             let note = if adapter.note.is_empty() { String::new() } else { format!(": {}", adapter.note) };
             Error::new(OPDOCK_NOT_FOUND, format!("adapter {} offers no device{note}", adapter.name))
         })
     }
 
-    /// No device has `/` or `.` in its name.
-    pub fn adapter_path(name_or_path: &str) -> Option<&Path> {
-        name_or_path.contains(['/', '.']).then(|| Path::new(name_or_path))
+    /// The device of this kind that lies `rank` places on, counting round.
+    pub fn for_rank(&self, rank: usize) -> Result<Self> {
+        let mut devices = Self::all()?;
+        devices.retain(|device| device.kind == self.kind);
+        Ok(devices.swap_remove((self.location.device_id as usize + rank) % devices.len()))
     }
 
     fn describe(handle: *const opdock_device) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! Calls any operator, with arguments that are matched to its schema by name.
 
-use super::{Context, Op, Result, Tensor, check};
+use super::{Context, Group, Op, Result, Tensor, check};
 use opdock::capi::*;
 use opdock_sdk::abi::*;
 use opdock_sdk::{c_text, catch_panic, ensure};
@@ -18,6 +18,13 @@ pub enum Value {
     Reals(Vec<f64>),
     Scalar(opdock_scalar),
     Text(String),
+    Group(Group),
+}
+
+impl From<&Tensor> for Value {
+    fn from(tensor: &Tensor) -> Self {
+        Self::Tensor(tensor.clone())
+    }
 }
 
 /// A call whose slots are filled in, to be run any number of times.
@@ -84,6 +91,10 @@ impl Call {
                 (OPDOCK_TYPE_SCALAR, self.keep(vec![opdock_scalar { struct_size, ..scalar }]))
             }
             Value::Text(text) => (OPDOCK_TYPE_STRING, self.keep(c_text(&text).into_bytes_with_nul())),
+            Value::Group(group) => {
+                self.kept.push(Box::new(group.clone()));
+                (OPDOCK_TYPE_GROUP, group.raw() as u64)
+            }
         }
     }
 

@@ -48,15 +48,14 @@ impl Buffer {
 
     /// Waits, and gives the whole contents.
     pub fn read(&self) -> Result<Vec<u8>> {
-        self.read_range(0..self.bytes)
+        let mut contents = vec![0; self.bytes];
+        self.read_into(0, &mut contents).map(|()| contents)
     }
 
-    pub fn read_range(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        let mut contents = vec![0; range.len()];
-        // SAFETY: the wait comes before the vector is used.
-        unsafe { self.queue_read(&self.context, range.start, &raw mut contents[..]) }
-            .and(self.context.synchronize())?;
-        Ok(contents)
+    /// Fills `to` from `offset`, and waits.
+    pub fn read_into(&self, offset: usize, to: &mut [u8]) -> Result {
+        // SAFETY: the wait comes before the borrow ends.
+        unsafe { self.queue_read(&self.context, offset, to) }.and(self.context.synchronize())
     }
 
     /// # Safety
@@ -151,6 +150,12 @@ impl Layout {
             outer.into_iter().flat_map(along).collect()
         })
     }
+
+    /// The bytes of the elements in row-major order, from a copy of their buffer.
+    pub fn gather(&self, buffer: &[u8]) -> Vec<u8> {
+        let size = self.dtype.size();
+        self.byte_positions().into_iter().flat_map(|at| &buffer[at..at + size]).copied().collect()
+    }
 }
 
 /// A view that lies inside its buffer. Several tensors may share one buffer.
@@ -174,6 +179,23 @@ impl Tensor {
         Self::new(Buffer::new(context, layout.extent().map_or(0, |extent| extent.end))?, layout)
     }
 
+    /// A row-major tensor of `values`, rounded to `dtype` and repeated as often as it takes.
+    pub fn of_values(context: &Context, dtype: DType, shape: &[i64], values: &[f64]) -> Result<Self> {
+        let tensor = Self::empty(context, dtype, shape)?;
+        let mut pattern = vec![0; values.len() * dtype.size()];
+        for (element, &value) in pattern.chunks_mut(dtype.size()).zip(values) {
+            ensure!(dtype.encode(value, element).is_some(), "cannot make values of {dtype}");
+        }
+        let contents = pattern.repeat(tensor.buffer.bytes.div_ceil(pattern.len().max(1)));
+        tensor.buffer.write(0, &contents[..tensor.buffer.bytes]).map(|()| tensor)
+    }
+
+    /// Waits, and gives the elements in row-major order.
+    pub fn values(&self) -> Result<Vec<f64>> {
+        let dtype = self.layout.dtype;
+        Ok(self.read()?.chunks(dtype.size()).map(|element| dtype.decode(element).unwrap_or(f64::NAN)).collect())
+    }
+
     pub fn buffer(&self) -> &Rc<Buffer> {
         &self.buffer
     }
@@ -184,8 +206,7 @@ impl Tensor {
 
     /// Waits, and gives the bytes of the elements in row-major order.
     pub fn read(&self) -> Result<Vec<u8>> {
-        let (contents, size) = (self.buffer.read()?, self.layout.dtype.size());
-        Ok(self.layout.byte_positions().into_iter().flat_map(|at| &contents[at..at + size]).copied().collect())
+        Ok(self.layout.gather(&self.buffer.read()?))
     }
 
     /// Valid while `self` is.

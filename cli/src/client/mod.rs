@@ -4,23 +4,30 @@ mod adapter;
 mod context;
 mod device;
 mod dispatch;
+mod group;
 mod memory;
 mod op;
 mod table;
+mod tally;
 
 pub use adapter::Adapter;
 pub use context::{Context, Event};
 pub use device::Device;
 pub use dispatch::{Call, Value};
+pub use group::{Group, Place};
 pub use memory::{Buffer, Layout, Tensor};
 pub use op::{Argument, Op, Route, debug_set};
-pub use opdock_sdk::{DType, Error, Result};
+pub use opdock_sdk::{DType, Error};
 pub use table::Table;
+pub use tally::{Taken, Tally};
 
-use opdock::capi::{opdock_last_error, opdock_status_name};
-use opdock_sdk::abi::{OPDOCK_OK, opdock_status};
-use std::ffi::{CStr, c_char};
+use opdock::capi::{opdock_last_error, opdock_logger, opdock_logger_set, opdock_status_name};
+use opdock_sdk::abi::{OPDOCK_LOG_ERROR, OPDOCK_OK, opdock_status};
+use std::ffi::{CStr, c_char, c_void};
+use std::io::Write;
 use std::mem::MaybeUninit;
+
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 /// The result of a call to the library.
 pub fn check(status: opdock_status) -> Result {
@@ -62,4 +69,16 @@ unsafe fn described<T>(call: impl FnOnce(*mut T) -> opdock_status) -> Result<T> 
             call(out)
         })
     }
+}
+
+/// For a subcommand whose own report says what the warnings would. `OPDOCK_LOG` brings them back.
+pub fn silence_warnings() -> Result {
+    unsafe extern "C" fn write(_user: *mut c_void, _level: i32, message: *const c_char) {
+        // SAFETY: a log line is C text.
+        let _ = writeln!(std::io::stderr(), "opdock error: {}", unsafe { text(message) });
+    }
+    let (struct_size, level) = (size_of::<opdock_logger>() as u64, OPDOCK_LOG_ERROR.into());
+    let logger = opdock_logger { struct_size, user: std::ptr::null_mut(), release: None, write: Some(write), level };
+    // SAFETY: the table is whole.
+    if std::env::var_os("OPDOCK_LOG").is_some() { Ok(()) } else { check(unsafe { opdock_logger_set(&logger) }) }
 }

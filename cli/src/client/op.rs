@@ -20,6 +20,7 @@ pub struct Argument {
     pub access: i32,
     /// It is in host memory whatever the device.
     pub on_host: bool,
+    is_optional: bool,
 }
 
 /// As `opdock_route_info`.
@@ -53,14 +54,21 @@ impl Op {
             let arguments = (0..info.argument_count).map(|index| {
                 let opdock_argument_info { name, value_type, access, flags, .. } =
                     described(|out| opdock_op_argument(handle, index, out))?;
-                Ok(Argument { name: text(name), value_type, access, on_host: flags & OPDOCK_ARGUMENT_HOST != 0 })
+                let [on_host, is_optional] = [OPDOCK_ARGUMENT_HOST, OPDOCK_ARGUMENT_OPTIONAL].map(|it| flags & it != 0);
+                Ok(Argument { name: text(name), value_type, access, on_host, is_optional })
             });
             let arguments = arguments.collect::<Result<_>>()?;
             Ok(Self { handle, name: text(info.name), schema: text(info.schema), arguments })
         }
     }
 
+    /// Whether it cannot run without a group.
+    pub fn is_collective(&self) -> bool {
+        self.arguments.iter().any(|argument| argument.value_type == OPDOCK_TYPE_GROUP && !argument.is_optional)
+    }
+
     /// Operators defined at run time have a namespace.
+    #[cfg(test)]
     pub fn is_built_in(&self) -> bool {
         !self.name.contains("::")
     }

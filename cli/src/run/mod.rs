@@ -5,6 +5,8 @@ mod output;
 mod processes;
 mod signals;
 
+pub use processes::die_with_parent;
+
 use crate::Outcome;
 use attempt::{Attempt, Ending};
 use signals::Signals;

@@ -16,8 +16,8 @@ pub fn adopt_orphans() -> io::Result<()> {
     succeeded(unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong) })
 }
 
-/// Gives a rank a process group of its own, and has it killed if the launcher is.
-pub fn tie_to_launcher(command: &mut Command, signals: Signals) {
+/// Has a child killed if this process is.
+pub fn die_with_parent(command: &mut Command) {
     let launcher = std::process::id();
     let prepare = move || {
         // SAFETY: this only sets an attribute of the process.
@@ -25,10 +25,17 @@ pub fn tie_to_launcher(command: &mut Command, signals: Signals) {
         if std::os::unix::process::parent_id() != launcher {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        signals.unblock()
+        Ok(())
     };
     // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
-    unsafe { command.process_group(0).pre_exec(prepare) };
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Gives a rank a process group of its own, and has it killed if the launcher is.
+pub fn tie_to_launcher(command: &mut Command, signals: Signals) {
+    die_with_parent(command);
+    // SAFETY: between fork and exec the closure makes only a system call.
+    unsafe { command.process_group(0).pre_exec(move || signals.unblock()) };
 }
 
 /// Signals a rank and whatever it has started. The rank must not have been reaped.

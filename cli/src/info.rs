@@ -1,0 +1,154 @@
+//! `opdock info`: what is loaded, and how each operator runs on each kind of device.
+
+use crate::client::{self, Adapter, Device, Op, Table};
+use crate::{Outcome, output};
+use indicatif::BinaryBytes;
+use opdock::capi::*;
+use opdock_sdk::abi::*;
+use serde::Serialize;
+use std::fmt;
+use std::process::ExitCode;
+
+/// Show the adapters, the devices, and how each operator runs on them
+///
+/// An operator runs natively (the device's own kernel), as a composite of other operators, or by fallback (the host's
+/// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those.
+///
+/// Adapters come from the files and folders in OPDOCK_ADAPTER_PATH, and from the installed opdock-adapters folder.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show only this kind of device, such as `sim`, or that of the adapter at this path
+    #[arg(value_name = "DEVICE_OR_ADAPTER_PATH")]
+    target: Option<String>,
+
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+const FEATURES: [(u64, &str); 5] = [
+    (OPDOCK_FEATURE_ASYNCHRONOUS, "asynchronous"),
+    (OPDOCK_FEATURE_STREAMS, "streams"),
+    (OPDOCK_FEATURE_EVENTS, "events"),
+    (OPDOCK_FEATURE_PINNED_MEMORY, "pinned_memory"),
+    (OPDOCK_FEATURE_FLAT_ADDRESSES, "flat_addresses"),
+];
+
+#[derive(Serialize)]
+struct Info {
+    version: &'static str,
+    abi: String,
+    adapters: Vec<AdapterInfo>,
+    devices: Vec<DeviceInfo>,
+    operators: Vec<OperatorInfo>,
+}
+
+#[derive(Serialize)]
+struct AdapterInfo {
+    name: String,
+    loaded: bool,
+    /// `None` if it was skipped.
+    abi: Option<String>,
+    path: Option<String>,
+    note: String,
+}
+
+#[derive(Serialize)]
+struct DeviceInfo {
+    name: String,
+    adapter: String,
+    description: String,
+    features: Vec<&'static str>,
+    free_bytes: Option<u64>,
+    total_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct OperatorInfo {
+    device_kind: String,
+    name: String,
+    schema: String,
+    route: &'static str,
+    adapter: String,
+    reason: String,
+}
+
+pub fn main(arguments: Arguments) -> Outcome {
+    client::silence_warnings()?;
+    let only = arguments.target.as_deref().map(Device::open).transpose()?;
+    let mut devices = Device::all()?;
+    devices.retain(|device| only.as_ref().is_none_or(|only| only.kind == device.kind));
+    let mut adapters = Adapter::all()?;
+    adapters.retain(|adapter| only.as_ref().is_none_or(|only| only.adapter == adapter.name));
+    let mut operators = Vec::new();
+    for device in devices.iter().filter(|device| device.location.device_id == 0) {
+        for op in Op::all()? {
+            operators.push(describe_operator(op, device)?);
+        }
+    }
+    let info = Info {
+        version: env!("CARGO_PKG_VERSION"),
+        abi: format!("{OPDOCK_ABI_MAJOR}.{OPDOCK_ABI_MINOR}"),
+        adapters: adapters.into_iter().map(describe_adapter).collect(),
+        devices: devices.into_iter().map(describe_device).collect(),
+        operators,
+    };
+    output::print(arguments.json, &info, || info.to_string())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe_adapter(Adapter { name, path, note, status, abi_minor }: Adapter) -> AdapterInfo {
+    let loaded = status == OPDOCK_OK;
+    let abi = loaded.then(|| format!("{OPDOCK_ABI_MAJOR}.{abi_minor}"));
+    AdapterInfo { name, loaded, abi, path: (!path.is_empty()).then_some(path), note }
+}
+
+fn describe_device(device: Device) -> DeviceInfo {
+    let features = FEATURES.into_iter().filter(|feature| device.has(feature.0)).map(|feature| feature.1).collect();
+    let (free_bytes, total_bytes) = device.memory().ok().unzip();
+    let Device { name, adapter, description, .. } = device;
+    DeviceInfo { name, adapter, description, features, free_bytes, total_bytes }
+}
+
+fn describe_operator(op: Op, device: &Device) -> client::Result<OperatorInfo> {
+    let route = op.route(device)?;
+    let reason = if op.is_collective() && route.route == OPDOCK_ROUTE_COMPOSITE {
+        "the group's transport runs it, through the host if the device has none".into()
+    } else {
+        route.reason.clone()
+    };
+    let (device_kind, name, schema) = (device.kind.clone(), op.name, op.schema);
+    Ok(OperatorInfo { device_kind, name, schema, route: route.name(), adapter: route.adapter, reason })
+}
+
+impl fmt::Display for Info {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut adapters = Table::new(&["adapter", "state", "file", "note"]);
+        for AdapterInfo { name, loaded, path, note, .. } in &self.adapters {
+            let state = if *loaded { "loaded" } else { "skipped" };
+            adapters.row(&[name, &state, &path.as_deref().unwrap_or("built in"), note]);
+        }
+        let mut devices = Table::new(&["device", "adapter", ">free", ">total", "description", "features"]);
+        for device in &self.devices {
+            let [free, total] = [device.free_bytes, device.total_bytes]
+                .map(|bytes| bytes.map_or("-".into(), |bytes| BinaryBytes(bytes).to_string()));
+            devices.row(&[
+                &device.name,
+                &device.adapter,
+                &free,
+                &total,
+                &device.description,
+                &device.features.join(", "),
+            ]);
+        }
+        write!(formatter, "opdock {}, ABI {}\n\n{adapters}\n{devices}", self.version, self.abi)?;
+        for operators in self.operators.chunk_by(|first, second| first.device_kind == second.device_kind) {
+            let mut table = Table::new(&["device", "operator", "route", "from", "why"]);
+            for OperatorInfo { device_kind, name, route, adapter, reason, .. } in operators {
+                table.row(&[device_kind, name, route, adapter, reason]);
+            }
+            write!(formatter, "\n{table}")?;
+        }
+        Ok(())
+    }
+}
