@@ -1,8 +1,8 @@
 //! Validate, resolve, run: the device's kernel, then a composite, then the host.
 
 use crate::args::{Args, ArgsBuffer};
-use crate::capi::HOST;
 use crate::capi::boundary::{Handle, callback_result};
+use crate::capi::{HOST, OPDOCK_ROUTE_COMPOSITE, OPDOCK_ROUTE_FALLBACK, OPDOCK_ROUTE_NATIVE};
 use crate::context::Context;
 use crate::debug::{self, Mode};
 use crate::device::Kind;
@@ -77,10 +77,21 @@ fn run(op: &'static Op, context: &Context, args: Args) -> Result {
 
 /// Which implementation ran a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i64)]
 pub enum Route {
-    Native,
-    Composite,
-    Fallback,
+    Native = OPDOCK_ROUTE_NATIVE,
+    Composite = OPDOCK_ROUTE_COMPOSITE,
+    Fallback = OPDOCK_ROUTE_FALLBACK,
+}
+
+impl Route {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Composite => "composite",
+            Self::Fallback => "fallback",
+        }
+    }
 }
 
 /// The device's own kernel, unless fallback is forced.

@@ -13,6 +13,7 @@ mod loader;
 mod log;
 mod op;
 mod ops;
+mod redirect;
 mod registrar;
 mod registry;
 mod schema;

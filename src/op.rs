@@ -41,7 +41,7 @@ impl KernelSlot {
     }
 }
 
-/// The calls of one operator on one kind of device that its own kernel did not run.
+/// The calls of one operator on one kind of device that took a slow path.
 #[derive(Default)]
 pub struct Counters {
     pub declined: AtomicU64,
@@ -49,6 +49,9 @@ pub struct Counters {
     pub fallback: AtomicU64,
     pub fallback_nanoseconds: AtomicU64,
     pub warned: AtomicBool,
+    pub compared: AtomicU64,
+    pub mismatched: AtomicU64,
+    pub warned_uncompared: AtomicBool,
 }
 
 #[repr(C)]

@@ -1,12 +1,11 @@
 use super::HOST;
-use super::boundary::{c_str, give, guard, nth, write_struct};
+use super::boundary::{c_path, give, guard, nth, write_struct};
 use crate::loader;
 use crate::registrar::Registrar;
 use crate::registry::{self, Adapter};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
-use std::ffi::{OsStr, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{c_char, c_void};
 
 /// An adapter that is loaded, or a file that was skipped. Its text is permanent.
 #[repr(C)]
@@ -36,9 +35,9 @@ fn index_of(adapter: &Adapter) -> i64 {
 pub unsafe extern "C" fn opdock_adapter_load(path: *const c_char, out: *mut i64) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     guard(|| unsafe {
-        let path = OsStr::from_bytes(c_str(path, "path")?.to_bytes());
+        let path = c_path(path, "path")?;
         loader::initialize()?;
-        give_index(loader::load(path.as_ref())?, out)
+        give_index(loader::load(path)?, out)
     })
 }
 

@@ -9,8 +9,10 @@ use crate::stream::{Event, Stream};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, catch_panic, ensure};
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 /// Larger than any version of any struct, so a size past it was never set.
 const MAX_STRUCT_SIZE: u64 = 4096;
@@ -181,7 +183,8 @@ versioned! {
     opdock_logger = 40,
     opdock_op_desc = 40,
     opdock_op_info = 40,
-    opdock_route_info = 64,
+    opdock_replay_info = 32,
+    opdock_route_info = 80,
     opdock_scalar = 40,
     opdock_store = 40,
     opdock_transport_desc = 104,
@@ -320,6 +323,13 @@ pub unsafe fn c_str<'a>(pointer: *const c_char, name: &str) -> Result<&'a CStr> 
 pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
     // SAFETY: the caller's promise.
     unsafe { c_str(pointer, name) }?.to_str().map_err(|cause| Error::invalid(format!("{name} is not UTF-8: {cause}")))
+}
+
+/// # Safety
+/// `pointer` is NULL or C text that outlives `'a`.
+pub unsafe fn c_path<'a>(pointer: *const c_char, name: &str) -> Result<&'a Path> {
+    // SAFETY: the caller's promise.
+    Ok(OsStr::from_bytes(unsafe { c_str(pointer, name) }?.to_bytes()).as_ref())
 }
 
 pub use opdock_sdk::c_text;

@@ -94,6 +94,10 @@ pub struct opdock_route_info {
     pub fallback_calls: u64,
     /// The time those took, copies included.
     pub fallback_seconds: f64,
+    /// Calls that `OPDOCK_DEBUG_COMPARE` checked against the host.
+    pub compared_calls: u64,
+    /// Those of them that differed.
+    pub mismatched_calls: u64,
 }
 
 /// The name under which a framework's single registrations appear.
@@ -221,6 +225,8 @@ fn route(op: &Op, device: &Device) -> opdock_route_info {
         composite_calls: counters.composite.load(Relaxed),
         fallback_calls: counters.fallback.load(Relaxed),
         fallback_seconds: counters.fallback_nanoseconds.load(Relaxed) as f64 * 1e-9,
+        compared_calls: counters.compared.load(Relaxed),
+        mismatched_calls: counters.mismatched.load(Relaxed),
     }
 }
 

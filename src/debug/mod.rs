@@ -1,20 +1,37 @@
 //! Switches that change or watch how operators run. Each applies to the operators that its patterns match.
 
+mod capture;
+mod compare;
+mod difference;
+mod files;
 mod modes;
+mod snapshot;
+mod trace;
 
+pub use capture::replay;
+pub use difference::set_tolerance;
+pub use files::set_folder;
 pub use modes::{Mode, Modes, apply_patterns, set_patterns};
 
 use crate::args::Args;
 use crate::context::Context;
 use crate::dispatch::resolve;
+use crate::environment::secure_variable;
 use crate::op::Op;
-use opdock_sdk::Result;
+use opdock_sdk::{Error, Result};
 
 pub fn read_environment() -> Result {
     for mode in Mode::ALL {
-        if let Some(patterns) = std::env::var_os(mode.variable()) {
+        if let Some(patterns) = secure_variable(mode.variable()) {
             set_patterns(mode, &patterns.to_string_lossy());
         }
+    }
+    if let Some(folder) = secure_variable(c"OPDOCK_DEBUG_FOLDER") {
+        set_folder(folder.as_ref()).map_err(|error| error.context("OPDOCK_DEBUG_FOLDER"))?;
+    }
+    if let Some(text) = secure_variable(c"OPDOCK_COMPARE_TOLERANCE") {
+        let number = text.to_string_lossy().parse().map_err(|_| Error::invalid(format!("{text:?} is not a number")));
+        number.and_then(set_tolerance).map_err(|error| error.context("OPDOCK_COMPARE_TOLERANCE"))?;
     }
     Ok(())
 }
@@ -22,5 +39,14 @@ pub fn read_environment() -> Result {
 /// Runs a validated call of an operator that is being watched.
 #[cold]
 pub fn observe(op: &'static Op, context: &Context, args: Args) -> Result {
-    resolve(op, context, args).map(drop)
+    let traced = op.modes.has(Mode::Trace);
+    if traced {
+        trace::begin(op, context, args);
+    }
+    let compared = op.modes.has(Mode::Compare) || op.modes.has(Mode::Capture);
+    let outcome = if compared { compare::run(op, context, args) } else { resolve(op, context, args) };
+    if traced {
+        trace::end(&outcome);
+    }
+    outcome.map(drop)
 }

@@ -3,6 +3,7 @@
 use crate::capi::*;
 use crate::op::Op;
 use crate::{lock, registry};
+use std::ffi::CStr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use wildmatch::WildMatch;
@@ -14,17 +15,19 @@ pub enum Mode {
     ForbidFallback = OPDOCK_DEBUG_FORBID_FALLBACK,
     Compare = OPDOCK_DEBUG_COMPARE,
     Trace = OPDOCK_DEBUG_TRACE,
+    Capture = OPDOCK_DEBUG_CAPTURE,
 }
 
 impl Mode {
-    pub const ALL: [Self; 4] = [Self::ForceFallback, Self::ForbidFallback, Self::Compare, Self::Trace];
+    pub const ALL: [Self; 5] = [Self::ForceFallback, Self::ForbidFallback, Self::Compare, Self::Trace, Self::Capture];
 
-    pub fn variable(self) -> &'static str {
+    pub fn variable(self) -> &'static CStr {
         match self {
-            Self::ForceFallback => "OPDOCK_FORCE_FALLBACK",
-            Self::ForbidFallback => "OPDOCK_FORBID_FALLBACK",
-            Self::Compare => "OPDOCK_COMPARE",
-            Self::Trace => "OPDOCK_TRACE",
+            Self::ForceFallback => c"OPDOCK_FORCE_FALLBACK",
+            Self::ForbidFallback => c"OPDOCK_FORBID_FALLBACK",
+            Self::Compare => c"OPDOCK_COMPARE",
+            Self::Trace => c"OPDOCK_TRACE",
+            Self::Capture => c"OPDOCK_CAPTURE",
         }
     }
 
@@ -45,7 +48,7 @@ impl Modes {
 
     #[inline]
     pub fn is_observed(&self) -> bool {
-        self.0.load(Relaxed) & (Mode::Compare.bit() | Mode::Trace.bit()) != 0
+        self.0.load(Relaxed) & (Mode::Compare.bit() | Mode::Trace.bit() | Mode::Capture.bit()) != 0
     }
 }
 

@@ -1,6 +1,5 @@
 //! A call's tensors copied to the host, with their strides and their aliasing intact.
 
-use super::host_call::NewOutput;
 use super::runs::for_each_run;
 use crate::args::{Args, Replaced};
 use crate::context::Context;
@@ -53,6 +52,8 @@ pub enum Staging {
     Inputs,
     /// Every tensor's present contents, sharing nothing with the call.
     Everything,
+    /// As `Everything`, but only the written tensors are filled in.
+    Written,
 }
 
 struct Staged<'a> {
@@ -77,11 +78,15 @@ impl<'a> HostCopy<'a> {
         // SAFETY: each copy has its original's shape, and lives in the same struct as the result.
         let replaced = unsafe { Replaced::new(&op.schema, args, replacements) };
         let copy = Self { replaced, tensors, _buffers: buffers };
-        if staging == Staging::Everything {
+        if staging != Staging::Inputs {
             // Queued work may still write the host tensors.
             context.synchronize()?;
         }
-        let wanted = |it: &&Staged| staging == Staging::Everything || it.argument.access != Access::Out;
+        let wanted = |it: &&Staged| match staging {
+            Staging::Inputs => it.argument.access != Access::Out,
+            Staging::Everything => true,
+            Staging::Written => it.argument.is_written(),
+        };
         let queued = copy.tensors.iter().filter(wanted).try_for_each(|staged| staged.download(context));
         // Even after a failure, the buffers must outlive the copies already queued.
         queued.and(context.synchronize()).map(|()| copy)
@@ -99,15 +104,6 @@ impl<'a> HostCopy<'a> {
         });
         queued.and(context.synchronize())
     }
-
-    /// As `write_back`, and hands the kernel's new tensors to the caller.
-    pub fn write_back_with(&self, context: &Context, outputs: &[NewOutput]) -> Result {
-        // Every allocation comes before the first write, so that a failure leaves the arguments as they were.
-        let targets: Result<Vec<_>> = outputs.iter().map(|output| output.allocate_for(context)).collect();
-        let targets = targets?;
-        self.write_back(context)?;
-        outputs.iter().zip(&targets).try_for_each(|(output, target)| output.write_to(context, target))
-    }
 }
 
 /// Gives tensors whose extents meet one buffer, at their original distances.
@@ -117,7 +113,7 @@ fn allocate_copies(tensors: &mut [Staged], context: &Context, staging: Staging) 
         let flat = on_host || context.device.has_flat_addresses();
         (on_host, if flat { 0 } else { it.original.raw().data as u64 })
     };
-    let copied = tensors.iter_mut().filter(|it| staging == Staging::Everything || !it.argument.host);
+    let copied = tensors.iter_mut().filter(|it| staging != Staging::Inputs || !it.argument.host);
     let mut sorted: Vec<_> = copied.map(|it| (space(it), Extent::of_valid(it.original), it)).collect();
     sorted.sort_by_key(|(space, extent, _)| (*space, extent.start));
 

@@ -46,6 +46,7 @@ pub fn run(op: &'static Op, context: &Context, args: Args, reason: impl Fn() -> 
 /// The fallback that suits any operator.
 pub fn copy_and_run(op: &'static Op, context: &Context, args: Args) -> Result {
     let copy = HostCopy::read(op, context, args, Staging::Inputs)?;
-    let outputs = run_on_host(op, context, copy.args())?;
-    copy.write_back_with(context, &outputs)
+    // New tensors go first: if the caller cannot allocate one, the other arguments are still as they were.
+    run_on_host(op, context, copy.args())?.deliver(op, context)?;
+    copy.write_back(context)
 }

@@ -81,6 +81,8 @@ RouteInfo = sized(
     composite_calls=u64,
     fallback_calls=u64,
     fallback_seconds=c.c_double,
+    compared_calls=u64,
+    mismatched_calls=u64,
 )
 HOST = Location(1, 0)
 

@@ -58,7 +58,8 @@ fn backward(op: &'static Op, context: &Context, args: Args) -> Result {
             unsafe { output.view.address::<i64>().offset(offset).write(row) };
         }
     }
-    copy.write_back_with(context, &outputs)
+    outputs.deliver(op, context)?;
+    copy.write_back(context)
 }
 
 fn apply(op: &'static Op, context: &Context, args: Args) -> Result {
