@@ -86,6 +86,21 @@
 // The most ranks a group may have.
 #define OPDOCK_MAX_RANKS 65536
 
+// The most metrics that one `opdock_metrics` holds.
+#define OPDOCK_MAX_METRICS 128
+
+// Metric kind: an exact sum of integers, with its rate.
+#define OPDOCK_METRIC_COUNTER 1
+
+// Metric kind: a weighted mean.
+#define OPDOCK_METRIC_MEAN 2
+
+// Metric kind: the least value.
+#define OPDOCK_METRIC_MIN 3
+
+// Metric kind: the greatest value.
+#define OPDOCK_METRIC_MAX 4
+
 // Switch: skip the device's own kernels. Variable: `OPDOCK_FORCE_FALLBACK`.
 #define OPDOCK_DEBUG_FORCE_FALLBACK 1
 
@@ -96,11 +111,17 @@
 // Variable: `OPDOCK_COMPARE`.
 #define OPDOCK_DEBUG_COMPARE 3
 
-// Switch: write each call to the trace file. Variable: `OPDOCK_TRACE`.
+// Switch: write each call to a trace that Perfetto opens. Variable: `OPDOCK_TRACE`.
 #define OPDOCK_DEBUG_TRACE 4
+
+// Switch: compare, and save an operator's first three calls that differ. Variable: `OPDOCK_CAPTURE`.
+#define OPDOCK_DEBUG_CAPTURE 5
 
 // A point in a stream's work.
 typedef struct opdock_event opdock_event;
+
+// Named metrics, recorded on each rank and reduced over all of them.
+typedef struct opdock_metrics opdock_metrics;
 
 // Takes one log line, from any thread. `message` has no newline and is valid during the call.
 typedef void (*opdock_log_fn)(void *user, int32_t level, const char *message);
@@ -182,6 +203,10 @@ typedef struct opdock_route_info {
     uint64_t fallback_calls;
     // The time those took, copies included.
     double fallback_seconds;
+    // Calls that `OPDOCK_DEBUG_COMPARE` checked against the host.
+    uint64_t compared_calls;
+    // Those of them that differed.
+    uint64_t mismatched_calls;
 } opdock_route_info;
 
 // A key-value store that every rank can reach, such as PyTorch's. It may hold keys from earlier attempts.
@@ -245,6 +270,32 @@ typedef struct opdock_group_info {
     // The `OPDOCK_TRANSPORT_*` flags that hold for that device.
     uint64_t device_transport_flags;
 } opdock_group_info;
+
+// One metric over all ranks, for the interval that the last reduction ended. Every rank gets the same bits.
+typedef struct opdock_metric_info {
+    uint64_t struct_size;
+    // The count, mean, least or greatest value. With nothing recorded: 0, NaN, infinity and minus infinity.
+    double value;
+    // The sum of the weights recorded.
+    double weight;
+    // A counter's exact sum.
+    int64_t count;
+    // A counter's exact sum over all intervals so far.
+    int64_t total;
+    // `count / seconds`.
+    double per_second;
+    // How long the interval was on the slowest rank.
+    double seconds;
+} opdock_metric_info;
+
+// What a replay ran.
+typedef struct opdock_replay_info {
+    uint64_t struct_size;
+    const opdock_op *op;
+    const opdock_device *device;
+    // The `OPDOCK_ROUTE_*` that the call took.
+    int64_t route;
+} opdock_replay_info;
 
 #ifdef __cplusplus
 extern "C" {
@@ -562,10 +613,49 @@ opdock_status opdock_send_receive(const opdock_context *context,
                                   const opdock_list *receive_peers,
                                   const opdock_list *receive_tags);
 
+// Makes an empty set of metrics, and starts its first interval.
+opdock_status opdock_metrics_create(struct opdock_metrics **out);
+
+// Adds a metric of an `OPDOCK_METRIC_*` kind, with a name of up to 63 bytes. All ranks declare the same metrics, in
+// any order, whether or not they record them. Repeating a declaration is harmless.
+opdock_status opdock_metrics_declare(struct opdock_metrics *metrics, const char *name, int32_t kind);
+
+// Adds to a counter. What all ranks do together, such as an update, is counted on one of them.
+opdock_status opdock_metrics_count(struct opdock_metrics *metrics, const char *name, int64_t amount);
+
+// Records a value for a mean, a minimum or a maximum. With a weight of 0 it is ignored, even if it is NaN.
+opdock_status opdock_metrics_record(struct opdock_metrics *metrics, const char *name, double value, double weight);
+
+// Ends the interval, reduces all metrics over `group` in one collective, and starts the next interval.
+// All ranks call it together; `group` may be NULL. If their declarations differ, each gets `OPDOCK_MISMATCH` and
+// the metric's name, and the group stays usable. A failure keeps what was recorded.
+opdock_status opdock_metrics_reduce(struct opdock_metrics *metrics, opdock_group *group);
+
+// Gives a metric as the last reduction left it.
+opdock_status opdock_metrics_describe(const struct opdock_metrics *metrics,
+                                      const char *name,
+                                      struct opdock_metric_info *out);
+
+// Frees the metrics. `metrics` may be NULL.
+opdock_status opdock_metrics_destroy(struct opdock_metrics *metrics);
+
 // Turns an `OPDOCK_DEBUG_*` switch on for the operators that `patterns` match, and off for all others.
 // Patterns are separated by commas and may hold `*` and `?`. One that starts with `-` excludes, and the last match
 // wins: `batch_norm_*,-batch_norm_stats`. Operators defined later are matched too.
 opdock_status opdock_debug_set(int32_t which, const char *patterns);
+
+// Sets the folder for traces and captures, and creates it. The default is `OPDOCK_DEBUG_FOLDER`, or else the
+// working directory.
+opdock_status opdock_debug_folder_set(const char *folder);
+
+// Sets the relative tolerance of comparisons and replays for every float dtype; 0 gives each its own again.
+// Variable: `OPDOCK_COMPARE_TOLERANCE`.
+opdock_status opdock_debug_tolerance_set(double tolerance);
+
+// Runs the call captured in the file at `path` on `device`, or with NULL on the device it was captured on.
+// Returns `OPDOCK_MISMATCH`, with the worst elements in its message, if the results differ from those that the host
+// gave. With that status or `OPDOCK_OK`, it fills in `out` unless that is NULL.
+opdock_status opdock_debug_replay(const char *path, const opdock_device *device, struct opdock_replay_info *out);
 
 #ifdef __cplusplus
 }  // extern "C"
@@ -637,6 +727,16 @@ opdock_status opdock_debug_set(int32_t which, const char *patterns);
     X(opdock_all_to_all) \
     X(opdock_barrier) \
     X(opdock_send_receive) \
-    X(opdock_debug_set)
+    X(opdock_metrics_create) \
+    X(opdock_metrics_declare) \
+    X(opdock_metrics_count) \
+    X(opdock_metrics_record) \
+    X(opdock_metrics_reduce) \
+    X(opdock_metrics_describe) \
+    X(opdock_metrics_destroy) \
+    X(opdock_debug_set) \
+    X(opdock_debug_folder_set) \
+    X(opdock_debug_tolerance_set) \
+    X(opdock_debug_replay)
 
 #endif

@@ -304,6 +304,56 @@ private:
     std::shared_ptr<const Storage> storage_;
 };
 
+class Group {
+public:
+    // Joins the launcher's ranks. Without a launcher there is one rank.
+    explicit Group(const opdock_group_desc &desc = sized<opdock_group_desc>())
+        : Group(detail::fetch<opdock_group *>({}, api().opdock_group_create, &desc)) {}
+
+    opdock_group *get() const { return handle_.get(); }
+    opdock_group_info info() const {
+        return detail::fetch(sized<opdock_group_info>(), api().opdock_group_describe, get());
+    }
+    int64_t rank() const { return detail::fetch(int64_t{}, api().opdock_group_rank, get()); }
+    int64_t size() const { return detail::fetch(int64_t{}, api().opdock_group_size, get()); }
+    void attach(const Device &device) { opdock::check(api().opdock_group_attach(get(), device.get())); }
+    // With a negative `color`, the result's `get()` is null.
+    Group split(int64_t color, int64_t key) {
+        return Group(detail::fetch<opdock_group *>({}, api().opdock_group_split, get(), color, key));
+    }
+    Group shrink(double wait_seconds = 0) {
+        return Group(detail::fetch<opdock_group *>({}, api().opdock_group_shrink, get(), wait_seconds));
+    }
+    void abort(const std::string &reason) { opdock::check(api().opdock_group_abort(get(), reason.c_str())); }
+    // Throws the failure that has ended the group, if any.
+    void check() const { opdock::check(api().opdock_group_check(get())); }
+
+private:
+    explicit Group(opdock_group *handle) : handle_(handle) {}
+
+    detail::Owned<opdock_group, &Api::opdock_group_destroy> handle_;
+};
+
+class Metrics {
+public:
+    Metrics() : handle_(detail::fetch<opdock_metrics *>({}, api().opdock_metrics_create)) {}
+
+    opdock_metrics *get() const { return handle_.get(); }
+    void declare(const char *name, int32_t kind) { check(api().opdock_metrics_declare(get(), name, kind)); }
+    void count(const char *name, int64_t amount) { check(api().opdock_metrics_count(get(), name, amount)); }
+    void record(const char *name, double value, double weight = 1) {
+        check(api().opdock_metrics_record(get(), name, value, weight));
+    }
+    // `group` may be null.
+    void reduce(opdock_group *group) { check(api().opdock_metrics_reduce(get(), group)); }
+    opdock_metric_info operator[](const char *name) const {
+        return detail::fetch(sized<opdock_metric_info>(), api().opdock_metrics_describe, get(), name);
+    }
+
+private:
+    detail::Owned<opdock_metrics, &Api::opdock_metrics_destroy> handle_;
+};
+
 // One argument of a call. It refers to the value it was made from.
 class Argument {
 public:

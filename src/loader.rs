@@ -73,6 +73,9 @@ fn open(file: &Path) -> Result<Entry> {
     if !file.is_file() {
         return Err(failed("it is not a regular file".into()));
     }
+    if crate::elf::is_cut_short(file).map_err(|cause| failed(cause.to_string()))? {
+        return Err(failed("the file is cut short".into()));
+    }
     // SAFETY: loading runs the file's initialisers, which the user chose to trust.
     let library = unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }
         .map_err(|error| failed(error.source().map_or(error.to_string(), ToString::to_string)))?;

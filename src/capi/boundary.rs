@@ -3,6 +3,7 @@
 use super::*;
 use crate::device::Device;
 use crate::group::Group;
+use crate::metrics::Metrics;
 use crate::op::Op;
 use crate::registrar::Registrar;
 use crate::stream::{Event, Stream};
@@ -78,6 +79,7 @@ pub enum Tag {
     Event,
     Group,
     Registrar,
+    Metrics,
 }
 
 /// A `#[repr(C)]` type that starts with its `Tag`, and that C sees as the opaque type `Opaque`.
@@ -153,6 +155,7 @@ handles! {
     Event: opdock_event,
     Group: opdock_group,
     Registrar: opdock_registrar,
+    Metrics: opdock_metrics,
 }
 
 /// A struct that starts with `struct_size`, and is valid when all zeros.
@@ -181,6 +184,7 @@ versioned! {
     opdock_kernel_desc = 64,
     opdock_list = 24,
     opdock_logger = 40,
+    opdock_metric_info = 56,
     opdock_op_desc = 40,
     opdock_op_info = 40,
     opdock_replay_info = 32,

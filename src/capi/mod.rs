@@ -24,6 +24,8 @@ mod groups;
 
 mod collectives;
 
+mod metrics;
+
 mod debug;
 
 pub use adapters::*;
@@ -34,5 +36,6 @@ pub use devices::*;
 pub use groups::*;
 pub(crate) use host::HOST;
 pub use library::*;
+pub use metrics::*;
 pub use operators::*;
 pub use streams::*;

@@ -1,9 +1,10 @@
 //! Where traces and captures are written.
 
+use crate::group::Place;
 use crate::lock;
 use opdock_sdk::{Error, Result};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 /// Empty for the working directory.
 static FOLDER: Mutex<PathBuf> = Mutex::new(PathBuf::new());
@@ -16,7 +17,8 @@ pub fn set_folder(folder: &Path) -> Result {
 
 /// The launcher's number for this process.
 pub fn rank() -> usize {
-    std::env::var("RANK").ok().and_then(|rank| rank.parse().ok()).unwrap_or(0)
+    static RANK: OnceLock<usize> = OnceLock::new();
+    *RANK.get_or_init(|| Place::from_environment().map_or(0, |place| place.rank))
 }
 
 /// A path that no other rank or restart uses.

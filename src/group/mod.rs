@@ -16,6 +16,7 @@ mod transport;
 mod widening;
 
 pub use descriptor::{collective, reduction_name};
+pub use launch::Place;
 pub use options::Options;
 pub use transport::Transport;
 

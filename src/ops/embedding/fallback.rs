@@ -52,10 +52,10 @@ fn backward(op: &'static Op, context: &Context, args: Args) -> Result {
     };
     let packed = opdock_embedding_bags_backward_args { weights: &tables.list(), indices: &indices.view(), ..on_host };
     let outputs = run_on_host(op, context, Args::of::<Backward>(&packed))?;
-    for output in outputs.iter().filter(|output| output.argument == ROWS_ARGUMENT) {
-        for (offset, &row) in output.view.offsets().zip(rows.iter().flatten()) {
+    for (_, view) in outputs.tensors.iter().filter(|(index, _)| *index == ROWS_ARGUMENT) {
+        for (offset, &row) in view.offsets().zip(rows.iter().flatten()) {
             // SAFETY: this is an element of an i64 tensor on the host.
-            unsafe { output.view.address::<i64>().offset(offset).write(row) };
+            unsafe { view.address::<i64>().offset(offset).write(row) };
         }
     }
     outputs.deliver(op, context)?;
