@@ -5,6 +5,7 @@ mod client;
 mod info;
 mod output;
 mod ranks;
+mod replay;
 mod run;
 
 use clap::{Parser, Subcommand};
@@ -23,6 +24,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Replay(replay::Arguments),
     Run(run::Arguments),
     Info(info::Arguments),
     Check(check::Arguments),
@@ -32,6 +34,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Replay(arguments) => replay::main(arguments),
         Command::Run(arguments) => run::main(arguments),
         Command::Info(arguments) => info::main(arguments),
         Command::Check(arguments) => check::main(arguments),

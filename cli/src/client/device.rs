@@ -56,7 +56,7 @@ impl Device {
         Ok(devices.swap_remove((self.location.device_id as usize + rank) % devices.len()))
     }
 
-    fn describe(handle: *const opdock_device) -> Result<Self> {
+    pub(super) fn describe(handle: *const opdock_device) -> Result<Self> {
         // SAFETY: the handle is the library's, and the call fills in the struct, with C text.
         unsafe {
             let opdock_device_info { name, kind, description, adapter, location, features, .. } =

@@ -7,6 +7,7 @@ mod dispatch;
 mod group;
 mod memory;
 mod op;
+mod replay;
 mod table;
 mod tally;
 
@@ -18,6 +19,7 @@ pub use group::{Group, Place};
 pub use memory::{Buffer, Layout, Tensor};
 pub use op::{Argument, Op, Route, debug_set};
 pub use opdock_sdk::{DType, Error};
+pub use replay::Replay;
 pub use table::Table;
 pub use tally::{Taken, Tally};
 

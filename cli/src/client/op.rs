@@ -47,7 +47,7 @@ impl Op {
         Self::describe(unsafe { output(|out| opdock_op_find(c_text(name).as_ptr(), out)) }?)
     }
 
-    fn describe(handle: *const opdock_op) -> Result<Self> {
+    pub(super) fn describe(handle: *const opdock_op) -> Result<Self> {
         // SAFETY: the handle is the library's, and each call fills in its struct, with C text.
         unsafe {
             let info = described(|out| opdock_op_describe(handle, out))?;
@@ -86,7 +86,11 @@ impl Op {
 
 impl Route {
     pub fn name(&self) -> &'static str {
-        match self.route {
+        Self::name_of(self.route)
+    }
+
+    pub fn name_of(route: i64) -> &'static str {
+        match route {
             OPDOCK_ROUTE_NATIVE => "native",
             OPDOCK_ROUTE_COMPOSITE => "composite",
             OPDOCK_ROUTE_FALLBACK => "fallback",

@@ -2,7 +2,7 @@
 
 use super::signals::{self, ENDING, Signals};
 use super::{Arguments, output, processes};
-use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGTERM, SIGTSTP, c_int, pid_t};
+use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGTERM, c_int, pid_t};
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::hash::{BuildHasher, RandomState};
@@ -105,16 +105,12 @@ impl Attempt {
     }
 
     fn pass_on(&mut self, signal: c_int) {
-        if ENDING.contains(&signal) {
-            let repeated = matches!(self.ending, Ending::Interrupted(_));
+        if ENDING.contains(&signal) || signal == signals::orphaned() {
+            let interrupted_twice = signal == libc::SIGINT && matches!(self.ending, Ending::Interrupted(_));
             self.ending = Ending::Interrupted(128 + signal as u8);
-            return self.stop_with(if repeated && signal == libc::SIGINT { SIGKILL } else { signal });
+            return self.stop_with(if interrupted_twice || signal == signals::orphaned() { SIGKILL } else { signal });
         }
         self.signal_all(signal);
-        if signal == SIGTSTP {
-            // SAFETY: this suspends the launcher, as the signal would have done.
-            unsafe { libc::raise(libc::SIGSTOP) };
-        }
     }
 
     fn reap(&mut self) {
@@ -128,7 +124,7 @@ impl Attempt {
     }
 
     fn fail(&mut self, rank: u32, status: ExitStatus) {
-        let code = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default());
+        let code = processes::exit_code(status);
         let cause = status
             .signal()
             .map_or(format!("exited with code {code}"), |signal| format!("was ended by {}", signals::describe(signal)));
@@ -136,7 +132,7 @@ impl Attempt {
             "opdock run: rank {rank} {cause}{}",
             if self.running.is_empty() { "" } else { "; stopping the rest" }
         );
-        self.ending = Ending::Failed(code as u8);
+        self.ending = Ending::Failed(code);
         self.scheduled = Some((Instant::now() + TIME_TO_REPORT, SIGTERM));
     }
 }

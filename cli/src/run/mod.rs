@@ -1,6 +1,7 @@
 //! `opdock run`: starts the ranks of a job on this host and sees them all to their end.
 
 mod attempt;
+mod guardian;
 mod output;
 mod processes;
 mod signals;
@@ -80,7 +81,9 @@ pub fn main(arguments: Arguments) -> Outcome {
         return Err(arguments.cannot_start(arguments.command().exec()).into());
     }
     let signals = Signals::take_over()?;
-    processes::adopt_orphans()?;
+    if let Some(code) = guardian::split(&signals)? {
+        return Ok(code.into());
+    }
     let mut restarts = 0;
     loop {
         match Attempt::run(&arguments, restarts, &signals)? {

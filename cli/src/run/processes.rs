@@ -16,17 +16,22 @@ pub fn adopt_orphans() -> io::Result<()> {
     succeeded(unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong) })
 }
 
+/// Asks for `signal` when `parent` exits, and fails if it has already.
+pub fn follow_parent(parent: u32, signal: c_int) -> io::Result<()> {
+    // SAFETY: this only sets an attribute of the process.
+    succeeded(unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, signal as libc::c_ulong) })?;
+    if std::os::unix::process::parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+}
+
+/// As a shell reports it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8
+}
+
 /// Has a child killed if this process is.
 pub fn die_with_parent(command: &mut Command) {
     let launcher = std::process::id();
-    let prepare = move || {
-        // SAFETY: this only sets an attribute of the process.
-        succeeded(unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) })?;
-        if std::os::unix::process::parent_id() != launcher {
-            return Err(io::ErrorKind::Interrupted.into());
-        }
-        Ok(())
-    };
+    let prepare = move || follow_parent(launcher, libc::SIGKILL);
     // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(prepare) };
 }

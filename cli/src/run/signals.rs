@@ -8,6 +8,11 @@ use std::time::Duration;
 /// Signals that end the job. The others are only passed on.
 pub const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 
+/// Tells the supervisor that the outer process has been killed.
+pub fn orphaned() -> c_int {
+    libc::SIGRTMIN()
+}
+
 #[derive(Clone, Copy)]
 pub struct Signals(sigset_t);
 
@@ -20,7 +25,7 @@ impl Signals {
             libc::sigemptyset(&mut set);
             // An inherited SIG_IGN would make the kernel reap the ranks and lose their exit codes.
             libc::signal(SIGCHLD, libc::SIG_DFL);
-            for signal in ENDING.into_iter().chain([SIGCHLD, SIGCONT, SIGTSTP, SIGUSR1, SIGUSR2]) {
+            for signal in ENDING.into_iter().chain([SIGCHLD, SIGCONT, SIGTSTP, SIGUSR1, SIGUSR2, orphaned()]) {
                 let mut action: libc::sigaction = std::mem::zeroed();
                 libc::sigaction(signal, null(), &mut action);
                 // `nohup` means what it says.
