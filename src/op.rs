@@ -32,12 +32,12 @@ pub struct KernelSlot(AtomicPtr<Kernel>);
 impl KernelSlot {
     #[inline]
     pub fn get(&self) -> Option<&'static Kernel> {
-        // SAFETY: `publish` stores only leaked kernels.
+        // SAFETY: `publish` stores only permanent kernels.
         unsafe { self.0.load(Ordering::Acquire).as_ref() }
     }
 
-    pub fn publish(&self, kernel: Kernel) {
-        self.0.store(Box::into_raw(Box::new(kernel)), Ordering::Release);
+    pub fn publish(&self, kernel: &'static Kernel) {
+        self.0.store(std::ptr::from_ref(kernel).cast_mut(), Ordering::Release);
     }
 }
 

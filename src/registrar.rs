@@ -197,7 +197,8 @@ impl Registrar {
         }
         self.ops = repeated;
         for PendingKernel { op, kind, kernel, .. } in self.kernels.drain(..) {
-            let op = registry.ops_by_name[op.as_str()];
+            let (op, kernel) = (registry.ops_by_name[op.as_str()], &*Box::leak(Box::new(kernel)));
+            registry.kernels.push(kernel);
             kind.and_then(|kind| registry.kind(&kind)).map_or(&op.composite, |kind| op.kernel(kind)).publish(kernel);
         }
         for mut device in self.devices.drain(..) {

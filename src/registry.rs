@@ -1,7 +1,7 @@
 //! Everything registered so far. Entries are permanent, so dispatch never comes here.
 
 use crate::device::{Device, Kind};
-use crate::op::Op;
+use crate::op::{Kernel, Op};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
 use std::collections::BTreeMap;
@@ -24,6 +24,8 @@ pub struct Registry {
     pub devices: Vec<&'static Device>,
     pub ops: Vec<&'static Op>,
     pub ops_by_name: BTreeMap<&'static str, &'static Op>,
+    /// Replaced ones too, which a call may still be running. Leak checkers find them here.
+    pub kernels: Vec<&'static Kernel>,
     pub transports: Vec<&'static crate::group::Transport>,
 }
 
@@ -33,6 +35,7 @@ static REGISTRY: RwLock<Registry> = RwLock::new(Registry {
     devices: Vec::new(),
     ops: Vec::new(),
     ops_by_name: BTreeMap::new(),
+    kernels: Vec::new(),
     transports: Vec::new(),
 });
 

@@ -50,3 +50,9 @@ pub fn valgrind(program: &Path) -> Command {
     command.args(["--errors-for-leak-kinds=definite", "--fair-sched=yes"]).arg(program);
     command
 }
+
+/// The adapter with only allocate, free and copy, built with these `-D` flags.
+#[track_caller]
+pub fn handles_adapter(name: &str, defines: &[&str]) -> PathBuf {
+    compile("tests/adapters/handles.c", name, &[defines, &["-shared", "-fPIC"]].concat())
+}
