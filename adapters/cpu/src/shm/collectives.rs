@@ -1,17 +1,17 @@
 //! Each collective as a sequence of steps. Every rank takes the same number of them, and at least one.
 
 use super::State;
+use super::copy::Stores::{self, Cached, Streaming};
+use super::copy::finish_streaming;
 use super::link::Link;
 use super::reduce::Reducer;
-use super::segment::{CACHE_LINE, SLOT_BYTES};
+use super::segment::{CACHE_LINE, MAX_RANKS, SLOT_BYTES};
 use super::signature::{Signature, reduction_name};
-use super::step::Steps;
+use super::step::Route::{Private, Shared};
+use super::step::{Reduction, Span, Steps};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
-use std::ptr::copy_nonoverlapping;
 
-/// What a rank moves to a peer in one step: enough to hide the wait, and little enough to stay in its cache.
-const CHUNK_BYTES: usize = 64 << 10;
 /// Up to this many bytes from all ranks together, a rank reads them all rather than take a second step.
 const DIRECT_REDUCE_BYTES: usize = 32 << 10;
 
@@ -32,7 +32,7 @@ pub unsafe fn run(link: &Link, state: &mut State, call: &opdock_collective) -> R
         OPDOCK_COLLECTIVE_ALL_GATHER => collective.all_gather(state),
         OPDOCK_COLLECTIVE_REDUCE_SCATTER => collective.reduce_scatter(state),
         OPDOCK_COLLECTIVE_ALL_TO_ALL => collective.all_to_all(state),
-        OPDOCK_COLLECTIVE_BARRIER => collective.steps(state, 0).exchange(),
+        OPDOCK_COLLECTIVE_BARRIER => collective.steps(state, 0).begin(),
         kind => Err(Error::unsupported(format!("shared memory has no collective of kind {kind}"))),
     }
 }
@@ -53,13 +53,26 @@ impl<'a> Collective<'a> {
         Steps::new(self.link, state, Signature::even(self.call, self.call.count as usize), most_bytes)
     }
 
-    /// The bytes for each rank in a slot that holds something for all of them.
     #[inline]
-    fn piece_bytes(&self) -> usize {
-        if self.link.size <= SLOT_BYTES / CHUNK_BYTES {
-            return CHUNK_BYTES;
-        }
-        SLOT_BYTES / self.link.size / CACHE_LINE * CACHE_LINE
+    fn input(&self, offset: usize) -> *const u8 {
+        self.send.wrapping_add(offset)
+    }
+
+    #[inline]
+    fn output(&self, offset: usize) -> *mut u8 {
+        self.receive.wrapping_add(offset)
+    }
+
+    /// For an output that may be `input`, whose lines are then in the cache already.
+    #[inline]
+    fn stores_over(&self, input: *const u8, bytes: usize) -> Stores {
+        if input == self.receive { Cached } else { Stores::for_output(bytes) }
+    }
+
+    /// For an output that has a part for each rank. `Steps::finish` fences only a call of several steps.
+    #[inline]
+    fn stores_for_parts(&self, longest: usize) -> Stores {
+        if longest > SLOT_BYTES { Stores::for_output(longest * self.link.size) } else { Cached }
     }
 
     /// The elements that `counts`, one of the call's lists, gives for `rank`.
@@ -89,96 +102,115 @@ impl<'a> Collective<'a> {
     fn refuse_reduction(&self, state: &mut State) -> Error {
         let (dtype, reduction) = (self.call.dtype, reduction_name(self.call.reduction));
         let refusal = Error::unsupported(format!("shared memory cannot reduce {dtype} by {reduction}"));
-        self.steps(state, 0).exchange().err().unwrap_or(refusal)
+        self.steps(state, 0).begin().err().unwrap_or(refusal)
     }
 
     fn broadcast(&self, state: &'a mut State) -> Result {
-        let root = self.call.root as usize;
-        let mut steps = self.steps(state, self.bytes);
-        for (offset, length) in chunks(self.bytes, CHUNK_BYTES) {
-            if self.link.rank == root {
-                // SAFETY: the chunk lies within the buffer, and fits a slot.
-                unsafe { copy(self.send, offset, steps.outgoing(), 0, length) };
+        let (root, bytes) = (self.call.root as usize, self.bytes);
+        let is_root = self.link.rank == root;
+        // A root that sends chunk after chunk would have to fetch each line back from a reader before writing it.
+        let (to_slot, to_output) = (if bytes > 2 * SLOT_BYTES { Streaming } else { Cached }, Stores::for_output(bytes));
+        let write = |steps: &Steps, span: Span| {
+            if is_root {
+                // SAFETY: the span lies within the buffer, and fits a slot.
+                unsafe { to_slot.copy(self.input(span.offset), steps.outgoing(span.position), span.within(bytes)) };
             }
-            steps.exchange()?;
-            if self.link.rank != root {
-                // SAFETY: as above.
-                unsafe { copy(steps.incoming(root), 0, self.receive, offset, length) };
-            }
+        };
+        let mut steps = self.steps(state, bytes);
+        write(&steps, Span::first(SLOT_BYTES));
+        if to_slot == Streaming {
+            finish_streaming();
         }
-        Ok(())
+        steps.begin()?;
+        steps.finish(bytes, SLOT_BYTES, write, |steps, span| {
+            if !is_root {
+                let from = steps.incoming(Shared, root, span.position);
+                // SAFETY: as above.
+                unsafe { to_output.copy(from, self.output(span.offset), span.within(bytes)) };
+            }
+        })
     }
 
     /// Reduces to `root`, or to every rank.
     fn reduce(&self, state: &'a mut State, root: Option<usize>) -> Result {
-        let (reducer, rank, size) = (self.reducer(state)?, self.link.rank, self.link.size);
-        let mut steps = self.steps(state, self.bytes);
+        let (reducer, bytes, &Link { rank, size, .. }) = (self.reducer(state)?, self.bytes, self.link);
         let receives = root.is_none_or(|root| root == rank);
-        if size > 2 && self.bytes > DIRECT_REDUCE_BYTES / size && self.bytes > CACHE_LINE {
-            return self.reduce_in_pieces(steps, &reducer, receives);
+        if size > 2 && bytes > CACHE_LINE.max(DIRECT_REDUCE_BYTES / size) {
+            return self.reduce_in_parts(state, reducer, receives);
         }
-        for (offset, length) in chunks(self.bytes, CHUNK_BYTES) {
+        let how = Reduction { route: Shared, reducer, stores: self.stores_over(self.send, bytes) };
+        let write = |steps: &Steps, span: Span| {
             if root != Some(rank) {
-                // SAFETY: the chunk lies within the buffer, and fits a slot.
-                unsafe { copy(self.send, offset, steps.outgoing(), 0, length) };
+                // SAFETY: the span lies within the input, and fits a slot.
+                unsafe { Cached.copy(self.input(span.offset), steps.outgoing(span.position), span.within(bytes)) };
             }
-            steps.exchange()?;
+        };
+        let mut steps = self.steps(state, bytes);
+        write(&steps, Span::first(SLOT_BYTES));
+        steps.begin()?;
+        steps.finish(bytes, SLOT_BYTES, write, |steps, span| {
             if receives {
-                let (output, own) = (self.receive.wrapping_add(offset), self.send.wrapping_add(offset));
-                // SAFETY: every peer has published this chunk, and our buffers are the same or disjoint.
-                unsafe { steps.reduce(&reducer, output, own, |_| 0, length) };
+                let (output, own) = (self.output(span.offset), self.input(span.offset));
+                // SAFETY: every peer has published this span, and our buffers are the same or disjoint.
+                unsafe { steps.reduce(&how, output, own, span.position, span.within(bytes)) };
             }
-        }
-        Ok(())
+        })
     }
 
-    /// Each rank reduces one piece of each chunk, so that it moves twice the message however many ranks there are.
-    /// A slot holds a piece for each peer and, in the rank's own place, its result for the chunk before.
-    fn reduce_in_pieces(&self, mut steps: Steps, reducer: &Reducer, receives: bool) -> Result {
-        let (link, rank) = (self.link, self.link.rank);
-        let piece = self.piece_bytes().min(self.bytes.div_ceil(link.size).next_multiple_of(CACHE_LINE));
-        let chunk = piece * link.size;
-        let piece_of =
-            |start: usize, rank: usize| (start + rank * piece, rest(self.bytes, start + rank * piece, piece));
-        for start in (0..self.bytes + chunk).step_by(chunk) {
+    /// A reduce-scatter, with an all-gather one step behind it. Each rank reduces one part of the message, and so
+    /// moves twice its size however many ranks there are.
+    #[inline(never)]
+    fn reduce_in_parts(&self, state: &'a mut State, reducer: Reducer, receives: bool) -> Result {
+        let link = self.link;
+        let part = self.bytes.div_ceil(link.size).next_multiple_of(CACHE_LINE);
+        let chunk = link.lane_bytes.min(part);
+        // The start and the length of a span in the part of a rank.
+        let locate = |rank: usize, span: Span| {
+            (rank * part + span.offset, span.within(self.bytes.saturating_sub(rank * part).min(part)))
+        };
+        let (how, stores) = (Reduction { route: Private, reducer, stores: Cached }, Stores::for_output(self.bytes));
+        let write = |steps: &Steps, span: Span| {
             for peer in link.peers() {
-                let (offset, length) = piece_of(start, peer);
-                // SAFETY: the piece lies within the buffer, and a slot holds one for each rank.
-                unsafe { copy(self.send, offset, steps.outgoing(), peer * piece, length) };
+                let (start, length) = locate(peer, span);
+                // SAFETY: the span lies within the input, and fits a lane.
+                unsafe { Cached.copy(self.input(start), steps.outgoing_for(peer, span.position), length) };
             }
-            steps.exchange()?;
-            if receives && start > 0 {
-                for owner in link.peers().chain([rank]) {
-                    let (offset, length) = piece_of(start - chunk, owner);
-                    // SAFETY: as above. In place, this overwrites only input that has been sent or reduced.
-                    unsafe { copy(steps.incoming(owner), owner * piece, self.receive, offset, length) };
+        };
+        let mut steps = self.steps(state, chunk);
+        write(&steps, Span::first(chunk));
+        steps.begin()?;
+        steps.finish(part + chunk, chunk, write, |steps, span| {
+            let (start, length) = locate(link.rank, span);
+            // SAFETY: every peer has published this span, and the output is our slot, which no rank reads yet.
+            unsafe { steps.reduce(&how, steps.outgoing(span.position), self.input(start), span.position, length) };
+            if receives && span.offset >= chunk {
+                for owner in link.peers().chain([link.rank]) {
+                    let (start, length) = locate(owner, Span { offset: span.offset - chunk, ..span });
+                    // SAFETY: the owner has published this span. In place, it replaces input that has been used.
+                    unsafe { stores.copy(steps.incoming(Shared, owner, span.position), self.output(start), length) };
                 }
             }
-            let (offset, length) = piece_of(start, rank);
-            let (output, own) = (steps.outgoing().wrapping_add(rank * piece), self.send.wrapping_add(offset));
-            // SAFETY: every peer has published this piece, and the output is in our other slot.
-            unsafe { steps.reduce(reducer, output, own, |_| rank * piece, length) };
-        }
-        Ok(())
+        })
     }
 
     fn reduce_scatter(&self, state: &'a mut State) -> Result {
-        let (reducer, link) = (self.reducer(state)?, self.link);
-        let piece = self.piece_bytes().min(self.bytes);
-        let mut steps = self.steps(state, piece * (link.size - 1));
-        for (offset, length) in chunks(self.bytes, piece) {
+        let (reducer, link, bytes) = (self.reducer(state)?, self.link, self.bytes);
+        let how = Reduction { route: Private, reducer, stores: self.stores_over(self.input(link.rank * bytes), bytes) };
+        let write = |steps: &Steps, span: Span| {
             for peer in link.peers() {
-                let place = place(link.rank, peer) * piece;
-                // SAFETY: the input has a part for each rank, and a slot holds a piece of each.
-                unsafe { copy(self.send, peer * self.bytes + offset, steps.outgoing(), place, length) };
+                let (from, to) = (self.input(peer * bytes + span.offset), steps.outgoing_for(peer, span.position));
+                // SAFETY: the span lies within that rank's part of the input, and fits a lane.
+                unsafe { Cached.copy(from, to, span.within(bytes)) };
             }
-            steps.exchange()?;
-            let output = self.receive.wrapping_add(offset);
-            let own = self.send.wrapping_add(link.rank * self.bytes + offset);
-            // SAFETY: every peer has published this piece, and the output is our part of the input or apart from it.
-            unsafe { steps.reduce(&reducer, output, own, |peer| place(peer, link.rank) * piece, length) };
-        }
-        Ok(())
+        };
+        let mut steps = self.steps(state, bytes);
+        write(&steps, Span::first(link.lane_bytes));
+        steps.begin()?;
+        steps.finish(bytes, link.lane_bytes, write, |steps, span| {
+            let (output, own) = (self.output(span.offset), self.input(link.rank * bytes + span.offset));
+            // SAFETY: every peer has published this span, and the output is our part of the input or apart from it.
+            unsafe { steps.reduce(&how, output, own, span.position, span.within(bytes)) };
+        })
     }
 
     fn all_gather(&self, state: &'a mut State) -> Result {
@@ -189,97 +221,92 @@ impl<'a> Collective<'a> {
         let (signature, longest) = match uneven {
             true => (
                 Signature::uneven(link, self.call, |_| own, expected),
-                (0..link.size).map(expected).fold(0, usize::max),
+                link.peers().map(expected).fold(own, usize::max),
             ),
             false => (Signature::even(self.call, own), own),
         };
+        let write = |steps: &Steps, span: Span| {
+            // SAFETY: the span lies within the input, and fits a slot.
+            unsafe { Cached.copy(self.input(span.offset), steps.outgoing(span.position), span.within(own * element)) };
+        };
         let mut steps = Steps::new(link, state, signature, if uneven { SLOT_BYTES } else { own * element });
-        for (offset, _) in chunks(longest * element, CHUNK_BYTES) {
-            // SAFETY: the chunk lies within the input, and fits a slot.
-            unsafe { copy(self.send, offset, steps.outgoing(), 0, rest(own * element, offset, CHUNK_BYTES)) };
-            steps.exchange()?;
-            if uneven && offset == 0 {
-                compare_counts(&mut steps, |_| own, expected)?;
-            }
+        write(&steps, Span::first(SLOT_BYTES));
+        steps.begin()?;
+        if uneven {
+            compare_counts(&mut steps, &|_| own, &expected)?;
+        }
+        let stores = self.stores_for_parts(longest * element);
+        steps.finish(longest * element, SLOT_BYTES, write, |steps, span| {
             for (rank, start, bytes) in self.parts(counts) {
-                let length = rest(bytes, offset, CHUNK_BYTES);
-                if rank != link.rank {
-                    // SAFETY: the chunk lies within that rank's part, and the rank has published it.
-                    unsafe { copy(steps.incoming(rank), 0, self.receive, start + offset, length) };
-                } else if self.send != self.receive.wrapping_add(start) {
-                    // SAFETY: an input that is not our part of the output lies apart from it.
-                    unsafe { copy(self.send, offset, self.receive, start + offset, length) };
+                let from = if rank == link.rank {
+                    self.input(span.offset)
+                } else {
+                    steps.incoming(Shared, rank, span.position)
+                };
+                let to = self.output(start + span.offset);
+                if from != to {
+                    // SAFETY: the rank has published this span of its part. Our input is that part or apart from it.
+                    unsafe { stores.copy(from, to, span.within(bytes)) };
                 }
             }
-        }
-        Ok(())
+        })
     }
 
     fn all_to_all(&self, state: &'a mut State) -> Result {
         let (link, element) = (self.link, self.call.dtype.size());
         let (send_counts, receive_counts) = (self.call.send_counts, self.call.receive_counts);
         let (sent, expected) = (|rank| self.count(send_counts, rank), |rank| self.count(receive_counts, rank));
-        let (uneven, piece) = (!send_counts.is_null(), self.piece_bytes());
-        let signature = match uneven {
-            true => Signature::uneven(link, self.call, sent, expected),
-            false => Signature::even(self.call, self.call.count as usize),
-        };
-        // A rank packs its pieces as closely as its longest allows.
-        let stride = |signature: Signature| piece.min(signature.count as usize * element);
-        let most_bytes = if uneven { SLOT_BYTES } else { stride(signature) * (link.size - 1) };
-        let mut steps = Steps::new(link, state, signature, most_bytes);
-        let (mut offset, mut longest, mut own_start) = (0, self.bytes, 0);
-        loop {
+        let uneven = !send_counts.is_null();
+        let write = |steps: &Steps, span: Span| {
             for (rank, start, bytes) in self.parts(send_counts) {
-                if rank == link.rank {
-                    own_start = start;
-                    continue;
-                }
-                let place = place(link.rank, rank) * stride(signature);
-                // SAFETY: the piece lies within that rank's part, and a slot holds one for each rank.
-                unsafe { copy(self.send, start + offset, steps.outgoing(), place, rest(bytes, offset, piece)) };
-            }
-            steps.exchange()?;
-            if uneven && offset == 0 {
-                compare_counts(&mut steps, sent, expected)?;
-                longest = (0..link.size).map(|rank| steps.signature(rank).count as usize * element).fold(0, usize::max);
-            }
-            let last = offset + piece >= longest;
-            for (rank, start, bytes) in self.parts(receive_counts) {
-                if rank == link.rank {
-                    // Our own part may be longer than any that travels.
-                    let length = rest(bytes.min(sent(rank) * element), offset, if last { usize::MAX } else { piece });
-                    // SAFETY: the bytes lie within our part of both buffers.
-                    unsafe { copy(self.send, own_start + offset, self.receive, start + offset, length) };
-                } else {
-                    let place = place(rank, link.rank) * stride(steps.signature(rank));
-                    // SAFETY: the piece lies within that rank's part, and the rank has published it.
-                    unsafe {
-                        copy(steps.incoming(rank), place, self.receive, start + offset, rest(bytes, offset, piece))
-                    };
+                if rank != link.rank {
+                    let (from, to) = (self.input(start + span.offset), steps.outgoing_for(rank, span.position));
+                    // SAFETY: the span lies within that rank's part of the input, and fits a lane.
+                    unsafe { Cached.copy(from, to, span.within(bytes)) };
                 }
             }
-            if last {
-                return Ok(());
-            }
-            offset += piece;
+        };
+        let mut steps = match uneven {
+            true => Steps::new(link, state, Signature::uneven(link, self.call, sent, expected), SLOT_BYTES),
+            false => self.steps(state, self.bytes),
+        };
+        write(&steps, Span::first(link.lane_bytes));
+        steps.begin()?;
+        let (mut longest, mut own_start) = (self.bytes, link.rank * self.bytes);
+        if uneven {
+            compare_counts(&mut steps, &sent, &expected)?;
+            longest = (0..link.size).map(|rank| steps.signature(rank).count as usize * element).fold(0, usize::max);
+            own_start = (0..link.rank).map(sent).sum::<usize>() * element;
         }
+        let stores = self.stores_for_parts(longest);
+        steps.finish(longest, link.lane_bytes, write, |steps, span| {
+            for (rank, start, bytes) in self.parts(receive_counts) {
+                let from = match rank == link.rank {
+                    true => self.input(own_start + span.offset),
+                    false => steps.incoming(Private, rank, span.position),
+                };
+                // SAFETY: the rank has published this span of its part, and all ranks agree on the sizes.
+                unsafe { stores.copy(from, self.output(start + span.offset), span.within(bytes)) };
+            }
+        })
     }
 }
 
 /// Fails on every rank if any two disagree on a count. Only then do the lists travel, in a step of their own.
-fn compare_counts(steps: &mut Steps, sent: impl Fn(usize) -> usize, expected: impl Fn(usize) -> usize) -> Result {
+fn compare_counts(steps: &mut Steps, sent: &dyn Fn(usize) -> usize, expected: &dyn Fn(usize) -> usize) -> Result {
+    type Entry = [usize; 2];
+    const _: () = assert!(MAX_RANKS * size_of::<Entry>() <= SLOT_BYTES);
     let link = steps.link;
     if Signature::digests_agree((0..link.size).map(|rank| steps.signature(rank))) {
         return Ok(());
     }
     for rank in 0..link.size {
-        // SAFETY: a slot holds a cache line for each rank.
-        unsafe { *steps.outgoing().cast::<[usize; 2]>().add(rank) = [sent(rank), expected(rank)] };
+        // SAFETY: a slot holds an entry for each rank.
+        unsafe { *steps.outgoing(0).cast::<Entry>().add(rank) = [sent(rank), expected(rank)] };
     }
     steps.exchange()?;
-    // SAFETY: every rank has published such a table.
-    let entry = |rank: usize, peer: usize| unsafe { *steps.incoming(rank).cast::<[usize; 2]>().add(peer) };
+    // SAFETY: every rank has published such a table, and none writes again.
+    let entry = |rank: usize, peer: usize| unsafe { *steps.incoming(Shared, rank, 0).cast::<Entry>().add(peer) };
     let call = steps.signature(link.rank).describe(link);
     let mut message = format!("ranks made different calls to {call}");
     let mut pairs = (0..link.size).flat_map(|from| (0..link.size).map(move |to| (from, to)));
@@ -288,33 +315,4 @@ fn compare_counts(steps: &mut Steps, sent: impl Fn(usize) -> usize, expected: im
         message += &format!(": rank {from} sends {sent} elements to rank {to}, but rank {to} expects {expected}");
     }
     Err(link.fail(Error::new(OPDOCK_MISMATCH, message)))
-}
-
-/// The position of the piece for `reader` in the slot of `writer`, which holds none for itself.
-#[inline]
-fn place(writer: usize, reader: usize) -> usize {
-    reader - usize::from(reader > writer)
-}
-
-/// What is left of `bytes` from `offset` on, up to `most`.
-#[inline]
-fn rest(bytes: usize, offset: usize, most: usize) -> usize {
-    bytes.saturating_sub(offset).min(most)
-}
-
-/// The offset and length of each chunk. An empty message has one, for its signature.
-#[inline]
-fn chunks(bytes: usize, chunk: usize) -> impl Iterator<Item = (usize, usize)> {
-    let offsets = std::iter::successors(Some(0), move |offset| Some(offset + chunk).filter(|&next| next < bytes));
-    offsets.map(move |offset| (offset, rest(bytes, offset, chunk)))
-}
-
-/// # Safety
-/// Unless `bytes` is 0, both ranges are valid and do not overlap.
-#[inline]
-pub unsafe fn copy(from: *const u8, from_offset: usize, to: *mut u8, to_offset: usize, bytes: usize) {
-    if bytes > 0 {
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { copy_nonoverlapping(from.add(from_offset), to.add(to_offset), bytes) }
-    }
 }

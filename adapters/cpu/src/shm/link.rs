@@ -1,7 +1,7 @@
 //! One rank's membership of a group, and how the group ends. Any thread may use it.
 
 use super::presence::Presence;
-use super::segment::{Bell, Block, REPORT_BYTES, Segment};
+use super::segment::{Bell, Block, REPORT_BYTES, Segment, lane_bytes};
 use super::wait::Events;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, Setup};
@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 pub struct Link {
     pub rank: usize,
     pub size: usize,
+    pub lane_bytes: usize,
     names: Vec<i64>,
     segment: Segment,
     presence: Presence,
@@ -22,7 +23,16 @@ pub struct Link {
 impl Link {
     pub fn new(setup: &Setup, segment: Segment, presence: Presence) -> Self {
         let (rank, size, names) = (setup.rank(), setup.size(), setup.group_ranks().to_vec());
-        Self { rank, size, names, segment, presence, process: std::process::id(), failure: OnceLock::new() }
+        Self {
+            rank,
+            size,
+            lane_bytes: lane_bytes(size),
+            names,
+            segment,
+            presence,
+            process: std::process::id(),
+            failure: OnceLock::new(),
+        }
     }
 
     #[inline]
@@ -58,13 +68,12 @@ impl Link {
         if self.has_failed() { Err(self.failure.get_or_init(|| self.read_report()).clone()) } else { Ok(()) }
     }
 
-    /// As `check`, but also looks for a death that no call has run into yet.
+    /// As `check`, but also looks for a death that no call has run into yet. That does not end the group, since the
+    /// ranks that are left may need nothing more from the dead one.
     pub fn check_peers(&self) -> Result {
         // A rank that destroys its group says so before it lets go of its lock.
-        match self.peers().find(|&peer| self.presence.has_ended(peer) && !self.has_left(peer)) {
-            Some(peer) if !self.has_failed() => Err(self.fail(self.departure(peer))),
-            _ => self.check(),
-        }
+        let dead = self.peers().find(|&peer| self.presence.has_ended(peer) && !self.has_left(peer));
+        self.check().and(dead.map_or(Ok(()), |peer| Err(self.departure(peer))))
     }
 
     pub fn is_gone(&self, rank: usize) -> bool {
@@ -100,7 +109,8 @@ impl Link {
                 OPDOCK_TIMEOUT | OPDOCK_PEER_FAILED | OPDOCK_MISMATCH => {
                     reason.clone().context(format_args!("rank {name} reports"))
                 }
-                OPDOCK_ABORTED => Error::new(OPDOCK_PEER_FAILED, format!("rank {name} aborted: {reason}")),
+                // The host's wording of an abort names the rank.
+                OPDOCK_ABORTED => Error::new(OPDOCK_PEER_FAILED, reason.message()),
                 _ => Error::new(OPDOCK_PEER_FAILED, format!("rank {name} failed: {reason}")),
             });
             reason

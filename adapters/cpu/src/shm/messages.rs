@@ -4,7 +4,7 @@
 //! never depends on the order in which its peer receives.
 
 use super::State;
-use super::collectives::copy;
+use super::copy::Stores::Cached;
 use super::link::Link;
 use super::segment::{CELL_BYTES, CELLS, Fragment, Inbox};
 use super::step::pending_call;
@@ -144,7 +144,7 @@ impl Mailbox {
         }
         if let Some(receive) = source.filling {
             // SAFETY: the buffer has the size of the message, and the fragment lies within that.
-            unsafe { copy(data.as_ptr(), 0, receive.data, offset, data.len()) };
+            unsafe { Cached.copy(data.as_ptr(), receive.data.wrapping_add(offset), data.len()) };
             if offset + data.len() == bytes {
                 source.filling = None;
                 self.open_receives -= 1;
@@ -169,7 +169,7 @@ impl Mailbox {
         };
         compare(link, from, early.dtype, early.bytes, &receive)?;
         // SAFETY: the buffer has the size of the whole message.
-        unsafe { copy(early.data.as_ptr(), 0, receive.data, 0, early.data.len()) };
+        unsafe { Cached.copy(early.data.as_ptr(), receive.data, early.data.len()) };
         if early.data.len() < early.bytes {
             source.filling = Some(receive);
             self.open_receives += 1;
@@ -253,7 +253,7 @@ impl Batch<'_> {
                 // SAFETY: the claim makes the cell ours, and the fragment lies within the buffer.
                 unsafe {
                     *inbox.fragments[cell].get() = fragment;
-                    copy(data, *offset, inbox.cells[cell].get().cast(), 0, length);
+                    Cached.copy(data.wrapping_add(*offset), inbox.cells[cell].get().cast(), length);
                 }
                 inbox.filled.0.fetch_or(1 << cell, Release);
                 link.bell().ring(Events::inbox(peer));

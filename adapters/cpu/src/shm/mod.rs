@@ -1,6 +1,7 @@
 //! The shared-memory transport, for ranks on one host. `docs/shared-memory.md` describes the protocol.
 
 mod collectives;
+mod copy;
 mod handover;
 mod link;
 mod messages;
@@ -42,7 +43,7 @@ impl Transport for SharedMemory {
             step: 0,
             waiter: Waiter::new(setup.timeout()),
             mailbox: Mailbox::new(setup.size()),
-            sources: Vec::with_capacity(setup.size()),
+            sources: vec![std::ptr::null(); setup.size()],
         };
         Ok(Endpoint { link: Link::new(setup, segment, presence), state: UnsafeCell::new(state) })
     }

@@ -11,11 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 /// Changes with the layout or the protocol, so that ranks from different releases refuse each other.
 pub const PROTOCOL_VERSION: u32 = 1;
-/// With more, a slot could not hold a cache line for each rank.
-pub const MAX_RANKS: usize = SLOT_BYTES / CACHE_LINE;
+/// With more, a lane would be less than a cache line.
+pub const MAX_RANKS: usize = ALL_LANES_BYTES / CACHE_LINE;
 
 pub const CACHE_LINE: usize = 64;
-pub const SLOT_BYTES: usize = 256 << 10;
+/// The most that a rank gives a peer in one step: enough to hide the wait, and little enough to stay in its cache.
+pub const SLOT_BYTES: usize = 64 << 10;
+const ALL_LANES_BYTES: usize = 256 << 10;
 pub const INLINE_BYTES: usize = 32;
 /// One for each bit of an inbox's masks.
 pub const CELLS: usize = 64;
@@ -47,7 +49,14 @@ pub struct Block {
     pub report: UnsafeCell<Report>,
     /// Used in turn, so that a rank fills one while its peers read the other.
     pub slots: [Slot; 2],
+    /// Divided into a lane for each rank, for data that only one peer reads.
+    pub lanes: UnsafeCell<[u8; ALL_LANES_BYTES]>,
     pub inbox: Inbox,
+}
+
+/// The size of each lane in a group of `ranks`.
+pub fn lane_bytes(ranks: usize) -> usize {
+    SLOT_BYTES.min(ALL_LANES_BYTES / ranks / CACHE_LINE * CACHE_LINE)
 }
 
 /// Written by its rank, and seldom.
@@ -69,7 +78,7 @@ pub struct Report {
     pub text: [u8; REPORT_BYTES],
 }
 
-/// A rank's contribution to one step of a collective. The first three fields share a cache line.
+/// What a rank shows all its peers in one step of a collective. The first three fields share a cache line.
 #[repr(C, align(128))]
 pub struct Slot {
     /// Stored last: the step that the rest belongs to.

@@ -17,7 +17,7 @@ pub struct Operation {
 #[derive(Clone, Copy)]
 pub struct Signature {
     operation: Operation,
-    /// In elements. For an uneven call, the most that this rank sends to one peer.
+    /// In elements. For an uneven call, the most that this rank sends to one rank.
     pub count: u64,
     /// For an uneven call, a hash of its counts, which would not fit. See `digests_agree`.
     pub digest: u64,
@@ -40,7 +40,7 @@ impl Signature {
         sent: impl Fn(usize) -> usize,
         expected: impl Fn(usize) -> usize,
     ) -> Self {
-        let mut signature = Self::even(call, link.peers().map(&sent).max().unwrap_or(0));
+        let mut signature = Self::even(call, (0..link.size).map(&sent).max().unwrap_or(0));
         signature.operation.kind |= UNEVEN;
         for peer in 0..link.size {
             let balance = hash(link.rank, peer, sent(peer)).wrapping_sub(hash(peer, link.rank, expected(peer)));
