@@ -102,9 +102,8 @@ class Case:
         else:
             output = torch.cat(results, dim=0 if self.pooling == NONE else 1)
         limit = self.max_gradient or torch.inf
-        gradients = torch.autograd.grad(
-            output, [factors, *weights], gradient.double().clamp(-limit, limit), materialize_grads=True
-        )
+        loss = (output * gradient.double().clamp(-limit, limit)).sum()
+        gradients = torch.autograd.grad(loss, [factors, *weights], materialize_grads=True)
         return Reference(output.detach(), gradients[0], gradients[1:], [sorted(used) for used in rows], skipped)
 
 

@@ -100,6 +100,22 @@ def test_empty_features_ranks_and_bags(device, batch, bag, pooling):
     assert [rows.tolist() for rows in case.backward(device, case.gradient())[0]] == case.reference().rows
 
 
+def test_many_tables(device):
+    shapes = [(1 + table % 7, 1 + table % 5) for table in range(150)]
+    check_forward_and_step(device, make_case(shapes, batch=[[table % 3, 1] for table in range(150)]))
+
+
+def test_rows_up_to_the_limit(device):
+    last = 2**32 - 2
+    weights = [torch.full((1, 2), value).expand(last + 1, 2) for value in [1.0, 2.0]]
+    indices = torch.tensor([last, 2**31, last, last + 1] * 75 + [last, 0])
+    case = Case(weights, [0, 1], indices, torch.tensor([0, 300, 302]), lenient=True)
+    assert case.forward(device).tolist() == [[225, 225, 4, 4]]
+    rows, gradients = case.backward(device, torch.ones(1, 4))
+    assert [it.tolist() for it in rows] == [[2**31, last], [0, last]]
+    assert [it[:, 0].tolist() for it in gradients] == [[75, 150], [1, 1]]
+
+
 def test_a_table_with_no_rows(device):
     case = Case([torch.zeros(0, 4)], [0], torch.tensor([0, 1]), torch.tensor([0, 2]), lenient=True)
     check_forward_and_step(device, case)
@@ -176,6 +192,8 @@ def test_the_noise_follows_seed_step_table_row_and_column(device):
 
     first = noise()
     assert_same(noise(), first)
+    for dtype in [torch.float16, torch.bfloat16]:
+        assert_same(rounded(device, dtype, 1, 2**-11), rounded(Device("cpu"), dtype, 1, 2**-11))
     assert_same(noise(rows=[40, 3])[:, [3, 40]], first[:, [3, 40]])
     for other in [noise(seed=2), noise(step=3), noise(seed=2, step=1), *(first.roll(1, dim) for dim in range(3))]:
         assert (other == first).double().mean() == pytest.approx(0.5, abs=0.04)

@@ -68,8 +68,8 @@ def test_a_table_of_more_than_two_billion_elements_is_never_copied(name, shape):
         case.step(resident, gradient)
         updated = resident.copy(rows.tolist(), torch.empty_like(small.weights[0]), TO_HOST)
     assert_close([updated], reference.stepped(small.weights)[0])
-    # A copy would take 4 GB.
-    assert resident_peak() - peak < 2**28
+    # A copy would take 4 GB. Behind the stand-in CUDA driver, the sanitizer takes an eighth of that.
+    assert resident_peak() - peak < (2**30 if name.startswith("cuda") else 2**26)
 
 
 @pytest.mark.parametrize("name", [name for name in DEVICES if name != "sim"])

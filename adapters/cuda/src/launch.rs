@@ -114,7 +114,6 @@ impl Launcher {
     }
 
     /// Where a kernel reports an error in its data, which the next wait returns as `describe` words it.
-    #[allow(dead_code)]
     pub fn fault_sink(&self, describe: Describe) -> FaultSink {
         self.gpu.faults.sink(describe)
     }

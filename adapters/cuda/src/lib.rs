@@ -3,6 +3,7 @@
 mod batch_norm;
 mod discovery;
 mod driver;
+mod embedding;
 mod faults;
 mod gpu;
 mod launch;
@@ -27,6 +28,7 @@ fn register(registrar: &mut Registrar) -> Result {
         let info = DeviceInfo { kind: KIND, description: model, location_type: OPDOCK_LOCATION_CUDA, flags };
         registrar.async_device(info, gpu::LazyGpu::new(ordinal as i32))?;
     }
+    embedding::register(registrar)?;
     batch_norm::register(registrar)
 }
 

@@ -1,0 +1,78 @@
+//! Table-batched embeddings. Only the unfused backward pass waits for the GPU.
+//!
+//! The kernels record a bad index or offset in the call's scratch memory. One thread then reports the first, and the
+//! kernels that would change a weight see the record and do nothing.
+
+mod backward;
+mod lookups;
+mod queue;
+mod sort;
+
+use crate::KIND;
+use crate::launch::{Module, module};
+use backward::Sorted;
+use lookups::{Floats, Lookups};
+use opdock_sdk::abi::*;
+use opdock_sdk::embedding::{Batch, Piece, Pooling, Update};
+use opdock_sdk::{Call, Registrar, Result, Tensor, ops};
+use queue::Queue;
+
+static FORWARD: Module = module!("embedding_forward");
+
+pub fn register(registrar: &mut Registrar) -> Result {
+    registrar.kernel::<ops::EmbeddingBagsForward>(KIND, forward)?;
+    registrar.kernel::<ops::EmbeddingBagsBackward>(KIND, |call, args| {
+        let (mut queue, batch) = (Queue::new(call)?, Batch::from(args));
+        let lookups = Lookups::of_batch(&mut queue, &batch, None, args.grad_output)?;
+        let sorted = Sorted::new(&mut queue, lookups, batch.weights, batch.skipped, args.max_gradient)?;
+        dot(&queue, &sorted, args.grad_per_sample_weights)?;
+        sorted.store(&mut queue, batch.weights, args.row_counts)
+    })?;
+    registrar.kernel::<ops::EmbeddingBagsApply>(KIND, |call, args| {
+        let (mut queue, update) = (Queue::new(call)?, Update::from(args));
+        let lookups = Lookups::of_pieces(&mut queue, &update, Piece::all(args))?;
+        Sorted::new(&mut queue, lookups, update.weights, None, 0.0)?.update(&queue, &update)
+    })?;
+    registrar.kernel::<ops::EmbeddingBagsBackwardApply>(KIND, |call, args| {
+        let (mut queue, batch, update) = (Queue::new(call)?, Batch::from(args), Update::from(args));
+        let lookups = Lookups::of_batch(&mut queue, &batch, update.states, args.grad_output)?;
+        let sorted = Sorted::new(&mut queue, lookups, batch.weights, batch.skipped, args.max_gradient)?;
+        dot(&queue, &sorted, args.grad_per_sample_weights)?;
+        sorted.update(&queue, &update)
+    })
+}
+
+fn forward(call: &Call, args: &opdock_embedding_bags_forward_args) -> Result {
+    let (mut queue, batch) = (Queue::new(call)?, Batch::from(args));
+    let lookups = Lookups::of_batch(&mut queue, &batch, None, args.output)?;
+    let (name, groups) = if batch.pooling == Pooling::None {
+        ("embedding_copy_rows".to_owned(), lookups.count)
+    } else {
+        (format!("embedding_pool_{}", batch.weights[0].dtype()), lookups.bags)
+    };
+    // SAFETY: the struct is the kernel's, which checks every index and offset before it reads through one.
+    unsafe { queue.launch(&FORWARD, &name, lookups.threads_for(groups), &lookups) }?;
+    lookups.report(&queue, batch.skipped)
+}
+
+#[repr(C)]
+struct DotParams {
+    lookups: Lookups,
+    output: Floats,
+    max_gradient: f32,
+}
+
+/// Writes the gradient of the per-sample weights, if it is wanted.
+fn dot(queue: &Queue, sorted: &Sorted, output: Option<&Tensor>) -> Result {
+    let Sorted { lookups, max_gradient, .. } = *sorted;
+    let threads = output.map_or(0, |_| lookups.threads_for(lookups.count));
+    // SAFETY: the struct is the kernel's, and the output has an element for each index.
+    unsafe {
+        queue.launch(
+            &FORWARD,
+            "embedding_dot",
+            threads,
+            &DotParams { lookups, output: Floats::of(output), max_gradient },
+        )
+    }
+}
