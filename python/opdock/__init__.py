@@ -1,3 +1,9 @@
-"""opdock for PyTorch."""
+"""opdock for PyTorch. Importing it adds the `opdock` backend to torch.distributed."""
 
-from . import _library  # noqa: F401
+from . import _aten, _backend, nn
+from ._metrics import Metric, Metrics
+
+__all__ = ["Metric", "Metrics", "nn"]
+
+_aten.register("CPU")
+_backend.register()

@@ -1,29 +1,16 @@
 #include "core/library.h"
 
 #include <c10/util/Exception.h>
-#include <dlfcn.h>
 
 namespace opdock_torch {
 namespace {
 
-Api functions;
+const std::string PREFIX = "opdock: ";
 
 } // namespace
 
-void open_library(const std::string &path) {
-    void *library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    TORCH_CHECK(library, "opdock: ", dlerror());
-#define OPDOCK_TORCH_LOAD(name)                                                                                        \
-    functions.name = reinterpret_cast<decltype(&::name)>(dlsym(library, #name));                                       \
-    TORCH_CHECK(functions.name, "opdock: ", dlerror());
-    OPDOCK_FUNCTIONS(OPDOCK_TORCH_LOAD)
-#undef OPDOCK_TORCH_LOAD
-}
-
-const Api &api() { return functions; }
-
 void throw_last_error(opdock_status status) {
-    const std::string message = std::string("opdock: ") + api().opdock_last_error();
+    const std::string message = PREFIX + api().opdock_last_error();
     switch (status) {
     case OPDOCK_INVALID_ARGUMENT:
     case OPDOCK_NOT_FOUND:
@@ -44,15 +31,23 @@ void throw_last_error(opdock_status status) {
     }
 }
 
+std::string message_of(const std::exception &error) {
+    const auto *torch_error = dynamic_cast<const c10::Error *>(&error);
+    const std::string message = torch_error ? torch_error->what_without_backtrace() : error.what();
+    return message.starts_with(PREFIX) ? message.substr(PREFIX.size()) : message;
+}
+
 opdock_status report(std::exception_ptr exception) noexcept {
     try {
         std::rethrow_exception(exception);
+    } catch (const opdock::Error &error) {
+        return api().opdock_fail(error.status(), error.what());
     } catch (const c10::OutOfMemoryError &error) {
-        return api().opdock_fail(OPDOCK_OUT_OF_MEMORY, error.what_without_backtrace());
-    } catch (const c10::Error &error) {
-        return api().opdock_fail(OPDOCK_SYSTEM_ERROR, error.what_without_backtrace());
+        return api().opdock_fail(OPDOCK_OUT_OF_MEMORY, message_of(error).c_str());
+    } catch (const c10::DistError &error) {
+        return api().opdock_fail(OPDOCK_PEER_FAILED, message_of(error).c_str());
     } catch (const std::exception &error) {
-        return api().opdock_fail(OPDOCK_SYSTEM_ERROR, error.what());
+        return api().opdock_fail(OPDOCK_SYSTEM_ERROR, message_of(error).c_str());
     } catch (...) {
         return api().opdock_fail(OPDOCK_INTERNAL, "an unknown C++ exception");
     }

@@ -1,23 +1,14 @@
 // libopdock's functions, and its failures as torch's exceptions.
 #pragma once
 
-#include <opdock.h>
+#include <opdock.hpp>
 
 #include <exception>
-#include <string>
 
 namespace opdock_torch {
 
-struct Api {
-#define OPDOCK_TORCH_MEMBER(name) decltype(&::name) name;
-    OPDOCK_FUNCTIONS(OPDOCK_TORCH_MEMBER)
-#undef OPDOCK_TORCH_MEMBER
-};
-
-// Called once, when the package is imported.
-void open_library(const std::string &path);
-
-const Api &api();
+using opdock::api;
+using opdock::sized;
 
 // Throws this thread's last failure as the c10 error that becomes the fitting Python exception.
 [[noreturn]] void throw_last_error(opdock_status status);
@@ -27,6 +18,9 @@ inline void check(opdock_status status) {
         throw_last_error(status);
     }
 }
+
+// Without the backtrace that c10 appends, or the prefix that says whose error it is.
+std::string message_of(const std::exception &error);
 
 // Makes an exception this thread's failure, and gives its status.
 opdock_status report(std::exception_ptr exception) noexcept;
@@ -39,13 +33,6 @@ template <class Body> opdock_status guarded(Body &&body) noexcept {
     } catch (...) {
         return report(std::current_exception());
     }
-}
-
-// A zeroed ABI struct with its size set.
-template <class Struct> Struct sized() {
-    Struct value{};
-    value.struct_size = sizeof(Struct);
-    return value;
 }
 
 } // namespace opdock_torch

@@ -1,8 +1,10 @@
+#include "core/bindings.h"
 #include "core/library.h"
-
-#include <pybind11/pybind11.h>
 
 PYBIND11_MODULE(_C, module) {
     using namespace opdock_torch;
-    module.def("open_library", open_library);
+    module.def("open_library", opdock::load);
+    bind_operator(module);
+    bind_metrics(module);
+    bind_distributed(module);
 }

@@ -1,0 +1,283 @@
+// Torch's interface of a backend. Where a method has two names, torch 2.14 forwards the newer to the older.
+#include "distributed/backend.h"
+
+#include <pybind11/pybind11.h>
+#include <torch/version.h>
+
+namespace opdock_torch {
+namespace {
+
+using c10d::OpType;
+using AnyWork = c10::intrusive_ptr<c10d::Work>;
+using TensorLists = std::vector<Tensors>;
+
+template <class Item> const Item &sole(const std::vector<Item> &items) {
+    TORCH_CHECK_VALUE(items.size() == 1, "opdock: expected one tensor or list for each rank, got ", items.size());
+    return items[0];
+}
+
+Tensors flattened(const TensorLists &lists) {
+    Tensors all;
+    for (const Tensors &list : lists) {
+        all.insert(all.end(), list.begin(), list.end());
+    }
+    return all;
+}
+
+void expect_pairs(const Tensors &inputs, const Tensors &outputs) {
+    TORCH_CHECK_VALUE(inputs.size() == outputs.size(), "opdock: got ", inputs.size(), " inputs for ", outputs.size(),
+                      " outputs");
+}
+
+class Backend final : public c10d::Backend {
+  public:
+    explicit Backend(Rendezvous rendezvous)
+        : c10d::Backend(rendezvous.rank, rendezvous.size), communicator(Communicator::connect(std::move(rendezvous))) {}
+
+    ~Backend() override { close(Communicator::BRIEFLY); }
+
+    const std::string getBackendName() const override { return "opdock"; }
+
+    c10::intrusive_ptr<Options> getBackendOptions() override {
+        return c10::make_intrusive<Options>(getBackendName(), communicator->rendezvous().timeout);
+    }
+
+    void setSequenceNumberForGroup() override {}
+    uint64_t getSequenceNumberForGroup() override { return communicator->calls_issued(); }
+    void abort() override { communicator->abort("the process group was aborted"); }
+    void shutdown() override { close(communicator->rendezvous().timeout); }
+
+    c10d::ErrorType getError() override {
+        switch (communicator->status()) {
+        case OPDOCK_OK:
+            return c10d::ErrorType::SUCCESS;
+        case OPDOCK_TIMEOUT:
+            return c10d::ErrorType::TIMEOUT;
+        case OPDOCK_PEER_FAILED:
+            return c10d::ErrorType::REMOTE_ERROR;
+        default:
+            return c10d::ErrorType::COMM_ERROR;
+        }
+    }
+
+    AnyWork allreduce(Tensors &data, const c10d::AllreduceOptions &options) override {
+        return submit(OpType::ALLREDUCE, {}, data, options,
+                      [=](const Collectives &on) { on.all_reduce(sole(data), options.reduceOp); });
+    }
+
+    AnyWork allreduce_sparse(Tensors &data, const c10d::AllreduceOptions &options) override {
+        return allreduce(data, options);
+    }
+
+    AnyWork allreduce_coalesced(Tensors &data, const c10d::AllreduceCoalescedOptions &options) override {
+        return submit(OpType::ALLREDUCE_COALESCED, {}, data, options, [=](const Collectives &on) {
+            for (const at::Tensor &tensor : data) {
+                on.all_reduce(tensor, options.reduceOp);
+            }
+        });
+    }
+
+    AnyWork reduce(Tensors &data, const c10d::ReduceOptions &options) override {
+        return submit(OpType::REDUCE, {}, data, options,
+                      [=](const Collectives &on) { on.reduce(sole(data), sole(data), options.reduceOp, options.rootRank); });
+    }
+
+    AnyWork broadcast(Tensors &data, const c10d::BroadcastOptions &options) override {
+        return submit(OpType::BROADCAST, {}, data, options,
+                      [=](const Collectives &on) { on.broadcast(sole(data), options.rootRank); });
+    }
+
+    AnyWork allgather(TensorLists &outputs, Tensors &inputs, const c10d::AllgatherOptions &options) override {
+        return submit(OpType::ALLGATHER, inputs, flattened(outputs), options,
+                      [=](const Collectives &on) { on.all_gather(sole(inputs), sole(outputs)); });
+    }
+
+    AnyWork _allgather_base(at::Tensor &output, at::Tensor &input, const c10d::AllgatherOptions &options) override {
+        return submit(OpType::_ALLGATHER_BASE, {input}, {output}, options,
+                      [=](const Collectives &on) { on.all_gather(input, output); });
+    }
+
+    AnyWork allgather_coalesced(TensorLists &by_rank, Tensors &inputs, const c10d::AllgatherOptions &options) override {
+        return submit(OpType::ALLGATHER_COALESCED, inputs, flattened(by_rank), options, [=](const Collectives &on) {
+            for (size_t index = 0; index < inputs.size(); index++) {
+                Tensors parts;
+                for (const Tensors &outputs : by_rank) {
+                    expect_pairs(inputs, outputs);
+                    parts.push_back(outputs[index]);
+                }
+                on.all_gather(inputs[index], parts);
+            }
+        });
+    }
+
+    AnyWork allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                            const c10d::AllgatherOptions &options) override {
+        return submit(OpType::COALESCED, inputs, outputs, options, [=](const Collectives &on) {
+            expect_pairs(inputs, outputs);
+            for (size_t index = 0; index < inputs.size(); index++) {
+                on.all_gather(inputs[index], outputs[index]);
+            }
+        });
+    }
+
+    AnyWork gather(TensorLists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override {
+        const Tensors parts = flattened(outputs);
+        return submit(OpType::GATHER, inputs, parts, options,
+                      [=](const Collectives &on) { on.gather(sole(inputs), parts, options.rootRank); });
+    }
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+    AnyWork gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &options) override {
+        const Tensors outputs = rank_ == options.rootRank ? Tensors{output} : Tensors{};
+        return submit(OpType::GATHER, {input}, outputs, options, [=, size = size_](const Collectives &on) {
+            const Tensors parts = outputs.empty() ? outputs : output.view({size, input.numel()}).unbind();
+            on.gather(input, parts, options.rootRank);
+        });
+    }
+#endif
+
+    AnyWork scatter(Tensors &outputs, TensorLists &inputs, const c10d::ScatterOptions &options) override {
+        const Tensors parts = flattened(inputs);
+        return submit(OpType::SCATTER, parts, outputs, options,
+                      [=](const Collectives &on) { on.scatter(parts, sole(outputs), options.rootRank); });
+    }
+
+    AnyWork reduce_scatter(Tensors &outputs, TensorLists &inputs, const c10d::ReduceScatterOptions &options) override {
+        return submit(OpType::REDUCE_SCATTER, flattened(inputs), outputs, options,
+                      [=](const Collectives &on) { on.reduce_scatter(sole(inputs), sole(outputs), options.reduceOp); });
+    }
+
+    AnyWork _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
+                                 const c10d::ReduceScatterOptions &options) override {
+        return submit(OpType::_REDUCE_SCATTER_BASE, {input}, {output}, options,
+                      [=](const Collectives &on) { on.reduce_scatter(input, output, options.reduceOp); });
+    }
+
+    AnyWork reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
+                                            const c10d::ReduceScatterOptions &options) override {
+        return submit(OpType::COALESCED, inputs, outputs, options, [=](const Collectives &on) {
+            expect_pairs(inputs, outputs);
+            for (size_t index = 0; index < inputs.size(); index++) {
+                on.reduce_scatter(inputs[index], outputs[index], options.reduceOp);
+            }
+        });
+    }
+
+    AnyWork alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_rows,
+                          std::vector<int64_t> &input_rows, const c10d::AllToAllOptions &options) override {
+        return submit(OpType::ALLTOALL_BASE, {input}, {output}, options,
+                      [=](const Collectives &on) { on.all_to_all(input, output, input_rows, output_rows); });
+    }
+
+    AnyWork alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &options) override {
+        return submit(OpType::ALLTOALL, inputs, outputs, options,
+                      [=](const Collectives &on) { on.all_to_all(inputs, outputs); });
+    }
+
+    AnyWork barrier(const c10d::BarrierOptions &options) override {
+        communicator->synchronize_device();
+        return submit(OpType::BARRIER, {}, {}, options, [](const Collectives &on) { on.barrier(); });
+    }
+
+    void monitoredBarrier(const c10d::BarrierOptions &options, bool) override { barrier(options)->wait(); }
+
+    AnyWork send(Tensors &data, int peer, int tag) override {
+        const Message message{sole(data), peer, tag};
+        return message.tensor.is_cuda() ? on_cuda(message, &Messages::sends)
+                                        : noted(communicator->mailbox().send(message));
+    }
+
+    AnyWork recv(Tensors &data, int peer, int tag) override {
+        const Message message{sole(data), peer, tag};
+        return message.tensor.is_cuda() ? on_cuda(message, &Messages::receives)
+                                        : noted(communicator->mailbox().receive(message));
+    }
+
+    AnyWork recvAnysource(Tensors &data, int tag) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(!sole(data).is_cuda(), "opdock: receiving a CUDA tensor needs the sender's rank");
+        return recv(data, Mailbox::ANY_RANK, tag);
+    }
+
+    bool supportsCoalescing() const override { return true; }
+    void startCoalescing() override { batch_.emplace(); }
+
+    AnyWork endCoalescing() override {
+        TORCH_CHECK(batch_, "opdock: no batch of calls was started");
+        Batch batch = *std::exchange(batch_, std::nullopt);
+        if (!batch.cuda.sends.empty() || !batch.cuda.receives.empty()) {
+            batch.works.push_back(exchange(*communicator, batch.cuda));
+        }
+        return c10::make_intrusive<Work>(std::move(batch.works));
+    }
+
+    const std::shared_ptr<Communicator> communicator;
+
+  private:
+    struct Messages {
+        std::vector<Message> sends, receives;
+    };
+    struct Batch {
+        std::vector<WorkPtr> works;
+        Messages cuda;
+    };
+
+    template <class CallOptions>
+    AnyWork submit(OpType type, Tensors inputs, Tensors outputs, const CallOptions &options,
+                   std::function<void(const Collectives &)> run) {
+        return noted(communicator->submit(
+            {type, std::move(inputs), std::move(outputs), options.asyncOp, options.timeout, std::move(run)}));
+    }
+
+    AnyWork noted(WorkPtr work) {
+        if (batch_) {
+            batch_->works.push_back(work);
+        }
+        return work;
+    }
+
+    // As with NCCL, a batch goes through the whole group, and a lone message through that of its two ranks.
+    AnyWork on_cuda(const Message &message, std::vector<Message> Messages::*direction) {
+        if (batch_) {
+            (batch_->cuda.*direction).push_back(message);
+            return c10::make_intrusive<Work>(std::vector<WorkPtr>{});
+        }
+        Messages lone;
+        (lone.*direction).push_back({message.tensor, message.peer > rank_ ? 1 : 0, message.tag});
+        return exchange(communicator->pair_with(message.peer), lone);
+    }
+
+    static WorkPtr exchange(Communicator &over, const Messages &messages) {
+        const auto tensors_of = [](const std::vector<Message> &list) {
+            Tensors tensors;
+            std::ranges::transform(list, std::back_inserter(tensors), &Message::tensor);
+            return tensors;
+        };
+        return over.submit({OpType::COALESCED, tensors_of(messages.sends), tensors_of(messages.receives), true,
+                            c10d::kUnsetTimeout,
+                            [=](const Collectives &on) { on.send_receive(messages.sends, messages.receives); }});
+    }
+
+    void close(std::chrono::milliseconds patience) {
+        // The threads that it waits for need Python's lock to free tensors.
+        std::optional<pybind11::gil_scoped_release> unlocked;
+        if (Py_IsInitialized() && PyGILState_Check()) {
+            unlocked.emplace();
+        }
+        communicator->close(patience);
+    }
+
+    std::optional<Batch> batch_;
+};
+
+} // namespace
+
+c10::intrusive_ptr<c10d::Backend> make_backend(Rendezvous rendezvous) {
+    return c10::make_intrusive<Backend>(std::move(rendezvous));
+}
+
+std::shared_ptr<Communicator> communicator_of(c10d::Backend &backend) {
+    const auto *own = dynamic_cast<Backend *>(&backend);
+    return own ? own->communicator : nullptr;
+}
+
+} // namespace opdock_torch

@@ -1,0 +1,269 @@
+#include "distributed/collectives.h"
+
+#include "core/tensor.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+namespace opdock_torch {
+namespace {
+
+bool is_plain(const at::Tensor &tensor) { return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg(); }
+
+at::Tensor plain(const at::Tensor &tensor) {
+    return is_plain(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+// Contiguous room for a result: the tensor itself if it can be.
+at::Tensor room_for(const at::Tensor &output) {
+    return is_plain(output) ? output : at::empty(output.sizes(), output.options());
+}
+
+void store_result(const at::Tensor &result, const at::Tensor &output) {
+    if (!result.is_same(output)) {
+        output.copy_(result);
+    }
+}
+
+at::Tensor joined(const Tensors &parts) {
+    Tensors flat;
+    for (const at::Tensor &part : parts) {
+        flat.push_back(part.reshape(-1));
+    }
+    return at::cat(flat);
+}
+
+void store_parts(const at::Tensor &flat, const Tensors &outputs) {
+    int64_t start = 0;
+    for (const at::Tensor &output : outputs) {
+        output.copy_(flat.narrow(0, start, output.numel()).view(output.sizes()));
+        start += output.numel();
+    }
+}
+
+bool all_equal(const std::vector<int64_t> &counts) { return std::ranges::min(counts) == std::ranges::max(counts); }
+
+template <class Item> opdock_list list_of(const std::vector<Item> &items) {
+    return {sizeof(opdock_list), static_cast<int64_t>(items.size()), items.data()};
+}
+
+int64_t reduction_of(const c10d::ReduceOp &op) {
+    switch (op.op_) {
+    case c10d::ReduceOp::SUM:
+        return OPDOCK_REDUCE_SUM;
+    case c10d::ReduceOp::AVG:
+        return OPDOCK_REDUCE_AVERAGE;
+    case c10d::ReduceOp::PRODUCT:
+        return OPDOCK_REDUCE_PRODUCT;
+    case c10d::ReduceOp::MIN:
+        return OPDOCK_REDUCE_MIN;
+    case c10d::ReduceOp::MAX:
+        return OPDOCK_REDUCE_MAX;
+    case c10d::ReduceOp::BAND:
+        return OPDOCK_REDUCE_AND;
+    case c10d::ReduceOp::BOR:
+        return OPDOCK_REDUCE_OR;
+    case c10d::ReduceOp::BXOR:
+        return OPDOCK_REDUCE_XOR;
+    case c10d::ReduceOp::PREMUL_SUM:
+        C10_THROW_ERROR(NotImplementedError, "opdock: ReduceOp.PREMUL_SUM is not supported; multiply, then use SUM");
+    default:
+        C10_THROW_ERROR(NotImplementedError, c10::str("opdock: ReduceOp number ", +op.op_, " is not supported"));
+    }
+}
+
+// Complex numbers are summed as pairs.
+at::Tensor reducible(const at::Tensor &tensor, const c10d::ReduceOp &op) {
+    const bool linear = op.op_ == c10d::ReduceOp::SUM || op.op_ == c10d::ReduceOp::AVG;
+    return tensor.is_complex() && linear ? at::view_as_real(tensor) : tensor;
+}
+
+// The sends or the receives of a batch, as opdock's three lists.
+struct MessageLists {
+    MessageLists(const std::vector<Message> &messages, at::Tensor (*prepare)(const at::Tensor &)) {
+        views.reserve(messages.size());
+        for (const Message &message : messages) {
+            pointers.push_back(&views.emplace_back(describe(tensors.emplace_back(prepare(message.tensor)))));
+            peers.push_back(message.peer);
+            tags.push_back(message.tag);
+        }
+        lists = {list_of(pointers), list_of(peers), list_of(tags)};
+    }
+
+    Tensors tensors;
+    std::vector<opdock_tensor> views;
+    std::vector<const opdock_tensor *> pointers;
+    std::vector<int64_t> peers, tags;
+    std::array<opdock_list, 3> lists;
+};
+
+} // namespace
+
+Collectives::Collectives(opdock_group *group, c10::Device device) : group_(group), context_(device) {
+    check(api().opdock_group_rank(group, &rank_));
+    check(api().opdock_group_size(group, &size_));
+}
+
+void Collectives::all_reduce(const at::Tensor &data, const c10d::ReduceOp &op) const {
+    if (data.is_sparse()) {
+        TORCH_CHECK_NOT_IMPLEMENTED(op.op_ == c10d::ReduceOp::SUM, "opdock: sparse tensors can only be summed");
+        return sparse_sum(data);
+    }
+    const at::Tensor dense = plain(data), numbers = reducible(dense, op);
+    const Borrowed view(numbers);
+    check(api().opdock_all_reduce(context_, group_, view, view, reduction_of(op)));
+    store_result(dense, data);
+}
+
+void Collectives::sparse_sum(const at::Tensor &data) const {
+    const at::Tensor own = data.coalesce();
+    const at::Tensor counts = at::empty({size_}, own._indices().options());
+    all_gather(at::full({1}, own._nnz(), counts.options()), counts);
+    const at::Tensor host_counts = counts.cpu();
+    const c10::IntArrayRef entries(host_counts.const_data_ptr<int64_t>(), size_);
+    const auto gathered = [&](const at::Tensor &rows) {
+        std::vector<int64_t> shape = rows.sizes().vec();
+        shape[0] = c10::sum_integers(entries);
+        const at::Tensor all = at::empty(shape, rows.options());
+        all_gather(rows, all.split_with_sizes(entries));
+        return all;
+    };
+    const at::Tensor indices = gathered(own._indices().t()).t(), values = gathered(own._values());
+    data.copy_(at::_sparse_coo_tensor_unsafe(indices, values, data.sizes(), data.options()).coalesce());
+}
+
+void Collectives::reduce(const at::Tensor &input, const at::Tensor &output, const c10d::ReduceOp &op,
+                         int64_t root) const {
+    const at::Tensor result = rank_ == root ? room_for(output) : at::Tensor();
+    check(api().opdock_reduce(context_, group_, Borrowed(reducible(plain(input), op)),
+                              Borrowed(rank_ == root ? reducible(result, op) : result), reduction_of(op), root));
+    if (rank_ == root) {
+        store_result(result, output);
+    }
+}
+
+void Collectives::broadcast(const at::Tensor &data, int64_t root) const {
+    const at::Tensor dense = rank_ == root ? plain(data) : room_for(data);
+    check(api().opdock_broadcast(context_, group_, Borrowed(dense), root));
+    if (rank_ != root) {
+        store_result(dense, data);
+    }
+}
+
+void Collectives::all_gather(const at::Tensor &input, const at::Tensor &output) const {
+    const at::Tensor result = room_for(output);
+    check(api().opdock_all_gather(context_, group_, Borrowed(plain(input)), Borrowed(result), nullptr));
+    store_result(result, output);
+}
+
+void Collectives::all_gather(const at::Tensor &input, const Tensors &outputs) const {
+    const Counts counts = counts_of(outputs, input);
+    const opdock_list uneven = list_of(counts);
+    const at::Tensor flat = at::empty({c10::sum_integers(counts)}, input.options());
+    check(api().opdock_all_gather(context_, group_, Borrowed(plain(input)), Borrowed(flat),
+                                  all_equal(counts) ? nullptr : &uneven));
+    store_parts(flat, outputs);
+}
+
+void Collectives::gather(const at::Tensor &input, const Tensors &outputs, int64_t root) const {
+    const Counts received = rank_ == root ? counts_of(outputs, input) : Counts(size_);
+    const at::Tensor flat = at::empty({c10::sum_integers(received)}, input.options());
+    exchange(input, flat, only(root, input.numel()), received);
+    if (rank_ == root) {
+        store_parts(flat, outputs);
+    }
+}
+
+void Collectives::scatter(const Tensors &inputs, const at::Tensor &output, int64_t root) const {
+    const Counts sent = rank_ == root ? counts_of(inputs, output) : Counts(size_);
+    exchange(rank_ == root ? joined(inputs) : at::empty({0}, output.options()), output, sent, only(root, output.numel()));
+}
+
+void Collectives::reduce_scatter(const at::Tensor &input, const at::Tensor &output, const c10d::ReduceOp &op) const {
+    const at::Tensor result = room_for(output);
+    check(api().opdock_reduce_scatter(context_, group_, Borrowed(reducible(plain(input), op)),
+                                      Borrowed(reducible(result, op)), reduction_of(op)));
+    store_result(result, output);
+}
+
+void Collectives::reduce_scatter(const Tensors &inputs, const at::Tensor &output, const c10d::ReduceOp &op) const {
+    if (all_equal(counts_of(inputs, output))) {
+        return reduce_scatter(joined(inputs), output, op);
+    }
+    // The output may be one of the inputs that are yet to be read.
+    const at::Tensor result = at::empty(output.sizes(), output.options());
+    for (int64_t root = 0; root < size_; root++) {
+        reduce(inputs[root], result, op, root);
+    }
+    store_result(result, output);
+}
+
+void Collectives::all_to_all(const at::Tensor &input, const at::Tensor &output, c10::IntArrayRef input_rows,
+                             c10::IntArrayRef output_rows) const {
+    // Always with counts: torch lets one rank leave out its sizes while another gives them.
+    exchange(input, output, counts_of(input, input_rows), counts_of(output, output_rows));
+}
+
+void Collectives::all_to_all(const Tensors &inputs, const Tensors &outputs) const {
+    const Counts sent = counts_of(inputs, inputs.at(0)), received = counts_of(outputs, inputs[0]);
+    const at::Tensor flat = at::empty({c10::sum_integers(received)}, inputs[0].options());
+    exchange(joined(inputs), flat, sent, received);
+    store_parts(flat, outputs);
+}
+
+void Collectives::send_receive(const std::vector<Message> &sends, const std::vector<Message> &receives) const {
+    const MessageLists out(sends, plain), in(receives, room_for);
+    check(api().opdock_send_receive(context_, group_, &out.lists[0], &out.lists[1], &out.lists[2], &in.lists[0],
+                                    &in.lists[1], &in.lists[2]));
+    for (size_t index = 0; index < receives.size(); index++) {
+        store_result(in.tensors[index], receives[index].tensor);
+    }
+}
+
+void Collectives::barrier() const { check(api().opdock_barrier(context_, group_)); }
+
+void Collectives::exchange(const at::Tensor &input, const at::Tensor &output, const Counts &sent,
+                           const Counts &received) const {
+    const at::Tensor result = room_for(output);
+    const opdock_list send_counts = list_of(sent), receive_counts = list_of(received);
+    check(api().opdock_all_to_all(context_, group_, Borrowed(plain(input)), Borrowed(result), &send_counts,
+                                  &receive_counts));
+    store_result(result, output);
+}
+
+Collectives::Counts Collectives::counts_of(const Tensors &parts, const at::Tensor &like) const {
+    TORCH_CHECK_VALUE(std::ssize(parts) == size_, "opdock: expected ", size_, " tensors, one for each rank, got ",
+                      parts.size());
+    Counts counts;
+    for (const at::Tensor &part : parts) {
+        TORCH_CHECK_VALUE(part.dtype() == like.dtype(), "opdock: expected tensors of one dtype, got ", like.dtype(),
+                          " and ", part.dtype());
+        counts.push_back(part.numel());
+    }
+    return counts;
+}
+
+Collectives::Counts Collectives::counts_of(const at::Tensor &whole, c10::IntArrayRef rows) const {
+    TORCH_CHECK_VALUE(whole.dim() > 0, "opdock: a tensor with no dimension cannot be split among ranks");
+    if (rows.empty()) {
+        TORCH_CHECK_VALUE(whole.size(0) % size_ == 0, "opdock: ", whole.size(0), " rows do not divide among ", size_,
+                          " ranks");
+        return Counts(size_, whole.numel() / size_);
+    }
+    TORCH_CHECK_VALUE(c10::sum_integers(rows) == whole.size(0), "opdock: the split sizes ", rows, " add up to ",
+                      c10::sum_integers(rows), ", but the tensor has ", whole.size(0), " rows");
+    Counts counts = rows.vec();
+    for (int64_t &count : counts) {
+        count *= c10::multiply_integers(whole.sizes().slice(1));
+    }
+    return counts;
+}
+
+Collectives::Counts Collectives::only(int64_t rank, int64_t count) const {
+    TORCH_CHECK_VALUE(0 <= rank && rank < size_, "opdock: expected a root from 0 to ", size_ - 1, ", got ", rank);
+    Counts counts(size_);
+    counts[rank] = count;
+    return counts;
+}
+
+} // namespace opdock_torch

@@ -1,0 +1,232 @@
+#include "distributed/engine.h"
+
+#include "core/tensor.h"
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include <numeric>
+#include <random>
+
+namespace opdock_torch {
+namespace {
+
+using GlooWorks = std::vector<c10::intrusive_ptr<c10d::Work>>;
+
+struct EngineSettings {
+    c10::intrusive_ptr<c10d::Store> store;
+    std::chrono::milliseconds timeout;
+};
+
+at::Tensor host_view(const void *base, uint64_t offset, int64_t count, opdock_dtype dtype, bool typed = false) {
+    void *data = const_cast<char *>(static_cast<const char *>(base)) + offset;
+    return typed ? at::from_blob(data, {count}, scalar_type_of(dtype))
+                 : at::from_blob(data, {count * dtype.bits / 8}, at::kByte);
+}
+
+c10d::ReduceOp gloo_reduction(int64_t reduction) {
+    using Op = c10d::ReduceOp;
+    constexpr Op::RedOpType from_sum_on[] = {Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN, Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
+    return from_sum_on[reduction - OPDOCK_REDUCE_SUM];
+}
+
+class GlooConnection {
+  public:
+    GlooConnection(const EngineSettings &settings, const opdock_transport_setup &setup)
+        : message_timeout_(static_cast<int64_t>(setup.timeout_seconds * 1000)) {
+        // The store may hold the addresses of an earlier attempt.
+        std::random_device random;
+        const uint64_t nonce = uint64_t{random()} << 32 | random();
+        std::vector<uint64_t> nonces(setup.size);
+        check(setup.all_gather(setup.meeting, &nonce, nonces.data(), sizeof nonce));
+        // A client of its own, because gloo's waits would block every other user of a shared one.
+        const c10::intrusive_ptr<c10d::Store> store =
+            c10::make_intrusive<c10d::PrefixStore>(c10::str("gloo/", nonces[0]), settings.store->clone());
+        // Torch ships no headers for this class.
+        const py::gil_scoped_acquire locked;
+        const py::object make = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
+        gloo_ = make(store, setup.rank, setup.size, settings.timeout).cast<c10::intrusive_ptr<c10d::Backend>>();
+    }
+
+    void collective(const opdock_collective &call) {
+        with_gloo([&](c10d::Backend &gloo) {
+            switch (call.kind) {
+            case OPDOCK_COLLECTIVE_ALL_REDUCE:
+            case OPDOCK_COLLECTIVE_REDUCE:
+                return reduce(gloo, call);
+            case OPDOCK_COLLECTIVE_BROADCAST:
+                return broadcast(gloo, host_view(call.receive, call.receive_offset, call.count, call.dtype), call.root);
+            case OPDOCK_COLLECTIVE_ALL_GATHER:
+                return all_gather(gloo, call);
+            case OPDOCK_COLLECTIVE_ALL_TO_ALL:
+                return all_to_all(gloo, call);
+            case OPDOCK_COLLECTIVE_BARRIER:
+                return void(gloo.barrier()->wait());
+            default:
+                throw opdock::Error(OPDOCK_UNSUPPORTED, c10::str("no collective of kind ", call.kind));
+            }
+        });
+    }
+
+    void send_receive(c10::ArrayRef<const opdock_message *> messages) {
+        with_gloo([&](c10d::Backend &gloo) {
+            GlooWorks works;
+            for (const opdock_message *message : messages) {
+                std::vector data{host_view(message->data, message->offset, message->count, message->dtype)};
+                const int peer = static_cast<int>(message->peer), tag = static_cast<int>(message->tag);
+                if (message->count) {
+                    const bool sends = message->direction == OPDOCK_MESSAGE_SEND;
+                    works.push_back(sends ? gloo.send(data, peer, tag) : gloo.recv(data, peer, tag));
+                }
+            }
+            expose_to_abort(works);
+            for (const auto &work : works) {
+                TORCH_CHECK(work->wait(message_timeout_), "the wait was aborted");
+            }
+            expose_to_abort({});
+        });
+    }
+
+    // Gloo cannot leave a collective early. Dropping it closes its sockets, which is what tells the other hosts.
+    void abort(opdock_status status, const std::string &reason) {
+        c10::intrusive_ptr<c10d::Backend> dropped;
+        GlooWorks works;
+        const std::lock_guard lock(mutex_);
+        if (!failure_) {
+            failure_.emplace(status, reason);
+        }
+        dropped.swap(gloo_);
+        works.swap(messages_);
+        for (const auto &work : works) {
+            work->abort();
+        }
+    }
+
+    c10::intrusive_ptr<c10d::Backend> healthy_gloo() {
+        const std::lock_guard lock(mutex_);
+        if (failure_) {
+            throw *failure_;
+        }
+        return gloo_;
+    }
+
+  private:
+    void with_gloo(c10::function_ref<void(c10d::Backend &)> body) {
+        const c10::intrusive_ptr<c10d::Backend> gloo = healthy_gloo();
+        try {
+            const at::AutoDispatchBelowADInplaceOrView plain_tensors;
+            body(*gloo);
+        } catch (const std::exception &error) {
+            const std::string reason = "gloo, between hosts: " + message_of(error);
+            abort(reason.find("Timed out") == std::string::npos ? OPDOCK_PEER_FAILED : OPDOCK_TIMEOUT, reason);
+            healthy_gloo();
+        }
+    }
+
+    void expose_to_abort(GlooWorks works) {
+        const std::lock_guard lock(mutex_);
+        if (failure_ && !works.empty()) {
+            throw *failure_;
+        }
+        messages_.swap(works);
+    }
+
+    static void reduce(c10d::Backend &gloo, const opdock_collective &call) {
+        const bool everywhere = call.kind == OPDOCK_COLLECTIVE_ALL_REDUCE;
+        const at::Tensor input = host_view(call.send, call.send_offset, call.count, call.dtype, true);
+        // Gloo works in place, also on the ranks that get no result.
+        std::vector data{everywhere || call.root == gloo.getRank()
+                             ? host_view(call.receive, call.receive_offset, call.count, call.dtype, true)
+                             : at::empty_like(input)};
+        data[0].copy_(input);
+        if (everywhere) {
+            c10d::AllreduceOptions options;
+            options.reduceOp = gloo_reduction(call.reduction);
+            gloo.allreduce(data, options)->wait();
+        } else {
+            c10d::ReduceOptions options;
+            options.reduceOp = gloo_reduction(call.reduction);
+            options.rootRank = call.root;
+            gloo.reduce(data, options)->wait();
+        }
+    }
+
+    static void broadcast(c10d::Backend &gloo, const at::Tensor &bytes, int64_t root) {
+        std::vector data{bytes};
+        c10d::BroadcastOptions options;
+        options.rootRank = root;
+        gloo.broadcast(data, options)->wait();
+    }
+
+    static std::vector<int64_t> bytes_per_rank(c10d::Backend &gloo, const opdock_collective &call, const int64_t *counts) {
+        std::vector<int64_t> bytes(gloo.getSize());
+        for (size_t rank = 0; rank < bytes.size(); rank++) {
+            bytes[rank] = (counts ? counts[rank] : call.count) * call.dtype.bits / 8;
+        }
+        return bytes;
+    }
+
+    static at::Tensor all_parts(const void *base, uint64_t offset, const std::vector<int64_t> &bytes) {
+        return host_view(base, offset, std::reduce(bytes.begin(), bytes.end()), OPDOCK_U8);
+    }
+
+    static void all_gather(c10d::Backend &gloo, const opdock_collective &call) {
+        const std::vector<int64_t> bytes = bytes_per_rank(gloo, call, call.receive_counts);
+        std::vector<std::vector<at::Tensor>> parts{all_parts(call.receive, call.receive_offset, bytes).split_with_sizes(bytes)};
+        std::vector own{host_view(call.send, call.send_offset, bytes[gloo.getRank()], OPDOCK_U8)};
+        if (!call.receive_counts) {
+            gloo.allgather(parts, own)->wait();
+            return;
+        }
+        parts[0][gloo.getRank()].copy_(own[0]);
+        for (int root = 0; root < gloo.getSize(); root++) {
+            broadcast(gloo, parts[0][root], root);
+        }
+    }
+
+    static void all_to_all(c10d::Backend &gloo, const opdock_collective &call) {
+        std::vector<int64_t> sent = bytes_per_rank(gloo, call, call.send_counts);
+        std::vector<int64_t> received = bytes_per_rank(gloo, call, call.receive_counts);
+        at::Tensor input = all_parts(call.send, call.send_offset, sent);
+        at::Tensor output = all_parts(call.receive, call.receive_offset, received);
+        gloo.alltoall_base(output, input, received, sent)->wait();
+    }
+
+    const std::chrono::milliseconds message_timeout_;
+    std::mutex mutex_;
+    c10::intrusive_ptr<c10d::Backend> gloo_;
+    GlooWorks messages_;
+    std::optional<opdock::Error> failure_;
+};
+
+GlooConnection &gloo_connection(void *connection) { return *static_cast<GlooConnection *>(connection); }
+
+} // namespace
+
+opdock_transport_desc gloo_engine(c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout) {
+    auto desc = sized<opdock_transport_desc>();
+    desc.user = new EngineSettings{std::move(store), timeout};
+    desc.release = [](void *user) { delete static_cast<EngineSettings *>(user); };
+    desc.name = "gloo";
+    desc.device_kind = "cpu";
+    desc.flags = OPDOCK_TRANSPORT_MULTI_HOST | OPDOCK_TRANSPORT_TIMES_OUT | OPDOCK_TRANSPORT_MATCHES_TAGS;
+    desc.connect = [](void *user, const opdock_transport_setup *setup, void **out) {
+        return guarded([&] { *out = new GlooConnection(*static_cast<EngineSettings *>(user), *setup); });
+    };
+    desc.collective = [](void *connection, const opdock_collective *call, void *) {
+        return guarded([&] { gloo_connection(connection).collective(*call); });
+    };
+    desc.send_receive = [](void *connection, const opdock_message *const *messages, int64_t count, void *) {
+        return guarded([&] { gloo_connection(connection).send_receive({messages, messages + count}); });
+    };
+    desc.abort = [](void *connection, opdock_status status, const char *reason) {
+        return guarded([&] { gloo_connection(connection).abort(status, reason); });
+    };
+    desc.check = [](void *connection) { return guarded([&] { gloo_connection(connection).healthy_gloo(); }); };
+    desc.disconnect = [](void *connection) { return guarded([&] { delete &gloo_connection(connection); }); };
+    return desc;
+}
+
+} // namespace opdock_torch

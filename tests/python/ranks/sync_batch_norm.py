@@ -1,0 +1,88 @@
+"""SyncBatchNorm on two ranks, over opdock's backend and over gloo, against torch in f64 on the whole batch."""
+
+import job
+import opdock
+import torch
+import torch.distributed as dist
+from torch import nn
+
+CHANNELS = 5
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def compare(group, batches, dtype=torch.float32, wrap=lambda layer: layer, layout=torch.contiguous_format, **options):
+    torch.manual_seed(0)
+    reference = nn.BatchNorm2d(CHANNELS, dtype=torch.float64, **options)
+    for parameter in reference.parameters():
+        parameter.data = torch.randn(CHANNELS).double()
+    layer = opdock.nn.SyncBatchNorm(CHANNELS, process_group=group, **options)
+    layer.to(torch.float64 if dtype == torch.float64 else torch.float32).load_state_dict(reference.state_dict())
+    call = wrap(layer)
+
+    def close(actual, expected):
+        torch.testing.assert_close(actual.to(expected.dtype), expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+    for sizes in batches:
+        whole, gradient = ((torch.randn(sum(sizes), CHANNELS, 3, 2) + 1).to(dtype) for _ in range(2))
+
+        def mine(tensor, sizes=sizes):
+            return tensor.detach().split(sizes)[dist.get_rank()]
+
+        input, exact = mine(whole).clone(memory_format=layout).requires_grad_(), whole.double().requires_grad_()
+        output, expected = call(input), reference(exact)
+        output.backward(mine(gradient))
+        expected.backward(gradient.double())
+        assert output.dtype == dtype and output.is_contiguous(memory_format=layout)
+        close(output, mine(expected))
+        close(input.grad, mine(exact.grad))
+    for actual, expected in zip(layer.parameters(), reference.parameters(), strict=True):
+        dist.all_reduce(actual.grad)
+        close(actual.grad, expected.grad)
+    for actual, expected in zip(layer.buffers(), reference.buffers(), strict=True):
+        close(actual, expected)
+        first = actual.clone()
+        dist.broadcast(first, 0)
+        assert torch.equal(first, actual)
+
+
+def check_uneven_and_empty_batches(group):
+    for dtype in TOLERANCES:
+        compare(group, [(1, 3), (0, 2), (4, 0)], dtype)
+    compare(group, [(2, 3)], layout=torch.channels_last)
+
+
+def check_options(group):
+    for options in [{"affine": False}, {"track_running_stats": False}, {"momentum": None}, {"eps": 0.5}]:
+        compare(group, [(1, 3), (2, 2)], **options)
+
+
+def check_every_rank_is_empty(group):
+    layer = opdock.nn.SyncBatchNorm(CHANNELS, process_group=group)
+    layer(torch.empty(0, CHANNELS, requires_grad=True)).sum().backward()
+    job.equal(layer.running_var, [1] * CHANNELS)
+    job.equal(layer.weight.grad, [0] * CHANNELS)
+
+
+def check_autocast(group):
+    compare(group, [(1, 3)], torch.bfloat16, torch.autocast("cpu", torch.bfloat16))
+
+
+def check_one_graph_under_compile(group):
+    # Inductor takes long, and the operator is as opaque to it over either backend.
+    backend = "inductor" if group is None else "aot_eager"
+    torch.compiler.reset()
+    compare(group, [(2, 3), (2, 3)], wrap=lambda layer: torch.compile(layer, backend=backend, fullgraph=True))
+    compare(group, [(0, 3)], wrap=lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True), affine=False)
+
+
+def check_evaluation_needs_no_other_rank(group):
+    if dist.get_rank() == 0:
+        layer, input = opdock.nn.SyncBatchNorm(CHANNELS, process_group=group).eval(), torch.randn(2, CHANNELS)
+        torch.testing.assert_close(layer(input), nn.BatchNorm1d(CHANNELS).eval()(input))
+
+
+job.start()
+for group in [None, dist.new_group(backend="gloo")]:
+    job.run(globals(), group)
+dist.destroy_process_group()
+print("all checks passed", flush=True)
