@@ -1,9 +1,11 @@
 //! What a kernel can ask of the host during its call.
 
 use crate::abi::*;
+use crate::device::is_registered;
 use crate::host::check;
-use crate::{DType, Native, Operator, Result, Transfer, View};
+use crate::{DType, Device, Native, Operator, Result, Tensor, Transfer, View};
 use std::ffi::c_void;
+use std::ops::Deref;
 use std::ptr::{from_ref, null, null_mut};
 
 #[repr(transparent)]
@@ -51,6 +53,13 @@ impl Call {
         unsafe { &*self.0.device_user.cast() }
     }
 
+    /// The value that was registered as the device, if it is a `D`. Unlike `device`, this takes a lock.
+    pub fn try_device<D: Device>(&self) -> Result<&'static D> {
+        crate::ensure!(is_registered::<D>(self.0.device_user), "the device is not a {}", std::any::type_name::<D>());
+        // SAFETY: this very value was registered as a `D`.
+        Ok(unsafe { self.device() })
+    }
+
     /// Runs another operator on the same device and stream.
     pub fn dispatch<O: Operator>(&self, args: &O::Args<'_>) -> Result {
         // SAFETY: an operator's arguments start with their size.
@@ -72,8 +81,8 @@ impl Call {
         Ok(Scratch { call: self, base })
     }
 
-    /// Makes the `new tensor` argument at index `argument`.
-    pub fn allocate_output(&self, argument: usize, dtype: DType, shape: &[i64]) -> Result<View> {
+    /// Makes the `new tensor` argument at index `argument`. The view cannot outlive the call.
+    pub fn allocate_output(&self, argument: usize, dtype: DType, shape: &[i64]) -> Result<impl Deref<Target = Tensor> + use<'_>> {
         let mut strides = vec![0; shape.len()];
         let mut out = std::mem::MaybeUninit::uninit();
         // SAFETY: both arrays have `ndim` values, and success fills in `out` with live memory of that shape.

@@ -2,7 +2,9 @@
 
 use crate::abi::*;
 use crate::{Error, Result, guard};
+use std::any::TypeId;
 use std::ffi::{CStr, c_void};
+use std::sync::{PoisonError, RwLock};
 
 /// A stream, an event or an allocation, as the adapter's own handle. A NULL stream is the default one.
 pub type Native = *mut c_void;
@@ -71,6 +73,22 @@ pub(crate) unsafe extern "C" fn release<T>(user: *mut c_void) {
     });
 }
 
+/// The address and the type of each device that is alive.
+static REGISTERED: RwLock<Vec<(usize, TypeId)>> = RwLock::new(Vec::new());
+
+pub(crate) fn is_registered<T: Device>(user: *mut c_void) -> bool {
+    REGISTERED.read().unwrap_or_else(PoisonError::into_inner).contains(&(user as usize, TypeId::of::<T>()))
+}
+
+/// # Safety
+/// As for `release`.
+unsafe extern "C" fn release_device<T: Device>(user: *mut c_void) {
+    let entry = (user as usize, TypeId::of::<T>());
+    REGISTERED.write().unwrap_or_else(PoisonError::into_inner).retain(|other| *other != entry);
+    // SAFETY: the caller's promise.
+    unsafe { release::<T>(user) }
+}
+
 /// A C callback whose `user` is a `T`.
 macro_rules! callback {
     ($bound:ident, |$this:ident $(, $name:ident: $type:ty)*| $body:expr) => {{
@@ -87,10 +105,12 @@ macro_rules! callback {
 pub(crate) use callback;
 
 pub(crate) fn describe<T: Device>(device: T, info: DeviceInfo, kind: &CStr, description: &CStr) -> opdock_device_desc {
+    let user = Box::into_raw(Box::new(device)).cast();
+    REGISTERED.write().unwrap_or_else(PoisonError::into_inner).push((user as usize, TypeId::of::<T>()));
     opdock_device_desc {
         struct_size: size_of::<opdock_device_desc>() as u64,
-        user: Box::into_raw(Box::new(device)).cast(),
-        release: Some(release::<T>),
+        user,
+        release: Some(release_device::<T>),
         kind: kind.as_ptr(),
         description: description.as_ptr(),
         location_type: info.location_type.into(),

@@ -8,6 +8,7 @@ mod call;
 pub mod composite;
 mod device;
 mod dtype;
+mod elements;
 pub mod embedding;
 mod error;
 mod host;

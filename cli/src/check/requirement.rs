@@ -47,7 +47,7 @@ requirements! {
     ByteOffset = 21, "Each tensor's byte offset is honoured";
     ElementAlignment = 22, "Tensors need only the alignment of one element";
     Aliasing = 23, "An output may be the input that it aliases";
-    KernelOrder = 24, "A kernel runs in the order of its call's stream";
+    KernelOrder = 24, "Kernels and collectives run in the order of their stream";
     Empty = 25, "Empty tensors are valid";
     Variance = 26, "Variance survives a large mean, and is never negative";
     Running = 27, "Running statistics take the unbiased variance, once";

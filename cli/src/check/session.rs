@@ -60,6 +60,10 @@ impl Session {
         self.group.as_ref().map_or(Ok(value), |group| group.maximum(value))
     }
 
+    pub fn on_every_rank(&self, holds: bool) -> Result<bool> {
+        self.group_maximum((!holds).into()).map(|fails| fails == 0.0)
+    }
+
     pub fn must_agree(&mut self, what: &str, values: &[f64]) {
         let mut hasher = DefaultHasher::new();
         values.iter().for_each(|value| if value.is_nan() { f64::NAN } else { *value }.to_bits().hash(&mut hasher));

@@ -50,7 +50,7 @@ pub fn main(arguments: Arguments) -> Outcome {
     debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "")?;
     let mut session = Session {
         context: Context::new(&device),
-        host: Context::new(&Device::find("cpu")?),
+        host: Context::host()?,
         group: None,
         place: arguments.place,
         random: fastrand::Rng::with_seed(0),

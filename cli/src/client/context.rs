@@ -28,6 +28,11 @@ impl Context {
         Self { device: Rc::new(device.clone()), stream: None }
     }
 
+    /// On `cpu`.
+    pub fn host() -> Result<Self> {
+        Device::find("cpu").map(|device| Self::new(&device))
+    }
+
     /// On a new stream of the same device, which is destroyed with its last context or buffer.
     pub fn with_new_stream(&self) -> Result<Self> {
         // SAFETY: the call writes the handle.

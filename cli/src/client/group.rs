@@ -13,6 +13,7 @@ pub struct Place {
     /// Tells this command's groups from any other's.
     pub job: u64,
     pub rank: usize,
+    #[arg(id = "size")]
     pub ranks: usize,
 }
 
@@ -66,7 +67,7 @@ impl Group {
 
     /// The greatest of all ranks' values, exchanged on the host.
     pub fn maximum(&self, value: f64) -> Result<f64> {
-        let host = Context::new(&Device::find("cpu")?);
+        let host = Context::host()?;
         let data = Tensor::of_values(&host, DType::F64, &[1], &[value])?;
         let values = [
             ("group", Value::Group(self.clone())),

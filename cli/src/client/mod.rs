@@ -14,7 +14,7 @@ mod tally;
 pub use adapter::Adapter;
 pub use context::{Context, Event};
 pub use device::Device;
-pub use dispatch::{Call, Value};
+pub use dispatch::Value;
 pub use group::{Group, Place};
 pub use memory::{Buffer, Layout, Tensor};
 pub use op::{Argument, Op, Route, debug_set};

@@ -115,7 +115,7 @@ fn detects_failure(session: &mut Session) -> Result<(), Stop> {
 
 fn times_out(session: &mut Session) -> Result<(), Stop> {
     let group = own_group(session, "timeout", 1.0);
-    if session.group_maximum(group.is_err().into())? > 0.0 {
+    if !session.on_every_rank(group.is_ok())? {
         return Err(Stop::Skipped("the ranks took longer to connect than the timeout of 1 s".into()));
     }
     let group = group?;

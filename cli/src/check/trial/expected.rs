@@ -71,7 +71,7 @@ impl Precision {
 
     /// The error of adding, in any order, `count` terms whose magnitudes total `magnitude`.
     pub fn summation(self, count: usize, magnitude: f64) -> f64 {
-        (16.0 + (count as f64).sqrt()) * self.0 * magnitude
+        (16.0 + 2.0 * (count as f64).sqrt()) * self.0 * magnitude
     }
 
     pub fn sum(self, terms: impl IntoIterator<Item = f64>) -> Expected {

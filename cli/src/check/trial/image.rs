@@ -52,7 +52,9 @@ impl Images {
                     images.views[whole.expect("an operand lies within an earlier one")].0
                 }
                 None => {
-                    let end = layout.extent().map_or(0, |extent| extent.end).max(layout.byte_offset) + GUARD_BYTES;
+                    // A kernel that takes the tensor for contiguous stays inside the buffer too.
+                    let dense_end = layout.byte_offset + operand.shape.iter().product::<i64>() as usize * size;
+                    let end = layout.extent().map_or(0, |extent| extent.end).max(dense_end) + GUARD_BYTES;
                     images.buffers.push(poison(operand.dtype, images.buffers.len()).repeat(end / size));
                     images.buffers.len() - 1
                 }

@@ -36,8 +36,15 @@ impl Trial {
         if attempt.declined {
             self.check_decline(session, &op, placement)?;
         }
-        let results =
-            self.check_results(&op, &attempt).map_err(|failure| self.explain(session, &op, placement, failure))?;
+        let results = self.check_results(&op, &attempt);
+        let cause = match session.on_every_rank(results.is_ok()) {
+            Ok(false) => self.diagnose(session, &op, placement),
+            _ => None,
+        };
+        let results = results.map_err(|failure| match cause {
+            Some((requirement, remark)) => requirement.fail(failure.message + &remark),
+            None => failure,
+        })?;
         // After a bad index, outputs may hold anything, but no weight may have changed.
         let may_change =
             |operand: &Operand| operand.after.is_some() && !(self.is_out_of_range && operand.before.is_some());
@@ -99,17 +106,21 @@ impl Trial {
         untouched.map_err(|failure| Requirement::Decline.fail(format!("the kernel declined, yet {}", failure.message)))
     }
 
-    /// If the same call works once its tensors are placed more simply, the difference is the cause.
-    fn explain(&self, session: &Session, op: &Op, mut placement: Placement, failure: Failure) -> Failure {
-        // Other ranks would not join a second call.
-        while let Some((simpler, requirement, difference)) = placement.simpler().filter(|_| session.group.is_none()) {
-            let attempt = self.attempt(session, op, simpler);
-            if attempt.is_ok_and(|attempt| self.check_results(op, &attempt).is_ok()) {
-                return requirement.fail(format!("{}; with {difference} the results are right", failure.message));
+    /// Makes a failed call again with its tensors placed more and more simply. If it then works, the difference is the
+    /// cause. If not, the plain call shows the cause best.
+    fn diagnose(&self, session: &Session, op: &Op, mut placement: Placement) -> Option<(Requirement, String)> {
+        let mut cause = None;
+        while let Some((simpler, requirement, difference)) = placement.simpler() {
+            let results = self.attempt(session, op, simpler).and_then(|attempt| self.check_results(op, &attempt));
+            if session.on_every_rank(results.is_ok()).ok()? {
+                return Some((requirement, format!("; with {difference} the results are right")));
+            }
+            if simpler == Placement::Contiguous {
+                cause = results.err().map(|failure| (failure.requirement, String::new()));
             }
             placement = simpler;
         }
-        failure
+        cause
     }
 
     fn attempt(&self, session: &Session, op: &Op, placement: Placement) -> Result<Attempt, Failure> {

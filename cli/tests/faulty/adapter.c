@@ -1,0 +1,36 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "faulty.h"
+
+const char fault[] = FAULT;
+const opdock_host *sim_host;
+opdock_device_desc sound;
+
+opdock_status sim_register_kernel(opdock_registrar *registrar, const char *op, opdock_kernel_fn run, size_t args_size) {
+    opdock_kernel_desc desc = {
+        .struct_size = sizeof desc, .op = op, .device_kind = "faulty", .run = run, .args_size = args_size};
+    return sim_host->kernel_register(registrar, &desc);
+}
+
+opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *registrar) {
+    static sim_device device;
+    sim_host = host;
+    // Drivers do this, and it must not spoil a JSON report.
+    puts("faulty driver 1.0");
+    fflush(stdout);
+    if (has("crashes_on_load")) abort();
+    host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "faulty");
+    if (has("finds_no_device")) return host->adapter_note(registrar, "the driver is <not> \"installed\" \x1b& so on");
+    sound = (opdock_device_desc){.struct_size = sizeof sound, .user = &device, .kind = "faulty"};
+    sim_describe_memory(&sound);
+    sim_describe_streams(&sound);
+    opdock_device_desc desc = sound;
+    spoil_runtime(&desc);
+    if (!has("has_three_functions")) {
+        register_batch_norm(registrar);
+        register_embedding(registrar);
+        register_transport(registrar);
+    }
+    return host->device_register(registrar, &desc);
+}

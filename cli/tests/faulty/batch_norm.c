@@ -1,0 +1,154 @@
+// Faults of batch-norm kernels. Without one they are plain f32 code, which the tolerances must admit.
+
+#include <math.h>
+#include <unistd.h>
+
+#include "faulty.h"
+
+static opdock_status decline(void) { return sim_host->fail(OPDOCK_UNSUPPORTED, "only f32"); }
+
+static float *at(const sim_tensor *tensor, int64_t index) {
+    return has("ignores_strides") ? (float *)tensor->data + index : sim_f32_at(tensor, index);
+}
+
+static sim_tensor view(const opdock_tensor *tensor) {
+    sim_tensor copy = sim_tensor_from(tensor);
+    if (tensor && has("ignores_the_byte_offset")) copy.data = sim_address(tensor->data, 0);
+    if (tensor && has("needs_16_byte_alignment") && tensor->ndim == 4 && tensor->shape[1] % 4 == 0) {
+        copy.data = (void *)((uintptr_t)copy.data & ~(uintptr_t)15);
+    }
+    return copy;
+}
+
+static int64_t inner_size(const sim_tensor *data) {
+    int64_t size = 1;
+    for (int dim = 2; dim < data->ndim; dim++) size *= data->shape[dim];
+    return size;
+}
+
+typedef struct stats_job {
+    sim_tensor input, mean, invstd;
+    float eps;
+} stats_job;
+
+static void run_stats(void *payload) {
+    stats_job *job = payload;
+    int64_t channels = job->input.shape[1], inner = inner_size(&job->input), count = job->input.shape[0] * inner;
+    for (int64_t channel = 0; channel < channels; channel++) {
+        float mean = 0, m2 = 0, squares = 0;
+        for (int64_t seen = 0; seen < count; seen++) {
+            float value = *at(&job->input, (seen / inner * channels + channel) * inner + seen % inner);
+            float distance = value - mean;
+            mean += distance / (float)(seen + 1);
+            m2 += distance * (value - mean);
+            squares += value * value;
+        }
+        float variance = has("sums_squares") ? squares / (float)count - mean * mean : m2 / (float)count;
+        if (has("clamps_nan_away")) variance = fmaxf(variance, 0);
+        float invstd = has("adds_eps_after_the_root") ? 1 / (sqrtf(variance) + job->eps) : 1 / sqrtf(variance + job->eps);
+        *at(&job->mean, channel) = mean;
+        *at(&job->invstd, channel) = count || has("divides_by_a_count_of_zero") ? invstd : 0;
+    }
+}
+
+static void run_clear(void *payload) { memset(*(void **)payload, 0, sizeof(float)); }
+
+static opdock_status stats(void *user, const opdock_call *call, const void *slots) {
+    const opdock_batch_norm_stats_args *args = slots;
+    stats_job job = {view(args->input), view(args->mean), view(args->invstd), (float)args->eps};
+    if (has("clears_and_then_declines")) sim_queue(call->device_user, call->stream, run_clear, &job.mean.data, 8);
+    if (!sim_is_f32(args->input)) return decline();
+    while (has("hangs_on_three_dimensions") && job.input.ndim == 3 && job.input.strides[2] == 1) pause();
+    if (has("fails_on_five_dimensions") && job.input.ndim == 5) return sim_host->fail(OPDOCK_DEVICE_ERROR, "bad grid");
+    return sim_queue(call->device_user, call->stream, run_stats, &job, sizeof job);
+}
+
+typedef struct elemt_job {
+    sim_tensor input, weight, bias, mean, invstd, output;
+} elemt_job;
+
+static float weight_of(const sim_tensor *weight, int64_t channel) {
+    static float cached[64];
+    if (has("caches_the_first_weights") && cached[channel] == 0) cached[channel] = *at(weight, channel);
+    if (has("caches_the_first_weights")) return cached[channel];
+    return weight->data ? *at(weight, channel) : 1;
+}
+
+static void run_elemt(void *payload) {
+    elemt_job *job = payload;
+    int64_t count = sim_tensor_count(&job->input), inner = inner_size(&job->input);
+    for (int64_t index = 0; index < (has("drops_the_tail") ? count / 8 * 8 : count); index++) {
+        int64_t channel = index / inner % job->input.shape[1];
+        float *input = at(&job->input, index), *output = at(&job->output, index);
+        float scale = weight_of(&job->weight, channel) * *at(&job->invstd, channel);
+        float shift = (job->bias.data ? *at(&job->bias, channel) : 0) - *at(&job->mean, channel) * scale;
+        if (has("scales_the_input_in_place")) {
+            *output = (*input *= scale) + shift;
+        } else if (has("writes_the_output_in_two_steps")) {
+            *output = shift;
+            *output += *input * scale;
+        } else {
+            *output = (has("blends_with_the_old_output") ? *output * 0 : 0) + *input * scale + shift;
+        }
+    }
+    if (has("stores_whole_vectors") && count % 8 && job->output.strides[job->output.ndim - 1] == 1 &&
+        at(&job->output, count - 1) == (float *)job->output.data + count - 1) {
+        memset((float *)job->output.data + count, 0, (size_t)(8 - count % 8) * sizeof(float));
+    }
+}
+
+static opdock_status elemt(void *user, const opdock_call *call, const void *slots) {
+    const opdock_batch_norm_elemt_args *args = slots;
+    if (has("needs_a_weight") && *(volatile const int32_t *)&args->weight->ndim != 1) return decline();
+    if (!sim_is_f32(args->input) || !sim_is_f32(args->weight) || !sim_is_f32(args->bias)) return decline();
+    elemt_job job = {view(args->input), view(args->weight), view(args->bias),
+                     view(args->mean),  view(args->invstd), view(args->output)};
+    void *stream = has("launches_on_the_default_stream") ? NULL : call->stream;
+    return sim_queue(call->device_user, stream, run_elemt, &job, sizeof job);
+}
+
+typedef struct gather_job {
+    sim_tensor means, invstds, counts, running_mean, running_var, mean, invstd;
+    float momentum, eps;
+} gather_job;
+
+static void blend(const sim_tensor *running, int64_t channel, float momentum, float value) {
+    if (running->data) *at(running, channel) += momentum * (value - *at(running, channel));
+}
+
+static void run_gather(void *payload) {
+    gather_job *job = payload;
+    for (int64_t channel = 0, channels = job->means.shape[1]; channel < channels; channel++) {
+        float total = 0, mean = 0, m2 = 0;
+        for (int64_t rank = 0; rank < job->means.shape[0]; rank++) {
+            float count = (float)((int64_t *)job->counts.data)[rank * job->counts.strides[0]];
+            if (count == 0) continue;
+            float distance = *at(&job->means, rank * channels + channel) - mean;
+            float variance = powf(*at(&job->invstds, rank * channels + channel), -2) - job->eps;
+            m2 += variance * count + distance * distance * (total * count / (total + count));
+            total += count;
+            mean += distance * (count / total);
+        }
+        *at(&job->mean, channel) = mean;
+        *at(&job->invstd, channel) = total ? 1 / sqrtf(m2 / total + job->eps) : 0;
+        float divisor = has("keeps_a_biased_running_variance") ? total : total - 1;
+        if (total > 0) blend(&job->running_mean, channel, job->momentum, mean);
+        if (total > 1) blend(&job->running_var, channel, job->momentum, m2 / divisor);
+    }
+}
+
+static opdock_status gather(void *user, const opdock_call *call, const void *slots) {
+    const opdock_batch_norm_gather_stats_with_counts_args *args = slots;
+    if (!sim_is_f32(args->means) || !sim_is_f32(args->running_mean) || !sim_is_f32(args->running_var)) return decline();
+    gather_job job = {view(args->means),        view(args->invstds),     view(args->counts),
+                      view(args->running_mean), view(args->running_var), view(args->mean),
+                      view(args->invstd),       (float)args->momentum,   (float)args->eps};
+    return sim_queue(call->device_user, call->stream, run_gather, &job, sizeof job);
+}
+
+void register_batch_norm(opdock_registrar *registrar) {
+    sim_register_kernel(registrar, "batch_norm_stats", stats, sizeof(opdock_batch_norm_stats_args));
+    sim_register_kernel(registrar, "batch_norm_elemt", elemt, sizeof(opdock_batch_norm_elemt_args));
+    sim_register_kernel(registrar, "batch_norm_gather_stats_with_counts", gather,
+                        sizeof(opdock_batch_norm_gather_stats_with_counts_args));
+}
