@@ -5,6 +5,7 @@ Both sides check bounds, round to nearest and allocate their output on each call
 
 import argparse
 import ctypes
+import functools
 import itertools
 import re
 import statistics
@@ -52,7 +53,7 @@ def make_batch(distribution: str, width: int, size: int | list[list[int]]) -> Ba
 
 def run_ours(tables: Any, batch: Batch, threads: int, train: bool) -> Run:
     device = Device("cpu", threads)
-    sizes = batch.sizes and [size for sizes in batch.sizes for size in sizes]
+    sizes = [size for sizes in batch.sizes for size in sizes] if batch.sizes else None
     shared = dict(
         weights=tables.split_embedding_weights(), batch_sizes=sizes, indices=batch.indices, offsets=batch.offsets
     )
@@ -98,9 +99,7 @@ def milliseconds(*sides: list[Run]) -> list[float]:
 def copy_milliseconds(tables: Any, size: int) -> float:
     """The time to read or write `size` bytes, going by a plain copy within the tables."""
     source, target = tables.split_embedding_weights()[::2], tables.split_embedding_weights()[1::2]
-    (taken,) = milliseconds(
-        [lambda one=one, other=other: one.copy_(other) for one, other in zip(target, source, strict=True)]
-    )  # type: ignore[misc]
+    (taken,) = milliseconds([functools.partial(one.copy_, other) for one, other in zip(target, source, strict=True)])
     return float(taken * size / (2 * source[0].nbytes))
 
 

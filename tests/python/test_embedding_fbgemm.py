@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from embedding_cases import ADAGRAD, MEAN, NONE, SGD, SUM, clones, make_case
+from embedding_reference import ADAGRAD, MEAN, NONE, SGD, SUM, clones, make_case
 from fbgemm_tables import make_tables
 from opdock_ctypes import Device
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from embedding_cases import ADAGRAD, MEAN, NONE
+from embedding_reference import ADAGRAD, MEAN, NONE
 from opdock_ctypes import Device, OpdockError
 from torch import ones, tensor
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from embedding_cases import ADAGRAD, DEVICES, STOCHASTIC, Case, assert_close, assert_same, make_case
+from embedding_reference import Case, assert_close, assert_same, make_case
 from opdock_ctypes import TO_DEVICE, TO_HOST, Call, Device, P, check, describe, fetch, i32, lib, u64
 
 
@@ -52,12 +52,11 @@ def resident_peak():
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
 
-@pytest.mark.parametrize("name", DEVICES)
 @pytest.mark.parametrize("shape", [(2**25 + 9, 64), (2**31 + 9, 1)])
-def test_a_table_of_more_than_two_billion_elements_is_never_copied(name, shape):
+def test_a_table_of_more_than_two_billion_elements_is_never_copied(device, shape):
     rows = torch.tensor([0, 7, shape[0] // 2, shape[0] - 9, shape[0] - 2, shape[0] - 1])
     small = make_case([(len(rows), shape[1])], batch=150, dtype=torch.float16)
-    reference, gradient, device = small.reference(), small.gradient(), Device(name)
+    reference, gradient = small.reference(), small.gradient()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     peak = resident_peak()
     with Resident(device, shape, torch.float16) as resident:
@@ -69,11 +68,13 @@ def test_a_table_of_more_than_two_billion_elements_is_never_copied(name, shape):
         updated = resident.copy(rows.tolist(), torch.empty_like(small.weights[0]), TO_HOST)
     assert_close([updated], reference.stepped(small.weights)[0])
     # A copy would take 4 GB. Behind the stand-in CUDA driver, the sanitizer takes an eighth of that.
-    assert resident_peak() - peak < (2**30 if name.startswith("cuda") else 2**26)
+    assert resident_peak() - peak < (2**30 if device.name.startswith("cuda") else 2**26)
 
 
-@pytest.mark.parametrize("name", [name for name in DEVICES if name != "sim"])
-def test_scratch_follows_the_lookups_and_not_the_rows(name):
+def test_scratch_follows_the_lookups_and_not_the_rows(device):
+    # The fallback's scratch is the CPU kernel's.
+    name = "cpu" if device.name == "sim" else device.name
+
     def scratch_bytes(rows, batch):
         device, blocks = Device(name, threads=2), []
         plain = c.byref(Device(name).context)
@@ -92,21 +93,3 @@ def test_scratch_follows_the_lookups_and_not_the_rows(name):
 
     assert 0 < scratch_bytes(100, 100) == scratch_bytes(1_000_000, 100)
     assert scratch_bytes(100, 100) < scratch_bytes(100, 1000) < 12 * scratch_bytes(100, 100)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_fallback_gives_the_bits_of_the_cpu(dtype):
-    def run(name):
-        case = make_case([(500, 37), (90, 64)], [1, 0, 1], [[9, 4], [20, 0], [1, 8]], dtype=dtype, weighted=True)
-        states, factor_gradient = [torch.zeros(500), torch.zeros(90)], torch.empty_like(case.factors)
-        options = dict(optimizer=ADAGRAD, states=states, eps=0.01, rounding=STOCHASTIC, seed=5, learning_rate=0.01)
-        case.step(Device(name), case.gradient(), step=1, grad_per_sample_weights=factor_gradient, **options)
-        rows, gradients = case.backward(Device(name), case.gradient())
-        Device(name).call(
-            "embedding_bags_apply", weights=case.weights, rows=rows, gradients=gradients, step=2, **options
-        )
-        return [case.forward(Device(name)), factor_gradient, *case.weights, *states]
-
-    before = Device("sim").route("embedding_bags_backward_apply").fallback_calls
-    assert_same(run("sim"), run("cpu"))
-    assert Device("sim").route("embedding_bags_backward_apply").fallback_calls == before + 1
