@@ -1,5 +1,5 @@
 # The PyTorch binding. It is not part of `all`, which needs no Python.
-.PHONY: python python-package
+.PHONY: python python-package lint-pytorch bench-pytorch
 
 PYTHON_ENV := PATH="$(VENV)/bin:$$PATH" OPDOCK_PROFILE=$(PROFILE) CFLAGS="$(WARNINGS)" CXXFLAGS="$(WARNINGS)"
 PYTHON_PACKAGE := $(abspath $(OUT))/python
@@ -15,3 +15,13 @@ python-package: all $(VENV)/.ready
 
 test-python: python-package
 test-python: export PYTHONPATH := $(PYTHON_PACKAGE)
+
+lint: lint-pytorch
+lint-pytorch: $(VENV)/.ready
+	$(PYTHON) -m mypy --config-file python/pyproject.toml python/opdock python/setup.py benches/pytorch
+
+# FILTER=all_reduce runs one table.
+bench: bench-pytorch
+bench-pytorch: python-package
+	@PYTHONPATH=$(PYTHON_PACKAGE) OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone \
+		--local-addr=127.0.0.1 --nproc-per-node=2 benches/pytorch/bench.py '$(FILTER)'

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 CHANNELS = 5
+# Without the trial compilations that find the processor's vector instructions.
+QUICK_INDUCTOR = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -69,9 +71,9 @@ def check_autocast(group):
 
 def check_one_graph_under_compile(group):
     # Inductor takes long, and the operator is as opaque to it over either backend.
-    backend = "inductor" if group is None else "aot_eager"
+    how = {"options": QUICK_INDUCTOR} if group is None else {"backend": "aot_eager"}
     torch.compiler.reset()
-    compare(group, [(2, 3), (2, 3)], wrap=lambda layer: torch.compile(layer, backend=backend, fullgraph=True))
+    compare(group, [(2, 3), (2, 3)], wrap=lambda layer: torch.compile(layer, fullgraph=True, **how))
     compare(group, [(0, 3)], wrap=lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True), affine=False)
 
 
