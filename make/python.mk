@@ -6,7 +6,7 @@ PYTHON_PACKAGE := $(abspath $(OUT))/python
 
 # For development: builds in place and incrementally. Use it with PYTHONPATH=python.
 python: all $(VENV)/.ready
-	cd python && $(PYTHON_ENV) $(PYTHON) setup.py --quiet build_ext --inplace
+	cd python && $(PYTHON_ENV) $(PYTHON) setup.py --quiet egg_info build_ext --inplace
 
 # What a user's install does, into a folder of our own.
 python-package: all $(VENV)/.ready

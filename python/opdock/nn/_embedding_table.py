@@ -14,6 +14,8 @@ class EmbeddingTable(nn.EmbeddingBag):
     DistributedDataParallel would overwrite those with rank 0's, although each rank may hold a different shard.
     """
 
+    weight: Tensor
+
     def __init__(self, weight: Tensor, *, fused: bool, stateful: bool) -> None:
         super().__init__(*weight.shape, sparse=True, _weight=weight)
         self._local = []
@@ -34,11 +36,11 @@ class EmbeddingTable(nn.EmbeddingBag):
 
     @contextlib.contextmanager
     def _as_buffers(self) -> Iterator[None]:
-        self._buffers.update({name: vars(self).pop(name) for name in self._local})
+        self._buffers.update({name: self.__dict__.pop(name) for name in self._local})
         try:
             yield
         finally:
-            vars(self).update({name: self._buffers.pop(name) for name in self._local})
+            self.__dict__.update({name: self._buffers.pop(name) for name in self._local})
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         with self._as_buffers():

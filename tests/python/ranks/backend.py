@@ -10,7 +10,11 @@ import metrics
 import torch.distributed as dist
 
 device = job.start()
-for module in [collectives, messages, metrics] + ([] if "--hosts" in sys.argv else [faults]):
+for module in (collectives, messages, metrics):
     job.run(vars(module), device)
+if "--hosts" in sys.argv:
+    faults.check_one_rank_is_refused(device)
+else:
+    job.run(vars(faults), device)
 dist.destroy_process_group()
 print("all checks passed", flush=True)

@@ -1,5 +1,6 @@
 """Checks that a failure is an exception on every rank, for three ranks. Each ends a group of its own."""
 
+import os
 from datetime import timedelta
 
 import torch
@@ -23,7 +24,9 @@ def check_ranks_that_disagree(_device):
 def check_one_rank_is_refused(_device):
     group = dist.new_group()
     op = dist._make_nccl_premul_sum(2.0) if dist.get_rank() == 0 else dist.ReduceOp.SUM
-    with raises(NotImplementedError if dist.get_rank() == 0 else dist.DistBackendError, "PREMUL_SUM"):
+    # Gloo carries no reason to another host.
+    reason = "PREMUL_SUM" if os.environ["GROUP_RANK"] == "0" else "gloo"
+    with raises(NotImplementedError if dist.get_rank() == 0 else dist.DistBackendError, reason):
         dist.all_reduce(torch.ones(4), op, group=group)
 
 
@@ -90,3 +93,28 @@ def check_a_message_that_never_comes(_device):
     if dist.get_rank() == 0:
         with raises(dist.DistBackendError, "from rank 1.*300 ms"):
             dist.irecv(torch.ones(1), 1, group).wait(SHORT)
+
+
+def check_a_forked_child_leaves_the_group_alone(_device):
+    tensor = torch.ones(1)
+    if (child := os.fork()) == 0:
+        try:
+            for async_op in (False, True):
+                with raises(Exception, "fork"):
+                    dist.all_reduce(tensor, async_op=async_op)
+            dist.group.WORLD.shutdown()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.all_reduce(tensor)
+    assert tensor.item() == 3
+
+
+def check_a_group_destroyed_with_a_receive_pending(_device):
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        work = dist.irecv(torch.ones(1), 1, group)
+        dist.destroy_process_group(group)
+        with raises(dist.DistBackendError, "destroyed"):
+            work.wait()
