@@ -29,5 +29,6 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
         status = register_device(registrar, &devices[index]);
     }
     if (status == OPDOCK_OK) status = sim_register_batch_norm(registrar);
+    if (status == OPDOCK_OK) status = sim_register_aten(registrar);
     return status;
 }

@@ -60,6 +60,10 @@ int sim_is_f32(const opdock_tensor *tensor);
 
 opdock_status sim_register_kernel(opdock_registrar *registrar, const char *op, opdock_kernel_fn run, size_t args_size);
 
+// aten.c
+
+opdock_status sim_register_aten(opdock_registrar *registrar);
+
 // batch_norm.c
 
 opdock_status sim_register_batch_norm(opdock_registrar *registrar);

@@ -1,9 +1,10 @@
 """opdock for PyTorch. Importing it adds the `opdock` backend to torch.distributed."""
 
-from . import _aten, _backend, nn
+from . import _aten, _backend, device, nn
 from ._metrics import Metric, Metrics
+from .device import register_device
 
-__all__ = ["Metric", "Metrics", "nn"]
+__all__ = ["Metric", "Metrics", "device", "nn", "register_device"]
 
 _aten.register("CPU")
 _backend.register()

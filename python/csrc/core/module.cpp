@@ -1,5 +1,6 @@
 #include "core/bindings.h"
 #include "core/library.h"
+#include "device/bind.h"
 
 PYBIND11_MODULE(_C, module) {
     using namespace opdock_torch;
@@ -7,4 +8,5 @@ PYBIND11_MODULE(_C, module) {
     bind_operator(module);
     bind_metrics(module);
     bind_distributed(module);
+    bind_device(module);
 }

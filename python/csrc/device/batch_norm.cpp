@@ -1,0 +1,138 @@
+// Torch's batch norm, through the adapter's batch-norm kernels.
+#include "core/context.h"
+#include "core/tensor.h"
+#include "device/kernels.h"
+#include "device/transfer.h"
+
+#include <ATen/ops/empty.h>
+
+namespace opdock_torch {
+namespace {
+
+struct Statistics {
+    at::Tensor mean, invstd;
+};
+
+bool suits_opdock(const at::Tensor &input) {
+    const c10::ScalarType type = input.scalar_type();
+    return input.dim() >= 2 && input.dim() <= 5 && input.numel() != 0 &&
+           (type == c10::kFloat || type == c10::kDouble || type == c10::kHalf || type == c10::kBFloat16);
+}
+
+at::TensorOptions statistic_options(const at::Tensor &input) {
+    return input.options().dtype(input.scalar_type() == c10::kDouble ? c10::kDouble : c10::kFloat);
+}
+
+at::Tensor new_statistic(const at::Tensor &input) { return input.new_empty({input.size(1)}, statistic_options(input)); }
+
+at::Tensor new_data(const at::Tensor &input) {
+    return at::empty(input.sizes(), input.options(), input.suggest_memory_format());
+}
+
+// Uploaded, since filling is an operator that the adapter may lack.
+at::Tensor constant(c10::IntArrayRef sizes, int64_t value, at::TensorOptions options) {
+    return upload_without_waiting(at::empty(sizes, options.device(c10::kCPU)).fill_(value), options.device());
+}
+
+at::Tensor count_of(int64_t count, const at::Tensor &input) {
+    return constant({1}, count, input.options().dtype(c10::kLong));
+}
+
+// The running buffers are the moments of one element, so merging them yields the inverse deviation.
+Statistics from_running(const at::Tensor &input, const at::Tensor &mean, const at::Tensor &variance, double eps) {
+    TORCH_CHECK(mean.defined() && variance.defined(), "evaluation needs running_mean and running_var");
+    const at::Tensor moments = constant({1, 3, input.size(1)}, 0, statistic_options(input));
+    moments[0][0].copy_(mean);
+    moments[0][2].copy_(variance);
+    const Statistics merged{new_statistic(input), new_statistic(input)};
+    const at::Tensor one = count_of(1, input), total = one.new_empty({1});
+    const Borrowed views[] = {Borrowed(moments), Borrowed(one), Borrowed(merged.mean), Borrowed(merged.invstd),
+                              Borrowed(total)};
+    auto args = sized<opdock_batch_norm_merge_moments_args>();
+    args.moments = views[0];
+    args.counts = views[1];
+    args.eps = eps;
+    args.mean = views[2];
+    args.invstd = views[3];
+    args.count = views[4];
+    static const opdock_op *merge = [] {
+        const opdock_op *found = nullptr;
+        check(api().opdock_op_find("batch_norm_merge_moments", &found));
+        return found;
+    }();
+    check(api().opdock_dispatch(merge, Context(input.device()), &args));
+    return merged;
+}
+
+} // namespace
+
+void run_batch_norm(const Operator &op, Stack *stack) {
+    const std::span<c10::IValue> arguments = arguments_of(op, *stack);
+    const at::Tensor input = arguments[0].toTensor();
+    if (!suits_opdock(input)) {
+        return run_operator(op, stack);
+    }
+    const BelowAutograd below_autograd;
+    const Context context(device_of_call(op, arguments));
+    const at::Tensor weight = tensor_or_none(arguments[1]), bias = tensor_or_none(arguments[2]);
+    const at::Tensor running_mean = tensor_or_none(arguments[3]), running_var = tensor_or_none(arguments[4]);
+    const bool training = arguments[5].toBool();
+    const double momentum = arguments[6].toDouble(), eps = arguments[7].toDouble();
+    const at::Tensor output = new_data(input);
+    if (training) {
+        const at::Tensor mean = new_statistic(input), invstd = new_statistic(input);
+        const at::Tensor count = input.new_empty({1}, c10::kLong);
+        check(api().opdock_sync_batch_norm_forward(context, nullptr, Borrowed(input), Borrowed(weight), Borrowed(bias),
+                                                   Borrowed(running_mean), Borrowed(running_var), momentum, eps,
+                                                   Borrowed(output), Borrowed(mean), Borrowed(invstd),
+                                                   Borrowed(count)));
+        return finish(op, *stack, {output, mean, invstd});
+    }
+    const auto [mean, invstd] = from_running(input, running_mean, running_var, eps);
+    check(api().opdock_batch_norm_elemt(context, Borrowed(input), Borrowed(weight), Borrowed(bias), Borrowed(mean),
+                                        Borrowed(invstd), Borrowed(output)));
+    finish(op, *stack, {output, mean.new_empty({0}), mean.new_empty({0})});
+}
+
+void run_batch_norm_backward(const Operator &op, Stack *stack) {
+    const std::span<c10::IValue> arguments = arguments_of(op, *stack);
+    const at::Tensor grad_output = arguments[0].toTensor(), input = arguments[1].toTensor();
+    if (!suits_opdock(input)) {
+        return run_operator(op, stack);
+    }
+    const BelowAutograd below_autograd;
+    const Context context(device_of_call(op, arguments));
+    const at::Tensor weight = tensor_or_none(arguments[2]);
+    const bool training = arguments[7].toBool();
+    const c10::List<bool> wanted = arguments[9].toBoolList();
+    const auto new_parameter = [&] {
+        return weight.defined() ? weight.new_empty(weight.sizes()) : new_statistic(input);
+    };
+    const at::Tensor grad_input = wanted[0] ? new_data(input) : at::Tensor();
+    const at::Tensor grad_weight = wanted[1] ? new_parameter() : at::Tensor();
+    const at::Tensor grad_bias = wanted[2] ? new_parameter() : at::Tensor();
+    if (training) {
+        const auto saved = [&](size_t index) { return arguments[index].toTensor().to(statistic_options(input)); };
+        const at::Tensor mean = saved(5), invstd = saved(6), count = count_of(input.numel() / input.size(1), input);
+        check(api().opdock_sync_batch_norm_backward(context, nullptr, Borrowed(grad_output), Borrowed(input),
+                                                    Borrowed(weight), Borrowed(mean), Borrowed(invstd), Borrowed(count),
+                                                    Borrowed(grad_input), Borrowed(grad_weight), Borrowed(grad_bias)));
+        return finish(op, *stack, {grad_input, grad_weight, grad_bias});
+    }
+    const auto [mean, invstd] =
+        from_running(input, tensor_or_none(arguments[3]), tensor_or_none(arguments[4]), arguments[8].toDouble());
+    if (grad_weight.defined() || grad_bias.defined()) {
+        check(api().opdock_batch_norm_backward_reduce(context, Borrowed(grad_output), Borrowed(input), Borrowed(mean),
+                                                      Borrowed(invstd), nullptr, nullptr, Borrowed(grad_weight),
+                                                      Borrowed(grad_bias)));
+    }
+    if (grad_input.defined()) {
+        // With fixed statistics the gradient is only scaled.
+        const at::Tensor zeros = constant(mean.sizes(), 0, mean.options());
+        check(api().opdock_batch_norm_elemt(context, Borrowed(grad_output), Borrowed(weight), nullptr, Borrowed(zeros),
+                                            Borrowed(invstd), Borrowed(grad_input)));
+    }
+    finish(op, *stack, {grad_input, grad_weight, grad_bias});
+}
+
+} // namespace opdock_torch

@@ -1,0 +1,10 @@
+// What opdock/device calls.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace opdock_torch {
+
+void bind_device(pybind11::module_ &module);
+
+} // namespace opdock_torch

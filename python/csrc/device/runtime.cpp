@@ -1,0 +1,222 @@
+#include "device/runtime.h"
+
+#include "core/devices.h"
+
+#include <c10/core/Allocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+namespace opdock_torch {
+namespace {
+
+// Torch never says when it is done with a stream, so they come from a pool, as on CUDA.
+constexpr c10::StreamId POOLED_STREAMS = 32;
+constexpr size_t MAX_DEVICES = 127;
+
+struct StreamState {
+    std::atomic<opdock_stream *> handle = nullptr;
+    // Whether work may have been queued since `progress` was recorded.
+    std::atomic<bool> used = false;
+    opdock_event *progress = nullptr;
+};
+
+struct DeviceState {
+    Place place;
+    std::mutex mutex;
+    // Stream 0 is the default one, whose handle is NULL.
+    std::array<StreamState, 1 + POOLED_STREAMS> streams;
+    c10::StreamId streams_given = 0;
+};
+
+// Never destroyed, since tensors are still freed while the process exits.
+std::vector<DeviceState *> &device_states = *new std::vector<DeviceState *>;
+bool forked = false;
+thread_local c10::DeviceIndex current_index = 0;
+thread_local std::array<uint8_t, MAX_DEVICES> current_stream_ids{};
+
+c10::Device device_at(c10::DeviceIndex index) { return {c10::kPrivateUse1, index}; }
+
+c10::Stream stream_at(c10::Device device, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device, id); }
+
+DeviceState &state_of(c10::Device device) {
+    TORCH_CHECK(!forked, "opdock: a forked process cannot use its parent's device; use the 'spawn' start method");
+    return *device_states[resolved(device).index()];
+}
+
+StreamState &state_of(c10::Stream stream) {
+    TORCH_CHECK_VALUE(stream.id() >= 0 && stream.id() <= POOLED_STREAMS, "opdock: there is no ", stream);
+    return state_of(stream.device()).streams[stream.id()];
+}
+
+opdock_context idle_context_of(c10::Stream stream) {
+    auto context = sized<opdock_context>();
+    context.device = state_of(stream.device()).place.device;
+    context.stream = state_of(stream).handle;
+    return context;
+}
+
+void record_into(opdock_event *&event, c10::Stream stream) {
+    const opdock_context context = idle_context_of(stream);
+    if (!event) {
+        check(api().opdock_event_create(context.device, &event));
+    }
+    check(api().opdock_event_record(&context, event));
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+    c10::DeviceType type() const override { return c10::kPrivateUse1; }
+    c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+    c10::Device getDevice() const override { return device_at(current_index); }
+    void setDevice(c10::Device device) const override { current_index = resolved(device).index(); }
+
+    void uncheckedSetDevice(c10::Device device) const noexcept override {
+        current_index = device.has_index() ? device.index() : current_index;
+    }
+
+    c10::Device exchangeDevice(c10::Device device) const override {
+        return device_at(std::exchange(current_index, resolved(device).index()));
+    }
+
+    c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
+    c10::Stream getDefaultStream(c10::Device device) const override { return stream_at(resolved(device), 0); }
+    c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
+
+    c10::Stream getNewStream(c10::Device device, int) const override {
+        DeviceState &state = state_of(device);
+        const std::lock_guard lock(state.mutex);
+        const c10::StreamId id = 1 + state.streams_given++ % POOLED_STREAMS;
+        if (!state.streams[id].handle) {
+            opdock_stream *handle = nullptr;
+            check(api().opdock_stream_create(state.place.device, &handle));
+            state.streams[id].handle = handle;
+        }
+        return stream_at(resolved(device), id);
+    }
+
+    c10::Stream exchangeStream(c10::Stream stream) const override {
+        const c10::Stream previous = current_stream(stream.device());
+        current_stream_ids[previous.device_index()] = static_cast<uint8_t>(stream.id());
+        return previous;
+    }
+
+    // Adapters have no such query, and an event recorded afresh each time might never be seen complete.
+    bool queryStream(const c10::Stream &stream) const override {
+        StreamState &state = state_of(stream);
+        const std::lock_guard lock(state_of(stream.device()).mutex);
+        if (state.used.exchange(false)) {
+            record_into(state.progress, stream);
+        }
+        return !state.progress || is_done(state.progress);
+    }
+
+    void synchronizeStream(const c10::Stream &stream) const override { synchronize(stream); }
+    void synchronizeDevice(c10::DeviceIndex index) const override { synchronize_all_streams(device_at(index)); }
+
+    void record(void **event, const c10::Stream &stream, c10::DeviceIndex, c10::EventFlag) const override {
+        record_into(*reinterpret_cast<opdock_event **>(event), stream);
+    }
+
+    void block(void *event, const c10::Stream &stream) const override {
+        if (event) {
+            const opdock_context context = context_of(stream);
+            check(api().opdock_event_wait(&context, static_cast<opdock_event *>(event)));
+        }
+    }
+
+    bool queryEvent(void *event) const override { return !event || is_done(static_cast<opdock_event *>(event)); }
+
+    void synchronizeEvent(void *event) const override {
+        if (event) {
+            check(api().opdock_event_synchronize(static_cast<opdock_event *>(event)));
+        }
+    }
+
+    double elapsedTime(void *start, void *end, c10::DeviceIndex) const override {
+        double seconds = 0;
+        check(api().opdock_event_elapsed(static_cast<opdock_event *>(start), static_cast<opdock_event *>(end),
+                                         &seconds));
+        return seconds * 1e3;
+    }
+
+    void destroyEvent(void *event, c10::DeviceIndex) const noexcept override {
+        if (!forked) {
+            api().opdock_event_destroy(static_cast<opdock_event *>(event));
+        }
+    }
+
+    void recordDataPtrOnStream(const c10::DataPtr &data, const c10::Stream &stream) const override {
+        c10::getDeviceAllocator(c10::kPrivateUse1)->recordStream(data, stream);
+    }
+};
+
+} // namespace
+
+void install_runtime(const std::vector<const opdock_device *> &devices) {
+    TORCH_CHECK_VALUE(devices.size() <= MAX_DEVICES, "opdock: torch can number at most ", MAX_DEVICES, " devices");
+    for (const opdock_device *device : devices) {
+        auto info = sized<opdock_device_info>();
+        check(api().opdock_device_describe(device, &info));
+        device_states.emplace_back(new DeviceState)->place = {device, info.location};
+    }
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    c10::impl::registerDeviceGuard(c10::kPrivateUse1, new Guard);
+    set_private_use_hooks({
+        [](c10::DeviceIndex index) { return state_of(device_at(index)).place; },
+        [](c10::DeviceIndex index) { return context_of(current_stream(device_at(index))).stream; },
+        nullptr,
+    });
+}
+
+bool in_forked_child() { return forked; }
+
+c10::DeviceIndex device_count() { return static_cast<c10::DeviceIndex>(device_states.size()); }
+
+c10::Device resolved(c10::Device device) {
+    TORCH_CHECK_VALUE(device.is_privateuseone(), "opdock: expected an opdock device, got ", device);
+    TORCH_CHECK_VALUE(device.index() < device_count(), "opdock: there is no device ", device, "; the adapter has ",
+                      +device_count());
+    return device.has_index() ? device : device_at(current_index);
+}
+
+c10::Stream current_stream(c10::Device device) {
+    device = resolved(device);
+    return stream_at(device, current_stream_ids[device.index()]);
+}
+
+opdock_context context_of(c10::Stream stream) {
+    state_of(stream).used = true;
+    return idle_context_of(stream);
+}
+
+void synchronize(c10::Stream stream) {
+    const opdock_context context = idle_context_of(stream);
+    state_of(stream).used = false;
+    check(api().opdock_synchronize(&context));
+}
+
+void synchronize_all_streams(c10::Device device) {
+    for (c10::StreamId id = 0; id == 0 || (id <= POOLED_STREAMS && state_of(device).streams[id].handle); ++id) {
+        synchronize(stream_at(resolved(device), id));
+    }
+}
+
+OwnedEvent record_event(c10::Stream stream) {
+    opdock_event *event = nullptr;
+    check(api().opdock_event_create(state_of(stream.device()).place.device, &event));
+    OwnedEvent owned(event, api().opdock_event_destroy);
+    record_into(event, stream);
+    return owned;
+}
+
+bool is_done(const opdock_event *event) {
+    int32_t done = 0;
+    check(api().opdock_event_query(event, &done));
+    return done != 0;
+}
+
+} // namespace opdock_torch

@@ -1,0 +1,72 @@
+"""What libopdock has loaded, and which of its devices torch uses."""
+
+import os
+from typing import NamedTuple
+
+from .. import _C
+
+
+class Device(NamedTuple):
+    name: str
+    kind: str
+    description: str
+    adapter: str
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    access: str
+    optional: bool
+    host: bool = False
+
+
+class Operator(NamedTuple):
+    name: str
+    schema: str
+    arguments: list[Argument]
+    runnable: bool
+    route_reason: str
+    fallback_calls: int
+    fallback_seconds: float
+
+
+# By their OPDOCK_TYPE_* and OPDOCK_ACCESS_* values.
+_TYPES = dict(enumerate(["i64", "f64", "tensor", "tensor[]", "i64[]", "f64[]", "scalar", "string", "group"], 1))
+_ACCESSES = dict(enumerate(["in", "out", "inout", "new"], 1))
+
+# The devices behind opdock:0, opdock:1 and so on; empty until they are registered.
+registered: list[Device] = []
+
+
+def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:
+    """The devices of one kind, given that kind, their adapter's name, or the path of an adapter to load."""
+    name = os.fspath(adapter)
+    is_path = not isinstance(adapter, str) or os.sep in name or name.endswith(".so")
+    if is_path:
+        index = _C.device.load_adapter(os.path.abspath(name))
+        name = _C.device.adapters()[index][0]
+    devices = [Device(*fields) for fields in _C.device.devices()]
+    of_kind = [] if is_path else [device for device in devices if device.kind == name]
+    found = of_kind or [device for device in devices if device.adapter == name]
+    kinds = sorted({device.kind for device in found})
+    if len(kinds) > 1:
+        raise ValueError(f"the adapter {name!r} has devices of the kinds {kinds}; register one of those names")
+    if not found:
+        notes = dict(_C.device.adapters())
+        if name in notes:
+            raise ValueError(f"the adapter {name!r} offers no device: {notes[name] or 'it gives no reason'}")
+        known = ", ".join(f"{other} ({note})" if note else other for other, note in notes.items())
+        raise ValueError(f"no adapter or kind of device is named {name!r}; the adapters are {known}")
+    return found
+
+
+def operators(device: Device) -> list[Operator]:
+    return [
+        Operator(name, schema, [_argument(*fields) for fields in arguments], *route)
+        for name, schema, arguments, *route in _C.device.operators(device.name)
+    ]
+
+
+def _argument(name: str, value_type: int, access: int, optional: bool, host: bool) -> Argument:
+    return Argument(name, _TYPES[value_type], _ACCESSES[access], optional, host)

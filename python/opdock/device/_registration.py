@@ -1,0 +1,62 @@
+"""Makes an adapter's devices torch's."""
+
+import os
+import warnings
+
+import torch
+
+from .. import _C, _aten, _backend
+from . import _autocast, _catalog, _decompositions, _dispatch, _schemas, _torch_module
+
+NAME = "opdock"
+
+
+def register_device(adapter: str | os.PathLike[str]) -> torch.device:
+    """Makes an adapter's devices `opdock:0`, `opdock:1` and so on, and returns the first.
+
+    `adapter` is the name of a loaded adapter or of its kind of device, or the path of an adapter. Torch has room for
+    one such device type, so a process registers one adapter, for good; repeating the call is harmless.
+    """
+    devices = _catalog.find_devices(adapter)
+    if not _catalog.registered:
+        _install(devices)
+    elif devices != _catalog.registered:
+        raise RuntimeError(
+            f"cannot register {devices[0].kind!r}: {_catalog.registered[0].kind!r} is already the opdock device, "
+            "and torch has room for only one"
+        )
+    return torch.device(NAME, 0)
+
+
+def _install(devices: list[_catalog.Device]) -> None:
+    # What can be refused comes first, since nothing that torch is told can be taken back.
+    adapter_kernels = _schemas.match_kernels(_catalog.operators(devices[0]))
+    torch.utils.rename_privateuse1_backend(NAME)
+
+    _C.device.install([device.name for device in devices])
+    _catalog.registered.extend(devices)
+    torch._register_device_module(NAME, _torch_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _dispatch.register(adapter_kernels)
+    _decompositions.register()
+    _autocast.register()
+    _aten.register("PrivateUse1")
+    _backend.register()
+    _ensure_backward_works()
+
+
+def _ensure_backward_works() -> None:
+    """Autograd counts devices once, in its first backward pass, and later fails an assertion on any it has not seen."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.empty(0, device=NAME, requires_grad=True)
+            leaf.view(0).backward(leaf.detach())
+    except RuntimeError as error:
+        if "device_ready_queues_" not in str(error):
+            raise
+        torch.autograd.set_multithreading_enabled(False)
+        warnings.warn(
+            "opdock.register_device was called after a backward pass, so backward on the device works only from "
+            "this thread; register the device first",
+            stacklevel=4,
+        )

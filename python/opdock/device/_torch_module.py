@@ -1,0 +1,120 @@
+"""`torch.opdock`: for the opdock device what `torch.cuda` is for CUDA. The names and arguments are torch's."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from .. import _C
+from . import _catalog
+
+_Device = torch.device | str | int | None
+
+# These are for the current accelerator, which this device becomes.
+Stream = torch.Stream
+Event = torch.Event
+current_stream = torch.accelerator.current_stream
+set_stream = torch.accelerator.set_stream
+synchronize = torch.accelerator.synchronize
+empty_cache = torch.accelerator.empty_cache
+max_memory_allocated = torch.accelerator.max_memory_allocated
+max_memory_reserved = torch.accelerator.max_memory_reserved
+memory_allocated = torch.accelerator.memory_allocated
+memory_reserved = torch.accelerator.memory_reserved
+memory_stats = torch.accelerator.memory_stats
+reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+
+# Torch's checkpointing saves the state of a device's generator only if it finds this.
+_initialized = True
+_is_in_bad_fork = _C.device.in_forked_child
+
+
+def _index(device: _Device) -> int:
+    if isinstance(device, str | torch.device):
+        parsed = torch.device(device)
+        if parsed.type != "opdock":
+            raise ValueError(f"expected an opdock device, got {parsed}")
+        device = parsed.index
+    if device is not None and not 0 <= device < device_count():
+        raise ValueError(f"there is no device opdock:{device}; the adapter has {device_count()}")
+    return current_device() if device is None else device
+
+
+def _generator(device: _Device = None) -> torch.Generator:
+    return _C.device.default_generator(_index(device))
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def device_count() -> int:
+    return len(_catalog.registered)
+
+
+def current_device() -> int:
+    return torch.accelerator.current_device_index()
+
+
+def set_device(device: _Device) -> None:
+    torch.accelerator.set_device_index(_index(device))
+
+
+def device(device: _Device) -> AbstractContextManager[Any]:
+    return torch.accelerator.device_index(_index(device))
+
+
+def get_device_name(device: _Device = None) -> str:
+    found = _catalog.registered[_index(device)]
+    return f"{found.name} ({found.description})" if found.description else found.name
+
+
+def default_stream(device: _Device = None) -> torch.Stream:
+    return Stream(stream_id=0, device_index=_index(device), device_type=current_stream().device_type)
+
+
+def stream(stream: torch.Stream | None) -> AbstractContextManager[Any]:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    return torch.accelerator.get_memory_info(_index(device))
+
+
+def manual_seed(seed: int) -> None:
+    _generator().manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    for index in range(device_count()):
+        _generator(index).manual_seed(seed)
+
+
+def seed() -> None:
+    _generator().seed()
+
+
+def initial_seed() -> int:
+    return _generator().initial_seed()
+
+
+def get_rng_state(device: _Device = None) -> torch.Tensor:
+    return _generator(device).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
+    _generator(device).set_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported() -> bool:
+    return True

@@ -1,0 +1,121 @@
+"""opdock for PyTorch Lightning. Importing this registers the names `opdock`, `opdock_ddp` and `opdock_single`."""
+
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
+from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
+from lightning.pytorch.plugins import MixedPrecision, TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
+
+from . import nn
+from .device import _catalog
+
+__all__ = ["OpdockAccelerator", "OpdockDDPStrategy", "OpdockSingleDeviceStrategy", "OpdockSyncBatchNorm"]
+
+_USE_OUR_STRATEGY = "pass strategy='opdock_single' for one opdock device, or strategy='opdock_ddp' for several"
+
+
+class OpdockSyncBatchNorm(TorchSyncBatchNorm):
+    """A plugin that makes batch norm `opdock.nn.SyncBatchNorm` while fitting, on any device, the CPU included."""
+
+    def apply(self, model: torch.nn.Module) -> torch.nn.Module:
+        return nn.convert_sync_batchnorm(model)
+
+    def revert(self, model: torch.nn.Module) -> torch.nn.Module:
+        return nn.revert_sync_batchnorm(model)
+
+
+class OpdockAccelerator(Accelerator):
+    """The devices of `opdock.register_device`, which must have been called."""
+
+    def __init__(self) -> None:
+        if not self.is_available():
+            raise RuntimeError("call opdock.register_device before making a Trainer for the opdock accelerator")
+
+    @staticmethod
+    def name() -> str:
+        return "opdock"
+
+    @staticmethod
+    def is_available() -> bool:
+        return bool(_catalog.registered)
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return len(_catalog.registered)
+
+    @staticmethod
+    def parse_devices(devices: int | str | list[int]) -> list[int]:
+        """A count, -1 for all, or indices: `[0, 2]` or `"0,2"`."""
+        available = list(range(OpdockAccelerator.auto_device_count()))
+        if isinstance(devices, str):
+            devices = [int(part) for part in devices.split(",") if part.strip()] if "," in devices else int(devices)
+        indices = available if devices == -1 else list(range(devices) if isinstance(devices, int) else devices)
+        if not indices or len(set(indices) & set(available)) != len(indices):
+            raise ValueError(f"devices={devices!r} is not a choice among the opdock devices {available}")
+        return indices
+
+    @staticmethod
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [torch.device("opdock", index) for index in devices]
+
+    def setup_device(self, device: torch.device) -> None:
+        # Lightning's default strategy for one device of an accelerator that it does not know is the CPU.
+        if device.type != "opdock":
+            raise ValueError(f"the strategy would run on {device}; {_USE_OUR_STRATEGY}")
+        torch.accelerator.set_device_index(device)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        if type(trainer.strategy) is DDPStrategy:
+            raise ValueError(f"Lightning's DDPStrategy takes every accelerator for CUDA; {_USE_OUR_STRATEGY}")
+        # Lightning points mixed precision at CUDA, where it would do nothing.
+        precision = trainer.precision_plugin
+        if isinstance(precision, MixedPrecision) and precision.device == "cuda":
+            precision.device = "opdock"
+            if precision.scaler is not None:
+                precision.scaler = torch.amp.GradScaler("opdock")
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        return torch.accelerator.memory_stats(device)
+
+    def teardown(self) -> None:
+        pass
+
+
+class OpdockSingleDeviceStrategy(SingleDeviceStrategy):
+    """Runs on the first of the Trainer's `devices`."""
+
+    strategy_name = "opdock_single"
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # The Trainer fills this in.
+        self.parallel_devices: list[torch.device] = []
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else self._root_device
+
+
+class OpdockDDPStrategy(DDPStrategy):
+    """DDP over the `opdock` process-group backend, on the opdock device, the CPU or CUDA."""
+
+    strategy_name = "opdock_ddp"
+
+    def __init__(self, *, process_group_backend: str = "opdock", **kwargs: Any) -> None:
+        super().__init__(process_group_backend=process_group_backend, **kwargs)
+
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        # Given any, Lightning makes a CUDA stream.
+        return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None
+
+    def _register_ddp_hooks(self) -> None:
+        # Lightning drops communication hooks anywhere but on CUDA.
+        _register_ddp_comm_hook(self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper)
+
+
+AcceleratorRegistry.register(OpdockAccelerator.name(), OpdockAccelerator, description="Any opdock adapter's devices")
+StrategyRegistry.register(OpdockSingleDeviceStrategy.strategy_name, OpdockSingleDeviceStrategy, "One opdock device")
+StrategyRegistry.register(OpdockDDPStrategy.strategy_name, OpdockDDPStrategy, "DDP over opdock's collectives")

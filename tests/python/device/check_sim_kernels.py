@@ -1,0 +1,60 @@
+"""The torch operators that sim takes over."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import opdock
+from opdock.device import _catalog
+
+
+def in_place(first, second):
+    first[1:].add_(second, alpha=-2)
+    first[:, 1].fill_(3)
+    return first.add_(first)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda first, second: first + second,
+        lambda first, second: first.t()[::2] + second[:2, None] + 1.5 + 2 + torch.tensor(3.0),
+        lambda first, second: (first @ first.t()).relu(),
+        lambda first, second: torch.mm(first[:, :0], first.t()[:0], out=second.new_empty(0)),
+        lambda first, second: first.t().relu().nonzero(),
+        lambda first, second: first[:0].nonzero(),
+        in_place,
+    ],
+)
+def test_kernels_match_the_cpu_without_the_host(device, function):
+    first, second = torch.randn(3, 4), torch.randn(4)
+    with opdock.device.strict():
+        actual = function(first.to(device), second.to(device))
+    assert_close(actual.cpu(), function(first, second))
+
+
+def test_a_declined_call_runs_on_the_host_with_the_kernels_reason(device, fallen):
+    data = torch.tensor([-1, 2]).to(device)
+    assert (data + 0.5).tolist() == [-0.5, 2.5]
+    [fallback] = opdock.device.fallbacks()
+    assert fallback.operator == "aten::add.out" and "sim computes only in f32" in fallback.reason
+    with opdock.device.strict(), pytest.raises(NotImplementedError, match="sim computes only in f32"):
+        data.relu()
+
+
+def test_more_dimensions_than_opdock_takes_run_on_the_host(device, fallen):
+    assert torch.full((1,) * 20, -3.0).to(device).relu().item() == 0
+    assert fallen() == {"aten::relu": 1}
+
+
+def test_a_wrong_call_gets_torchs_error(device):
+    data = torch.ones(2, 3).to(device)
+    with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied \(2x3 and 2x3\)"):
+        torch.mm(data, data, out=torch.empty(2, 3, device=device))
+
+
+def test_sim_uses_the_suggested_schemas(device):
+    """Another adapter that follows the suggestion must not conflict with sim."""
+    defined = [it for it in _catalog.operators(_catalog.registered[0]) if it.name.startswith("aten::")]
+    assert len(defined) == 5
+    assert [it.schema for it in defined] == [opdock.device.kernel_schema(it.name) for it in defined]
