@@ -1,5 +1,5 @@
 # The CUDA adapter, which cargo builds, and the stand-in driver that tests it without a GPU.
-.PHONY: cuda ptx cuda-stand-in lint-cuda
+.PHONY: cuda ptx cuda-stand-in test-cuda lint-cuda
 
 all: cuda
 cuda: rust
@@ -12,6 +12,7 @@ STAND_IN := $(OUT)/cuda-stand-in
 STAND_IN_SOURCES := tests/cuda/stand_in
 STAND_IN_FLAGS := -std=c++17 -g1 -fPIC $(WARNINGS)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+NVIDIA_HEADERS := $(addprefix -isystem $(STAND_IN)/nvidia/,cu13/include nccl/include)
 CUDA_KERNELS := $(wildcard adapters/cuda/kernels/*.cu)
 
 # NVIDIA's own headers, from its wheels.
@@ -28,7 +29,7 @@ $(STAND_IN)/fibers.o: $(STAND_IN_SOURCES)/fibers.cpp $(STAND_IN_SOURCES)/fibers.
 	$(CXX) $(STAND_IN_FLAGS) -O2 -fcf-protection=none -fvisibility=hidden -c $< -o $@
 
 $(STAND_IN)/%.o: $(STAND_IN_SOURCES)/%.cpp $(STAND_IN_SOURCES)/driver.h $(STAND_IN_SOURCES)/fibers.h | $(STAND_IN)/nvidia
-	$(CXX) $(STAND_IN_FLAGS) -isystem $(STAND_IN)/nvidia/cu13/include -c $< -o $@
+	$(CXX) $(STAND_IN_FLAGS) $(NVIDIA_HEADERS) -c $< -o $@
 
 # The adapter tries this name first. PyTorch asks only for libcuda.so.1, so it goes on seeing no GPU.
 $(STAND_IN)/libcuda.so: $(addprefix $(STAND_IN)/,devices.o fibers.o memory.o streams.o $(notdir $(CUDA_KERNELS:=.o)))
@@ -37,8 +38,21 @@ $(STAND_IN)/libcuda.so: $(addprefix $(STAND_IN)/,devices.o fibers.o memory.o str
 $(STAND_IN)/libnvidia-ml.so.1: $(STAND_IN_SOURCES)/nvml.c | $(STAND_IN)/nvidia
 	$(CC) -shared -fPIC $(WARNINGS) $< -o $@
 
-cuda-stand-in: $(STAND_IN)/libcuda.so $(STAND_IN)/libnvidia-ml.so.1
-test-rust test-python: cuda-stand-in
+# In a folder of its own, because PyTorch needs the real one.
+$(STAND_IN)/nccl/libnccl.so.2: $(STAND_IN)/nccl.o $(STAND_IN)/libcuda.so
+	@mkdir -p $(@D)
+	$(CXX) -shared -Wl,-z,defs,-soname,$(@F) $^ -o $@
+
+cuda-stand-in: $(addprefix $(STAND_IN)/,libcuda.so libnvidia-ml.so.1 nccl/libnccl.so.2)
+
+# Compiled as one file, since each would spend its time on the same headers.
+$(OUT)/cuda-harness: $(wildcard tests/cuda/harness/*) $(HEADERS) | $(STAND_IN)/nvidia
+	$(CXX) -std=c++17 $(WARNINGS) -Iinclude $(NVIDIA_HEADERS) $(addprefix -include ,$(filter %.cpp,$^)) \
+		-x c++ /dev/null -o $@ -pthread -ldl
+
+test: test-cuda
+test-cuda: all cuda-stand-in $(OUT)/cuda-harness
+	OPDOCK_BUILD=$(abspath $(OUT)) $(STAND_IN_SOURCES)/run $(PYTHON) -m pytest tests/cuda/cases
 
 lint: lint-cuda
 lint-cuda: $(VENV)/.ready

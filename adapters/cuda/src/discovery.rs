@@ -14,20 +14,24 @@ const NAME_BYTES: usize = 96;
 
 /// The model of each GPU, in CUDA's order. The error says why there is none.
 pub fn visible_models() -> Result<Vec<String>> {
-    // SAFETY: this only tries to load the driver.
-    if !unsafe { driver::is_culib_present() } {
-        return Err(Error::unsupported("NVIDIA's driver (libcuda.so.1) is not installed"));
+    // SAFETY: these only load the driver and look at it. cudarc would panic on a missing file or function.
+    unsafe {
+        if !driver::is_culib_present() {
+            return Err(Error::unsupported("NVIDIA's driver (libcuda.so.1) is not installed"));
+        }
+        if driver::culib().get::<unsafe extern "C" fn()>("cuDriverGetVersion").is_err() {
+            return Err(Error::unsupported("the libcuda.so on the library path is not NVIDIA's driver"));
+        }
     }
-    let (mut version, mut count) = (0, 0);
-    // SAFETY: the outputs are writable, and neither call starts CUDA.
-    let started = unsafe {
-        cu!(cuDriverGetVersion(&mut version))?;
-        driver::cuDeviceGetCount(&mut count) == CUresult::CUDA_SUCCESS
-    };
+    let mut version = 0;
+    // SAFETY: the output is writable. Every other function that the adapter calls comes with the version.
+    unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
     if version < OLDEST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         return Err(Error::unsupported(format!("the driver is for CUDA {major}.{minor}, and 12.0 or later is needed")));
     }
+    // SAFETY: the output is writable, and the call does not start CUDA.
+    let started = unsafe { driver::cuDeviceGetCount(&mut 0) } == CUresult::CUDA_SUCCESS;
     let selection = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|text| text.to_string_lossy().into_owned());
     let installed = if started { None } else { installed_models() };
     let models = match installed {

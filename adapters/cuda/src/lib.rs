@@ -8,6 +8,7 @@ mod faults;
 mod gpu;
 mod launch;
 mod memory;
+mod nccl;
 mod streams;
 
 use opdock_sdk::abi::*;
@@ -19,7 +20,7 @@ const KIND: &str = "cuda";
 opdock_sdk::export_adapter!(KIND, register);
 
 fn register(registrar: &mut Registrar) -> Result {
-    let models = match opdock_sdk::catch_panic(discovery::visible_models) {
+    let models = match discovery::visible_models() {
         Ok(models) => models,
         Err(reason) => return registrar.note(&format!("no device: {reason}")),
     };
@@ -29,6 +30,7 @@ fn register(registrar: &mut Registrar) -> Result {
         registrar.async_device(info, gpu::LazyGpu::new(ordinal as i32))?;
     }
     embedding::register(registrar)?;
+    registrar.transport(nccl::NcclTransport)?;
     batch_norm::register(registrar)
 }
 

@@ -1,0 +1,133 @@
+// Two ranks on NCCL, of which the second lets the first down.
+#include <signal.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <thread>
+
+#include "harness.h"
+
+namespace {
+
+// Every wait of a healthy rank must fit in this, on a busy machine.
+constexpr double TIMEOUT = 6;
+
+struct Pair {
+    // One round sets up NCCL's connections.
+    explicit Pair(double timeout_seconds) : self(timeout_seconds) {
+        check(reduce());
+        EXPECT(value.read<float>()[0] == 2);
+        self.meet();
+    }
+    opdock_status reduce() const {
+        return API(all_reduce)(&self.context, self.group, value.get(), value.get(), OPDOCK_REDUCE_SUM);
+    }
+    // The failure comes out of the wait, once, and stays with the group.
+    void expect_failure(opdock_status status, const std::string &text) const {
+        EXPECT_ERROR(API(synchronize)(&self.context), status, text);
+        self.context.synchronize();
+        const opdock_status reported = API(group_check)(self.group);
+        EXPECT(reported == status || reported == OPDOCK_PEER_FAILED);
+        EXPECT_ERROR(reduce(), status, text);
+    }
+
+    Rank self;
+    Tensor value{self.context, OPDOCK_F32, {1}, std::vector<float>{1}};
+};
+
+// Takes no part until the other rank has given up.
+void stand_by(const Pair &pair) {
+    while (API(group_check)(pair.self.group) == OPDOCK_OK) usleep(10'000);
+}
+
+}  // namespace
+
+SCENARIO(an_absent_rank_times_out) {
+    const Pair pair(TIMEOUT);
+    if (pair.self.rank == 1) return stand_by(pair);
+    const double start = seconds_now();
+    check(pair.reduce());
+    pair.expect_failure(OPDOCK_TIMEOUT, "all_reduce on NCCL did not finish within 6 s");
+    EXPECT(seconds_now() - start >= TIMEOUT);
+}
+
+SCENARIO(a_slow_stream_is_not_a_timeout) {
+    const Pair pair(TIMEOUT);
+    push_primary_context(pair.self.device);
+    Gate gate(native(pair.self.stream));
+    check(pair.reduce());
+    usleep(useconds_t((TIMEOUT + 0.5) * 1e6));
+    gate.open();
+    EXPECT(pair.value.read<float>()[0] == 4);
+}
+
+SCENARIO(abort_ends_a_wait) {
+    const Pair pair(1e9);
+    if (pair.self.rank == 1) return stand_by(pair);
+    check(pair.reduce());
+    std::thread other([&] {
+        usleep(200'000);
+        check(API(group_abort)(pair.self.group, "enough"));
+    });
+    pair.expect_failure(OPDOCK_ABORTED, "enough");
+    other.join();
+}
+
+SCENARIO(abort_ends_a_graph) {
+    const Pair pair(1e9);
+    push_primary_context(pair.self.device);
+    const Graph graph(native(pair.self.stream), [&] { check(pair.reduce()); });
+    if (pair.self.rank == 1) return stand_by(pair);
+    graph.launch();
+    check(API(group_abort)(pair.self.group, "enough"));
+    pair.expect_failure(OPDOCK_ABORTED, "enough");
+}
+
+SCENARIO(a_survivor_carries_on) {
+    Pair pair(1e9);
+    if (pair.self.rank == 1) {
+        // The test lets this rank die.
+        raise(SIGKILL);
+    }
+    check(pair.reduce());
+    opdock_group *alone;
+    check(API(group_shrink)(pair.self.group, 60, &alone));
+    EXPECT(API(synchronize)(&pair.self.context) != OPDOCK_OK);
+    pair.self.leave();
+    pair.self.group = alone;
+    pair.value.write(std::vector<float>{5});
+    check(pair.reduce());
+    EXPECT(pair.value.read<float>()[0] == 5);
+}
+
+SCENARIO(leaving_lets_queued_calls_finish) {
+    Pair pair(1e9);
+    if (pair.self.rank == 1) usleep(300'000);
+    check(pair.reduce());
+    pair.self.leave();
+    EXPECT(pair.value.read<float>()[0] == 4);
+}
+
+SCENARIO(leaving_does_not_wait_for_a_graph) {
+    Pair pair(1e9);
+    push_primary_context(pair.self.device);
+    const Graph graph(native(pair.self.stream), [&] { check(pair.reduce()); });
+    pair.self.leave();
+}
+
+// Only the stand-in can be broken on purpose.
+SCENARIO(a_network_error_ends_a_wait) {
+    const Pair pair(1e9);
+    if (pair.self.rank == 1) return stand_by(pair);
+    check(pair.reduce());
+    std::ofstream(std::string(std::getenv("STAND_IN_NCCL_FOLDER")) + "/broken");
+    pair.expect_failure(OPDOCK_PEER_FAILED, "NCCL: remote error. Reported by the stand-in.");
+}
+
+SCENARIO(join) { const Rank self(TIMEOUT); }
+
+// A framework's NCCL is usually in a folder that the loader does not search.
+SCENARIO(join_after_loading_nccl) {
+    EXPECT(dlopen(std::getenv("NCCL_FILE"), RTLD_NOW | RTLD_LOCAL));
+    const Rank self;
+}

@@ -1,0 +1,100 @@
+#include <unistd.h>
+
+#include "harness.h"
+
+std::map<std::string, void (*)()> &scenarios() {
+    static std::map<std::string, void (*)()> all;
+    return all;
+}
+
+void fail(const char *file, int line, const std::string &what) {
+    std::fprintf(stderr, "%s:%d: %s\n", file, line, what.c_str());
+    _exit(1);
+}
+
+void expect_error(const char *file, int line, opdock_status got, opdock_status wanted, const std::string &text) {
+    const std::string message = API(last_error)();
+    if (got == wanted && message.find(text) != std::string::npos) return;
+    fail(file, line, "expected an error with '" + text + "', got " + API(status_name)(got) + ": " + message);
+}
+
+// The same two names as the adapter tries, in the same order.
+void *driver_function(const char *name) {
+    void *driver = dlopen("libcuda.so", RTLD_NOW);
+    if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW);
+    EXPECT(driver && dlsym(driver, name));
+    return dlsym(driver, name);
+}
+
+double seconds_now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+CUcontext push_primary_context(const Device &device) {
+    CUdevice handle;
+    CUcontext context;
+    EXPECT_CU(CU(cuInit)(0));
+    EXPECT_CU(CU(cuDeviceGet)(&handle, device.info().location.device_id));
+    EXPECT_CU(CU(cuDevicePrimaryCtxRetain)(&context, handle));
+    EXPECT_CU(CU(cuCtxPushCurrent)(context));
+    return context;
+}
+
+CUstream native(const Stream &stream) {
+    void *handle;
+    check(API(stream_native)(stream.get(), &handle));
+    return static_cast<CUstream>(handle);
+}
+
+Gate::Gate(CUstream stream) {
+    const auto wait = [](void *data) {
+        const std::unique_ptr<decltype(opened)> flag(static_cast<decltype(opened) *>(data));
+        while (!**flag) usleep(1000);
+    };
+    EXPECT_CU(CU(cuLaunchHostFunc)(stream, wait, new auto(opened)));
+}
+
+Graph::Graph(CUstream on, const std::function<void()> &body) : stream(on) {
+    CUgraph graph;
+    EXPECT_CU(CU(cuStreamBeginCapture)(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    body();
+    EXPECT_CU(CU(cuStreamEndCapture)(stream, &graph));
+    EXPECT_CU(CU(cuGraphInstantiate)(&executable, graph, 0));
+    EXPECT_CU(CU(cuGraphDestroy)(graph));
+}
+
+Graph::~Graph() { EXPECT_CU(CU(cuGraphExecDestroy)(executable)); }
+
+void Graph::launch() const { EXPECT_CU(CU(cuGraphLaunch)(executable, stream)); }
+
+Rank::Rank(double timeout_seconds) {
+    // The ranks first meet with time to spare, so that a short timeout is not spent on a slow start.
+    opdock_group *patient;
+    check(API(group_create)(nullptr, &patient));
+    auto desc = sized<opdock_group_desc>();
+    desc.name = "timed";
+    desc.device = device.get();
+    desc.timeout_seconds = timeout_seconds;
+    check(API(group_create)(&desc, &group));
+    check(API(group_destroy)(patient));
+    auto info = sized<opdock_group_info>();
+    check(API(group_describe)(group, &info));
+    rank = info.rank;
+    size = info.size;
+    transport = info.device_transport ? info.device_transport : "staged";
+    std::printf("%s\n", transport.c_str());
+    std::fflush(stdout);
+}
+
+void Rank::meet() const {
+    const Context host(Device("cpu"));
+    check(API(barrier)(&host, group));
+}
+
+int main(int count, char **arguments) {
+    EXPECT(count == 2 && scenarios().count(arguments[1]));
+    try {
+        load(std::string(std::getenv("OPDOCK_BUILD")) + "/libopdock.so");
+        scenarios()[arguments[1]]();
+    } catch (const Error &error) {
+        fail(arguments[1], 0, std::string(API(status_name)(error.status())) + ": " + error.what());
+    }
+}
