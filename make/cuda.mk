@@ -1,5 +1,5 @@
 # The CUDA adapter, which cargo builds, and the stand-in driver that tests it without a GPU.
-.PHONY: cuda ptx cuda-stand-in test-cuda lint-cuda
+.PHONY: cuda ptx cuda-stand-in test-cuda gpu-kit bench-cuda lint-cuda
 
 all: cuda
 cuda: rust
@@ -28,7 +28,7 @@ $(STAND_IN)/%.cu.o: adapters/cuda/kernels/%.cu $(wildcard adapters/cuda/kernels/
 $(STAND_IN)/fibers.o: $(STAND_IN_SOURCES)/fibers.cpp $(STAND_IN_SOURCES)/fibers.h | $(STAND_IN)/nvidia
 	$(CXX) $(STAND_IN_FLAGS) -O2 -fcf-protection=none -fvisibility=hidden -c $< -o $@
 
-$(STAND_IN)/%.o: $(STAND_IN_SOURCES)/%.cpp $(STAND_IN_SOURCES)/driver.h $(STAND_IN_SOURCES)/fibers.h | $(STAND_IN)/nvidia
+$(STAND_IN)/%.o: $(STAND_IN_SOURCES)/%.cpp $(addprefix $(STAND_IN_SOURCES)/,driver.h fibers.h) | $(STAND_IN)/nvidia
 	$(CXX) $(STAND_IN_FLAGS) $(NVIDIA_HEADERS) -c $< -o $@
 
 # The adapter tries this name first. PyTorch asks only for libcuda.so.1, so it goes on seeing no GPU.
@@ -51,9 +51,21 @@ $(OUT)/cuda-harness: $(wildcard tests/cuda/harness/*) $(HEADERS) | $(STAND_IN)/n
 		-x c++ /dev/null -o $@ -pthread -ldl
 
 test: test-cuda
-test-cuda: all cuda-stand-in $(OUT)/cuda-harness
+test-cuda: cuda-stand-in gpu-kit
 	OPDOCK_BUILD=$(abspath $(OUT)) $(STAND_IN_SOURCES)/run $(PYTHON) -m pytest tests/cuda/cases
+
+# All that tests/cuda/on_gpu needs, for a machine with a GPU and no toolchain. Unpack it and run that script.
+gpu-kit: $(OUT)/gpu-kit.tar
+$(OUT)/gpu-kit.tar: all $(OUT)/cuda-harness
+	tar --create --dereference --file $@ --exclude __pycache__ --transform 's,^$(OUT)/,target/release/,' \
+		$(OUT)/libopdock.so $(ADAPTERS)/libopdock_cuda.so $(OUT)/cuda-harness \
+		pytest.ini tests/cuda/on_gpu tests/cuda/cases tests/python benches/cuda
+
+# Not part of `make bench`, because it needs a GPU.
+bench-cuda: all $(VENV)/.ready
+	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) benches/cuda/batch_norm.py $(FILTER)
 
 lint: lint-cuda
 lint-cuda: $(VENV)/.ready
 	$(PYTHON) -m mypy --strict adapters/cuda/build_ptx.py
+	MYPYPATH=tests/python $(PYTHON) -m mypy --follow-imports=silent --disallow-untyped-defs benches/cuda

@@ -66,7 +66,9 @@ struct alignas(16) Packet<T, true> {
     DEVICE void set_pair(int index, f32 first, f32 second) { pairs[index / 2] = pair_of(T(), first, second); }
 
     static DEVICE f32 half_of(f16, u32 pair, bool high) { return f16_bits_to_float(u16(high ? pair >> 16 : pair)); }
-    static DEVICE f32 half_of(bf16, u32 pair, bool high) { return __uint_as_float(high ? pair & ~0xffffu : pair << 16); }
+    static DEVICE f32 half_of(bf16, u32 pair, bool high) {
+        return __uint_as_float(high ? pair & ~0xffffu : pair << 16);
+    }
     static DEVICE u32 pair_of(f16, f32 low, f32 high) { return f16_pair_bits(low, high); }
     static DEVICE u32 pair_of(bf16, f32 low, f32 high) { return bf16_pair_bits(low, high); }
 };

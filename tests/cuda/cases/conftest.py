@@ -14,3 +14,9 @@ def device():
     from opdock_ctypes import Device
 
     return Device("cuda:0")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "sanitize: also run under compute-sanitizer, so it should reach many kernels quickly"
+    )

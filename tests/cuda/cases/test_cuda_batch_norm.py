@@ -21,6 +21,7 @@ def nothing_runs_on_the_host(device):
         assert (route.route, route.declined_calls) == (NATIVE, 0), piece
 
 
+@pytest.mark.sanitize
 @each_dtype
 @tuned_layouts
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shutil
 import signal
 import subprocess
 import uuid
@@ -154,12 +155,14 @@ def test_ranks_that_share_a_gpu_are_staged(harness, scenario):
 
 @on_the_stand_in
 def test_nccl_alone_connects_several_hosts(harness):
-    each = {rank: {"OPDOCK_HOST_ID": rank, "OPDOCK_ENGINE": "none"} for rank in range(2)}
-    assert harness.run("layer", [0, 1], each) == ["nccl"]
+    # Away from the other adapters, one of which may be an engine.
+    shutil.copy(BUILD / "libopdock.so", harness.folder)
+    alone = {"OPDOCK_BUILD": harness.folder, "OPDOCK_ADAPTER_PATH": BUILD / "libopdock_cuda.so"}
+    assert harness.run("layer", [0, 1], {rank: {"OPDOCK_HOST_ID": rank} for rank in range(2)}, **alone) == ["nccl"]
 
 
 @on_the_stand_in
-@pytest.mark.parametrize("lacking", [{"LD_LIBRARY_PATH": library_path()}, {"STAND_IN_NCCL_VERSION": 21500}], ids=str)
+@pytest.mark.parametrize("lacking", [{"LD_LIBRARY_PATH": library_path()}, {"STAND_IN_NCCL_VERSION": 21500}])
 def test_one_rank_without_a_usable_nccl_makes_all_stage(harness, lacking):
     assert harness.run("layer", [0, 1], {1: lacking}) == ["staged"]
 
@@ -205,5 +208,5 @@ def test_a_survivor_carries_on(harness, own_gpus):
 @on_the_stand_in
 def test_setting_up_times_out(harness):
     for rank in harness.start("join", [0, 1], STAND_IN_NCCL_ABSENT_RANK=1):
-        assert "setting up on NCCL did not finish within 6 s" in rank.stderr
+        assert "setting up on NCCL did not finish within 5 s" in rank.stderr
     assert harness.endings() == ["aborted0", "aborted1"]

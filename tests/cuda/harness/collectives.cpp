@@ -4,7 +4,8 @@
 namespace {
 
 using Counts = std::vector<int64_t>;
-using Collective = std::function<opdock_status(const Context *, const opdock_tensor *input, const opdock_tensor *output)>;
+using Collective =
+    std::function<opdock_status(const Context *, const opdock_tensor *input, const opdock_tensor *output)>;
 
 opdock_list list_of(const Counts &items) { return {sizeof(opdock_list), int64_t(items.size()), items.data()}; }
 
@@ -13,7 +14,9 @@ std::string values(opdock_dtype dtype, int64_t count, int64_t seed) {
     std::string bytes;
     for (int64_t index = 0; index < count; ++index) {
         const int64_t drawn = (index * index + seed * (index + 2) + index / 3) % 5;
-        const int64_t whole = dtype.code == OPDOCK_DTYPE_BOOL ? drawn % 2 : dtype.code == OPDOCK_DTYPE_UINT ? drawn * 50 : drawn - 2;
+        const int64_t whole = dtype.code == OPDOCK_DTYPE_BOOL   ? drawn % 2
+                              : dtype.code == OPDOCK_DTYPE_UINT ? drawn * 50
+                                                                : drawn - 2;
         // Multiples of 3, for an average over three ranks.
         const double wide = 3.0 * whole;
         const float single = float(wide);
@@ -28,7 +31,8 @@ std::string values(opdock_dtype dtype, int64_t count, int64_t seed) {
     return bytes;
 }
 
-// Input and output lie in one buffer, whose every byte is compared. `overlap` is where the shorter starts in the longer.
+// Input and output lie in one buffer, whose every byte is compared. `overlap` is where the shorter starts in the
+// longer.
 void compare(const Rank &self, opdock_dtype dtype, int64_t inputs, int64_t outputs, const Collective &collective,
              int64_t overlap = -1) {
     const int64_t total = 1 + inputs + outputs + 1, element = dtype.bits / 8;
@@ -51,27 +55,38 @@ void compare(const Rank &self, opdock_dtype dtype, int64_t inputs, int64_t outpu
 
 void compare_reductions(const Rank &self, opdock_dtype dtype, int64_t reduction, int64_t count) {
     const bool in_place = reduction % 2;
-    compare(self, dtype, count, count, [&](auto context, auto input, auto output) {
-        return API(all_reduce)(context, self.group, input, output, reduction);
-    }, in_place ? 0 : -1);
+    compare(
+        self, dtype, count, count,
+        [&](auto context, auto input, auto output) {
+            return API(all_reduce)(context, self.group, input, output, reduction);
+        },
+        in_place ? 0 : -1);
     const int64_t root = reduction % self.size;
-    compare(self, dtype, count, count, [&](auto context, auto input, auto output) {
-        return API(reduce)(context, self.group, input, self.rank == root ? output : nullptr, reduction, root);
-    }, in_place ? -1 : 0);
-    compare(self, dtype, count * self.size, count, [&](auto context, auto input, auto output) {
-        return API(reduce_scatter)(context, self.group, input, output, reduction);
-    }, in_place ? count * self.rank : -1);
+    compare(
+        self, dtype, count, count,
+        [&](auto context, auto input, auto output) {
+            return API(reduce)(context, self.group, input, self.rank == root ? output : nullptr, reduction, root);
+        },
+        in_place ? -1 : 0);
+    compare(
+        self, dtype, count * self.size, count,
+        [&](auto context, auto input, auto output) {
+            return API(reduce_scatter)(context, self.group, input, output, reduction);
+        },
+        in_place ? count * self.rank : -1);
 }
 
 void compare_movements(const Rank &self, opdock_dtype dtype, int64_t count) {
     const int64_t all = count * self.size;
-    compare(self, dtype, count, 0, [&](auto context, auto data, auto) {
-        return API(broadcast)(context, self.group, data, self.size - 1);
-    });
+    compare(self, dtype, count, 0,
+            [&](auto context, auto data, auto) { return API(broadcast)(context, self.group, data, self.size - 1); });
     for (const int64_t overlap : {int64_t{-1}, count * self.rank}) {
-        compare(self, dtype, count, all, [&](auto context, auto input, auto output) {
-            return API(all_gather)(context, self.group, input, output, nullptr);
-        }, overlap);
+        compare(
+            self, dtype, count, all,
+            [&](auto context, auto input, auto output) {
+                return API(all_gather)(context, self.group, input, output, nullptr);
+            },
+            overlap);
     }
     compare(self, dtype, all, all, [&](auto context, auto input, auto output) {
         return API(all_to_all)(context, self.group, input, output, nullptr, nullptr);
@@ -109,8 +124,8 @@ void compare_movements(const Rank &self, opdock_dtype dtype, int64_t count) {
 
 SCENARIO(collectives) {
     Rank self;
-    for (const opdock_dtype dtype : {OPDOCK_F16, OPDOCK_BF16, OPDOCK_F32, OPDOCK_F64, OPDOCK_I8, OPDOCK_U8, OPDOCK_I32,
-                                     OPDOCK_I64, OPDOCK_BOOL}) {
+    for (const opdock_dtype dtype :
+         {OPDOCK_F16, OPDOCK_BF16, OPDOCK_F32, OPDOCK_F64, OPDOCK_I8, OPDOCK_U8, OPDOCK_I32, OPDOCK_I64, OPDOCK_BOOL}) {
         const bool is_float = dtype.code == OPDOCK_DTYPE_FLOAT || dtype.code == OPDOCK_DTYPE_BFLOAT;
         for (int64_t reduction = OPDOCK_REDUCE_SUM; reduction <= OPDOCK_REDUCE_XOR; ++reduction) {
             if (is_float ? reduction >= OPDOCK_REDUCE_AND : reduction == OPDOCK_REDUCE_AVERAGE) continue;

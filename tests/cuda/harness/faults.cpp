@@ -9,8 +9,8 @@
 
 namespace {
 
-// Every wait of a healthy rank must fit in this, on a busy machine.
-constexpr double TIMEOUT = 6;
+// Every wait of a healthy rank must fit in this: on a busy machine, and while the real NCCL starts.
+const double TIMEOUT = std::getenv("STAND_IN") ? 5 : 20;
 
 struct Pair {
     // One round sets up NCCL's connections.
@@ -47,7 +47,7 @@ SCENARIO(an_absent_rank_times_out) {
     if (pair.self.rank == 1) return stand_by(pair);
     const double start = seconds_now();
     check(pair.reduce());
-    pair.expect_failure(OPDOCK_TIMEOUT, "all_reduce on NCCL did not finish within 6 s");
+    pair.expect_failure(OPDOCK_TIMEOUT, "all_reduce on NCCL did not finish within");
     EXPECT(seconds_now() - start >= TIMEOUT);
 }
 

@@ -25,9 +25,9 @@ using namespace opdock;
 #define CU(name) reinterpret_cast<decltype(&name)>(driver_function(TEXT_OF(name)))
 #define EXPECT_CU(call) EXPECT((call) == CUDA_SUCCESS)
 
-#define SCENARIO(name)                                                            \
-    static void name();                                                           \
-    static const bool name##_added = scenarios().emplace(#name, name).second;     \
+#define SCENARIO(name)                                                        \
+    static void name();                                                       \
+    static const bool name##_added = scenarios().emplace(#name, name).second; \
     static void name()
 
 std::map<std::string, void (*)()> &scenarios();

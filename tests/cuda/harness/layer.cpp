@@ -10,8 +10,12 @@ constexpr int64_t CHANNELS = 2, PLANE = 20'000, SAMPLE = CHANNELS * PLANE;
 
 struct Layer {
     Layer(const Context &on, int64_t first_sample, int64_t samples)
-        : context(on), first(first_sample), x(on, OPDOCK_F32, {samples, CHANNELS, PLANE}), dy(on, OPDOCK_F32, x.shape()),
-          y(on, OPDOCK_F32, x.shape()), dx(on, OPDOCK_F32, x.shape()) {}
+        : context(on),
+          first(first_sample),
+          x(on, OPDOCK_F32, {samples, CHANNELS, PLANE}),
+          dy(on, OPDOCK_F32, x.shape()),
+          y(on, OPDOCK_F32, x.shape()),
+          dx(on, OPDOCK_F32, x.shape()) {}
 
     void fill(int step) const {
         std::vector<float> inputs(x.shape()[0] * SAMPLE), gradients(inputs.size());
@@ -34,7 +38,8 @@ struct Layer {
     void expect_part_of(const Layer &whole) const {
         const auto expect_close = [](const Tensor &part, const Tensor &all, int64_t offset) {
             const auto got = part.read<float>(), wanted = all.read<float>();
-            for (size_t index = 0; index < got.size(); ++index) EXPECT(std::abs(got[index] - wanted[offset + index]) < 1e-4);
+            for (size_t index = 0; index < got.size(); ++index)
+                EXPECT(std::abs(got[index] - wanted[offset + index]) < 1e-4);
         };
         expect_close(y, whole.y, first * SAMPLE);
         expect_close(dx, whole.dx, first * SAMPLE);
@@ -46,7 +51,8 @@ struct Layer {
     int64_t first;
     Tensor x, dy, y, dx;
     Tensor mean{context, OPDOCK_F32, {CHANNELS}}, invstd{context, OPDOCK_F32, {CHANNELS}};
-    Tensor running_var{context, OPDOCK_F32, {CHANNELS}, std::vector<float>(CHANNELS, 1)}, count{context, OPDOCK_I64, {1}};
+    Tensor running_var{context, OPDOCK_F32, {CHANNELS}, std::vector<float>(CHANNELS, 1)},
+        count{context, OPDOCK_I64, {1}};
 };
 
 struct Job {

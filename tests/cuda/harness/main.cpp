@@ -26,7 +26,9 @@ void *driver_function(const char *name) {
     return dlsym(driver, name);
 }
 
-double seconds_now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double seconds_now() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 CUcontext push_primary_context(const Device &device) {
     CUdevice handle;
@@ -67,8 +69,8 @@ void Graph::launch() const { EXPECT_CU(CU(cuGraphLaunch)(executable, stream)); }
 
 Rank::Rank(double timeout_seconds) {
     // The ranks first meet with time to spare, so that a short timeout is not spent on a slow start.
-    opdock_group *patient;
-    check(API(group_create)(nullptr, &patient));
+    opdock_group *patient = nullptr;
+    if (timeout_seconds < 60) check(API(group_create)(nullptr, &patient));
     auto desc = sized<opdock_group_desc>();
     desc.name = "timed";
     desc.device = device.get();

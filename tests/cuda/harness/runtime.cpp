@@ -178,7 +178,8 @@ SCENARIO(negative_strides) {
         check(API(batch_norm_stats)(&context, &x, 0, mean.get(), invstd.get()));
         check(API(batch_norm_elemt)(&context, &x, nullptr, nullptr, mean.get(), invstd.get(), output.get()));
         const auto means = mean.read<float>(), y = output.read<float>();
-        for (int channel = 0; channel < 8; ++channel) EXPECT(means[channel] == (step == 1 ? 8 + channel : 15 - channel));
+        for (int channel = 0; channel < 8; ++channel)
+            EXPECT(means[channel] == (step == 1 ? 8 + channel : 15 - channel));
         for (int at = 0; at < 24; ++at) EXPECT(std::abs(y[at] - (1 - at / 8) * std::sqrt(1.5)) < 1e-6);
     }
 }

@@ -12,9 +12,9 @@
 // Blocks run one after another, so they can take turns with the same memory.
 #define __shared__ static
 
-#define KERNEL(name, Params, threads, blocks)                                                           \
-    static void name(const Params &params);                                                             \
-    static const bool name##_added = stand_in::add_kernel(                                              \
+#define KERNEL(name, Params, threads, blocks)                                                                \
+    static void name(const Params &params);                                                                  \
+    static const bool name##_added = stand_in::add_kernel(                                                   \
         {#name, sizeof(Params), threads, [](const void *raw) { name(*static_cast<const Params *>(raw)); }}); \
     static void name(const Params &params)
 
@@ -105,12 +105,12 @@ inline int __any_sync(unsigned mask, int holds) { return __ballot_sync(mask, hol
 inline int __all_sync(unsigned mask, int holds) { return __ballot_sync(mask, !holds) == 0; }
 
 // Threads switch only at barriers and warp operations, so a plain update is atomic.
-#define STAND_IN_ATOMIC(name, updated)                    \
-    template <class T>                                    \
-    T name(T *address, decltype(T() + T()) value) {       \
-        const T old = *address;                           \
-        *address = updated;                               \
-        return old;                                       \
+#define STAND_IN_ATOMIC(name, updated)              \
+    template <class T>                              \
+    T name(T *address, decltype(T() + T()) value) { \
+        const T old = *address;                     \
+        *address = updated;                         \
+        return old;                                 \
     }
 STAND_IN_ATOMIC(atomicAdd, old + value)
 STAND_IN_ATOMIC(atomicOr, old | value)

@@ -48,7 +48,8 @@ std::map<std::string, Kernel> &kernels() {
 }
 
 [[noreturn]] void fail(const std::string &what) {
-    std::fprintf(stderr, "stand-in: %s, in block (%u, %u) of %s\n", what.c_str(), blockIdx.x, blockIdx.y, running->name);
+    std::fprintf(stderr, "stand-in: %s, in block (%u, %u) of %s\n", what.c_str(), blockIdx.x, blockIdx.y,
+                 running->name);
     std::abort();
 }
 
@@ -111,7 +112,8 @@ bool release_lanes(Fiber *lanes, unsigned count) {
         std::fill_n(values, WARP, ~0ull);
         for (unsigned lane = 0; lane < count; ++lane) {
             if (!(lanes[lead].mask >> lane & 1) || lanes[lane].state == State::DONE) continue;
-            (lanes[lane].state == State::AT_WARP && lanes[lane].mask == lanes[lead].mask ? arrived : missing) |= 1u << lane;
+            (lanes[lane].state == State::AT_WARP && lanes[lane].mask == lanes[lead].mask ? arrived : missing) |=
+                1u << lane;
             values[lane] = lanes[lane].offered;
         }
         if (missing) continue;

@@ -150,10 +150,14 @@ void reduce_as(void *out, std::map<int, Bytes> &parts, ncclRedOp_t op) {
 
 void receive_reduction(Call &call, ncclComm_t comm, void *out, ncclDataType_t type, ncclRedOp_t op) {
     static const std::map<ncclDataType_t, decltype(&reduce_as<float>)> reducers = {
-        {ncclInt8, reduce_as<int8_t>},           {ncclUint8, reduce_as<uint8_t>},
-        {ncclInt32, reduce_as<int32_t>},         {ncclInt64, reduce_as<int64_t>},
-        {ncclFloat16, reduce_as<_Float16, float>}, {ncclBfloat16, reduce_as<Bfloat, float>},
-        {ncclFloat32, reduce_as<float>},         {ncclFloat64, reduce_as<double>},
+        {ncclInt8, reduce_as<int8_t>},
+        {ncclUint8, reduce_as<uint8_t>},
+        {ncclInt32, reduce_as<int32_t>},
+        {ncclInt64, reduce_as<int64_t>},
+        {ncclFloat16, reduce_as<_Float16, float>},
+        {ncclBfloat16, reduce_as<Bfloat, float>},
+        {ncclFloat32, reduce_as<float>},
+        {ncclFloat64, reduce_as<double>},
     };
     for (int peer = 0; peer < comm->size; ++peer) call.sources.insert(peer);
     call.deliver = [=, reduce = reducers.at(type)](auto &parts) { reduce(out, parts, op); };
@@ -268,7 +272,8 @@ ncclResult_t ncclReduceScatter(const void *in, void *out, size_t count, ncclData
                                ncclComm_t comm, cudaStream_t stream) {
     Call call = make_call("reduce_scatter", count, type, op);
     const size_t bytes = count * size_of(type);
-    for (int peer = 0; peer < comm->size; ++peer) call.sends[peer] = {static_cast<const char *>(in) + peer * bytes, bytes};
+    for (int peer = 0; peer < comm->size; ++peer)
+        call.sends[peer] = {static_cast<const char *>(in) + peer * bytes, bytes};
     receive_reduction(call, comm, out, type, op);
     return add(comm, stream, call);
 }

@@ -1,0 +1,61 @@
+"""The GPU script, from its kit, with argument checkers in the place of Python and compute-sanitizer."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+KIT = Path(os.environ["OPDOCK_BUILD"]) / "gpu-kit.tar"
+pytestmark = pytest.mark.skipif("STAND_IN" not in os.environ, reason="on a GPU the script itself runs")
+
+PYTHON = """#!/bin/sh
+for argument; do
+    case $argument in */*) test -e "${argument#--ignore=}" || exit 3 ;; esac
+done
+"""
+SANITIZER = """#!/bin/sh
+test "$2" != "$FAILING_TOOL" || exit 99
+shift 6
+exec "$@"
+"""
+
+
+@pytest.fixture
+def on_gpu(tmp_path):
+    subprocess.run(["tar", "--extract", "--file", KIT], cwd=tmp_path, check=True)
+    for name, script in ("python3", PYTHON), ("compute-sanitizer", SANITIZER):
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "OPDOCK_BUILD": "", "PYTHON": ""}
+
+    def run(*steps, **variables):
+        command = [tmp_path / "tests/cuda/on_gpu", *steps]
+        return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+
+    return run
+
+
+def test_the_kit_is_whole_and_within_its_limits(on_gpu):
+    result = on_gpu()
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "cuda:0 Stand-in GPU" in result.stdout
+    limits = dict(re.findall(r"^(.*): passed in \d+ s of (\d+)$", result.stdout, re.MULTILINE))
+    assert len(limits) == 8
+    # The sanitizer's four tools run together, and the first look at the GPU may take 28 s.
+    assert 28 + sum(map(int, limits.values())) - 3 * int(limits["memcheck"]) < 8 * 60
+    assert KIT.stat().st_size < 64 << 20
+
+
+def test_one_failure_fails_the_script_but_stops_nothing(on_gpu):
+    result = on_gpu("sanitize", "bench", FAILING_TOOL="racecheck")
+    assert result.returncode == 1
+    assert "racecheck: FAILED with status 99" in result.stdout
+    assert "batch-norm benchmark: passed" in result.stdout
+
+
+def test_it_stops_at_once_with_no_gpu(on_gpu):
+    result = on_gpu(STAND_IN_DEVICES="0")
+    assert result.returncode == 1
+    assert "no device: the driver finds no GPU" in result.stdout
