@@ -1,5 +1,7 @@
 //! Copies between the caller's buffers and shared memory, through the caches or past them.
 
+use super::segment::SLOT_BYTES;
+
 /// How a copy writes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stores {
@@ -13,6 +15,12 @@ impl Stores {
     #[inline]
     pub fn for_output(bytes: usize) -> Self {
         if bytes >= 8 << 20 { Self::Streaming } else { Self::Cached }
+    }
+
+    /// For an output with a part for each of `ranks`. A call of one step never streams, and so needs no fence.
+    #[inline]
+    pub fn for_parts(longest: usize, ranks: usize) -> Self {
+        if longest > SLOT_BYTES { Self::for_output(longest.saturating_mul(ranks)) } else { Self::Cached }
     }
 
     /// # Safety

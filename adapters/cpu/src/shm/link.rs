@@ -15,24 +15,18 @@ pub struct Link {
     names: Vec<i64>,
     segment: Segment,
     presence: Presence,
-    /// A forked child has the mapping too, but must not speak for this rank.
-    process: u32,
     failure: OnceLock<Error>,
 }
 
 impl Link {
     pub fn new(setup: &Setup, segment: Segment, presence: Presence) -> Self {
         let (rank, size, names) = (setup.rank(), setup.size(), setup.group_ranks().to_vec());
-        Self {
-            rank,
-            size,
-            lane_bytes: lane_bytes(size),
-            names,
-            segment,
-            presence,
-            process: std::process::id(),
-            failure: OnceLock::new(),
-        }
+        Self { rank, size, lane_bytes: lane_bytes(size), names, segment, presence, failure: OnceLock::new() }
+    }
+
+    #[inline]
+    pub fn blocks(&self) -> &[Block] {
+        self.segment.blocks()
     }
 
     #[inline]
@@ -45,11 +39,8 @@ impl Link {
         &self.segment.header().bell.0
     }
 
-    /// The other ranks, starting with the next one so that not all turn to the same peer at once.
-    #[inline]
-    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, size) = (self.rank, self.size);
-        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|&peer| peer != self.rank)
     }
 
     /// The number by which the user knows `rank`.
@@ -57,15 +48,15 @@ impl Link {
         self.names[rank]
     }
 
-    #[inline]
-    pub fn has_failed(&self) -> bool {
-        self.segment.header().failed.0.load(Relaxed) != 0
-    }
-
     /// The failure that any rank has reported.
     #[inline]
     pub fn check(&self) -> Result {
-        if self.has_failed() { Err(self.failure.get_or_init(|| self.read_report()).clone()) } else { Ok(()) }
+        if self.segment.header().failed.0.load(Relaxed) == 0 { Ok(()) } else { Err(self.first_failure()) }
+    }
+
+    #[cold]
+    fn first_failure(&self) -> Error {
+        self.failure.get_or_init(|| self.read_report()).clone()
     }
 
     /// As `check`, but also looks for a death that no call has run into yet. That does not end the group, since the
@@ -120,9 +111,6 @@ impl Link {
 
     /// Shows `error` to the other ranks, unless one has reported before. Runs once, as `failure` is set.
     fn report(&self, error: &Error) -> bool {
-        if std::process::id() != self.process {
-            return true;
-        }
         let text = &error.message().as_bytes()[..error.message().len().min(REPORT_BYTES)];
         // SAFETY: only this rank writes its report, once, and no rank reads it before the exchange below.
         let report = unsafe { &mut *self.block(self.rank).report.get() };
@@ -145,8 +133,6 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if std::process::id() == self.process {
-            self.block(self.rank).status.0.left.store(true, Release);
-        }
+        self.block(self.rank).status.0.left.store(true, Release);
     }
 }

@@ -7,7 +7,7 @@ use super::State;
 use super::copy::Stores::Cached;
 use super::link::Link;
 use super::segment::{CELL_BYTES, CELLS, Fragment, Inbox};
-use super::step::pending_call;
+use super::step::published;
 use super::wait::{Events, Goal};
 use opdock_sdk::abi::*;
 use opdock_sdk::{DType, Error, Result};
@@ -236,6 +236,10 @@ impl Batch<'_> {
         self.sends.is_empty() && self.mailbox.open_receives == 0
     }
 
+    fn needs(&self, rank: usize) -> bool {
+        self.sends.contains_key(&rank) || self.mailbox.sources[rank].awaited().is_some()
+    }
+
     /// Fills some of the free cells of each peer, and tells whether there were any.
     fn send(&mut self) -> bool {
         /// Few, so that a rank which also receives turns to that while its peer has something to do.
@@ -292,21 +296,18 @@ impl Goal for Batch<'_> {
     }
 
     fn late_ranks(&self) -> Vec<usize> {
-        let is_late = |rank: &usize| self.sends.contains_key(rank) || self.mailbox.sources[*rank].awaited().is_some();
-        (0..self.link.size).filter(is_late).collect()
+        (0..self.link.size).filter(|&rank| self.needs(rank)).collect()
     }
 
-    fn obstacle(&self) -> Option<Error> {
+    fn obstacle(&self, peer: usize) -> Option<Error> {
         let link = self.link;
-        self.late_ranks().into_iter().find_map(|peer| {
-            if link.is_gone(peer) {
-                return Some(link.departure(peer));
-            }
-            // A rank in a collective that we have not joined sends nothing until we do.
-            self.mailbox.sources[peer].awaited()?;
-            let theirs = pending_call(link, peer, self.step)?.describe(link);
-            Some(mismatch(link, peer, &theirs, &self.describe_with(peer)?))
-        })
+        if self.needs(peer) && link.is_gone(peer) {
+            return Some(link.departure(peer));
+        }
+        // A rank in a collective that we have not joined sends nothing until we do.
+        self.mailbox.sources[peer].awaited()?;
+        let theirs = published(link, peer, self.step + 1)?.describe(link);
+        Some(mismatch(link, peer, &theirs, &self.describe_with(peer)?))
     }
 
     fn describe(&self) -> String {

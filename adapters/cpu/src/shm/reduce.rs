@@ -19,8 +19,9 @@ pub struct Reducer {
 
 impl Reducer {
     /// `None` if the reduction is not defined for the type. Types share a kernel where their bits come out the same.
-    #[inline]
+    #[inline(always)]
     pub fn new(dtype: DType, reduction: i64) -> Option<Self> {
+        #[inline(always)]
         fn arithmetic<Wrapping: Stored, Ordered: Stored>(reduction: i64) -> Option<Run> {
             Some(match reduction {
                 OPDOCK_REDUCE_SUM => run::<Wrapping, Sum>,
@@ -66,28 +67,39 @@ impl Reducer {
 /// # Safety
 /// As for `Reducer::run`.
 unsafe fn run<T: Stored, O: Operation<T::Total>>(output: *mut u8, sources: &[*const u8], bytes: usize, average: bool) {
-    let (output, count) = (output.cast(), bytes / size_of::<T>());
-    simd::run(Reduction::<T, O> { output, sources, count, average, operation: PhantomData });
+    let (output, count) = (output.cast::<T>(), bytes / size_of::<T>());
+    let (first, others) = sources.split_first().expect("a group has a rank");
+    for index in count - count % BLOCK..count {
+        // SAFETY: the element lies within every buffer, and is read from all before it is written.
+        unsafe {
+            let load = |source: &*const u8| source.cast::<T>().add(index).read().to_total();
+            let total = others.iter().fold(load(first), |total, source| O::apply(total, load(source)));
+            output.add(index).write(T::from_total(if average { total.divide(sources.len()) } else { total }));
+        }
+    }
+    if count >= BLOCK {
+        simd::run(Blocks::<T, O> { output, sources, blocks: count / BLOCK, average, operation: PhantomData });
+    }
 }
 
 /// Only `run` makes one, so its buffers are valid.
-struct Reduction<'a, T, O> {
+struct Blocks<'a, T, O> {
     output: *mut T,
     sources: &'a [*const u8],
-    count: usize,
+    blocks: usize,
     average: bool,
     operation: PhantomData<O>,
 }
 
-impl<T: Stored, O: Operation<T::Total>> Kernel for Reduction<'_, T, O> {
+impl<T: Stored, O: Operation<T::Total>> Kernel for Blocks<'_, T, O> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        let Self { output, sources, count, average, .. } = self;
+        let Self { output, sources, blocks, average, .. } = self;
         let (first, others) = sources.split_first().expect("a group has a rank");
-        let whole = count - count % BLOCK;
-        for index in (0..whole).step_by(BLOCK) {
+        for block in 0..blocks {
+            let index = block * BLOCK;
             // SAFETY: these elements lie within every buffer, and all are read before any is written.
             unsafe {
                 let mut totals = T::load::<S>(first.cast::<T>().add(index));
@@ -103,14 +115,6 @@ impl<T: Stored, O: Operation<T::Total>> Kernel for Reduction<'_, T, O> {
                     }
                 }
                 T::store::<S>(totals, output.add(index));
-            }
-        }
-        for index in whole..count {
-            // SAFETY: as above.
-            unsafe {
-                let load = |source: &*const u8| source.cast::<T>().add(index).read().to_total();
-                let total = others.iter().fold(load(first), |total, source| O::apply(total, load(source)));
-                output.add(index).write(T::from_total(if average { total.divide(sources.len()) } else { total }));
             }
         }
     }

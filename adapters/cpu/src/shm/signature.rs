@@ -1,6 +1,7 @@
 //! What ranks must agree on in a collective, in a form that shares a cache line with its first bytes.
 
 use super::link::Link;
+use super::parts::Parts;
 use opdock_sdk::DType;
 use opdock_sdk::abi::*;
 
@@ -33,17 +34,11 @@ impl Signature {
         Self { operation: Operation { kind, reduction, root, dtype: call.dtype }, count: count as u64, digest: 0 }
     }
 
-    /// For a rank that sends `sent(peer)` elements to each peer, and expects `expected(peer)` from it.
-    pub fn uneven(
-        link: &Link,
-        call: &opdock_collective,
-        sent: impl Fn(usize) -> usize,
-        expected: impl Fn(usize) -> usize,
-    ) -> Self {
-        let mut signature = Self::even(call, (0..link.size).map(&sent).max().unwrap_or(0));
+    pub fn uneven(call: &opdock_collective, rank: usize, sent: Parts, expected: Parts) -> Self {
+        let mut signature = Self::even(call, sent.longest());
         signature.operation.kind |= UNEVEN;
-        for peer in 0..link.size {
-            let balance = hash(link.rank, peer, sent(peer)).wrapping_sub(hash(peer, link.rank, expected(peer)));
+        for peer in 0..sent.ranks {
+            let balance = hash(rank, peer, sent.count(peer)).wrapping_sub(hash(peer, rank, expected.count(peer)));
             signature.digest = signature.digest.wrapping_add(balance);
         }
         signature

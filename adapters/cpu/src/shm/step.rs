@@ -7,10 +7,12 @@ use super::State;
 use super::copy::{Stores, finish_streaming, prefetch_for_writing};
 use super::link::Link;
 use super::messages::Mailbox;
+use super::ranks::Ranks;
 use super::reduce::Reducer;
-use super::segment::{Apart, INLINE_BYTES, Slot};
+use super::segment::{Apart, CACHE_LINE, INLINE_BYTES};
 use super::signature::Signature;
 use super::wait::{Events, Goal};
+use crate::simd::prefetch;
 use opdock_sdk::abi::OPDOCK_MISMATCH;
 use opdock_sdk::{Error, Result};
 use std::mem::MaybeUninit;
@@ -31,15 +33,26 @@ pub struct Span {
 }
 
 impl Span {
-    #[inline]
-    pub fn first(length: usize) -> Self {
-        Self { offset: 0, position: 0, length }
-    }
-
     /// How much of it lies within a message of `bytes`.
     #[inline]
     pub fn within(self, bytes: usize) -> usize {
         bytes.saturating_sub(self.offset).min(self.length)
+    }
+
+    /// Copies `bytes` of this span from an input, and asks for the next strip of it. The processor's own prefetching
+    /// loses track of a stream that is read in turns with others.
+    ///
+    /// # Safety
+    /// As for `Stores::copy`.
+    #[inline(always)]
+    pub unsafe fn send(self, stores: Stores, from: *const u8, to: *mut u8, bytes: usize) {
+        if self.offset > 0 && bytes == STRIP_BYTES {
+            for line in 0..STRIP_BYTES / CACHE_LINE {
+                prefetch(from.wrapping_add(STRIP_BYTES + line * CACHE_LINE));
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { stores.copy(from, to, bytes) }
     }
 }
 
@@ -53,18 +66,20 @@ pub enum Route {
 }
 
 /// The steps of one call.
-pub struct Steps<'a> {
-    pub link: &'a Link,
+pub struct Steps<'a, const PAIR: bool> {
+    pub ranks: Ranks<'a, PAIR>,
     state: &'a mut State,
+    /// A copy of the one in `state`, which can stay in a register.
+    step: u64,
     signature: Signature,
     inline: bool,
 }
 
-impl<'a> Steps<'a> {
+impl<'a, const PAIR: bool> Steps<'a, PAIR> {
     /// No rank gives another more than `most_bytes` in a step. Ranks whose signatures match pass the same number.
-    #[inline]
-    pub fn new(link: &'a Link, state: &'a mut State, signature: Signature, most_bytes: usize) -> Self {
-        Self { link, state, signature, inline: most_bytes <= INLINE_BYTES }
+    #[inline(always)]
+    pub fn new(ranks: Ranks<'a, PAIR>, state: &'a mut State, signature: Signature, most_bytes: usize) -> Self {
+        Self { ranks, step: state.step, state, signature, inline: most_bytes <= INLINE_BYTES }
     }
 
     /// Where `writer` puts its data for `reader` in `step`.
@@ -73,104 +88,111 @@ impl<'a> Steps<'a> {
     /// cache line then crosses between processors once for each use, and not twice.
     #[inline(always)]
     fn data(&self, route: Route, writer: usize, reader: usize, step: u64) -> *mut u8 {
-        let link = self.link;
+        let ranks = self.ranks;
         let (lane, reader) = match route {
-            _ if link.size == 2 => (!self.inline, 1 - writer),
+            _ if PAIR => (!self.inline, writer ^ 1),
             Route::Shared => (false, reader),
             Route::Private => (true, reader),
         };
         if lane {
             let (owner, index) = if step.is_multiple_of(2) { (writer, reader) } else { (reader, writer) };
-            return link.block(owner).lanes.get().cast::<u8>().wrapping_add(index * link.lane_bytes);
+            return ranks.block(owner).lanes.get().cast::<u8>().wrapping_add(index * ranks.lane_bytes());
         }
-        let slot = slot(link, writer, step);
+        let slot = ranks.slot(writer, step);
         if self.inline { slot.inline.get().cast() } else { slot.data.0.get().cast() }
     }
 
     /// Where this rank writes what the next step shows to all. It may overwrite `incoming` at the same position.
     #[inline(always)]
     pub fn outgoing(&self, position: usize) -> *mut u8 {
-        self.data(Route::Shared, self.link.rank, 0, self.state.step + 1).wrapping_add(position)
+        self.data(Route::Shared, self.ranks.own, 0, self.step + 1).wrapping_add(position)
     }
 
     /// As `outgoing`, for `peer` alone.
     #[inline(always)]
     pub fn outgoing_for(&self, peer: usize, position: usize) -> *mut u8 {
-        self.data(Route::Private, self.link.rank, peer, self.state.step + 1).wrapping_add(position)
+        self.data(Route::Private, self.ranks.own, peer, self.step + 1).wrapping_add(position)
     }
 
     /// What `rank` published in the last step.
     #[inline(always)]
     pub fn incoming(&self, route: Route, rank: usize, position: usize) -> *const u8 {
-        self.data(route, rank, self.link.rank, self.state.step).wrapping_add(position)
+        self.data(route, rank, self.ranks.own, self.step).wrapping_add(position)
     }
 
     /// The signature that `rank` published in the last step.
-    #[inline]
+    #[inline(always)]
     pub fn signature(&self, rank: usize) -> Signature {
         // SAFETY: the step is complete, and its slots stay as they are until we publish the next.
-        unsafe { *slot(self.link, rank, self.state.step).signature.get() }
+        unsafe { *self.ranks.slot(rank, self.step).signature.get() }
+    }
+
+    /// Publishes what is outgoing, and waits for every rank to do so.
+    #[inline(always)]
+    pub fn exchange(&mut self) -> Result {
+        let (ranks, link, step) = (self.ranks, self.ranks.link, self.step + 1);
+        link.check()?;
+        let mine = ranks.slot(ranks.own, step);
+        // SAFETY: every rank has published the step before, so none still reads this slot.
+        unsafe { *mine.signature.get() = self.signature };
+        mine.step.store(step, Release);
+        (self.step, self.state.step) = (step, step);
+        let State { waiter, mailbox, .. } = &mut *self.state;
+        let mut peers = ranks.peers().peekable();
+        let all_arrived = || {
+            while peers.next_if(|&peer| ranks.slot(peer, step).step.load(Acquire) == step).is_some() {}
+            peers.peek().is_none()
+        };
+        if !waiter.glance(link, all_arrived) {
+            waiter.wait(link, &mut Arrival { link, mailbox, step, next: 0 })?;
+        }
+        // Sleepers have nothing to do before the step is complete, so whoever sees that wakes them.
+        link.bell().ring(Events::STEP);
+        prefetch_for_writing(ranks.slot(ranks.own, step + 1));
+        Ok(())
     }
 
     /// Takes the first step of the call, which fails unless all ranks made the same one.
     #[inline(always)]
     pub fn begin(&mut self) -> Result {
         self.exchange()?;
-        match self.link.peers().find(|&peer| !self.signature.matches(&self.signature(peer))) {
-            Some(peer) => Err(self.mismatch(peer)),
-            None => Ok(()),
+        for peer in self.ranks.peers() {
+            if !self.signature.matches(&self.signature(peer)) {
+                return Err(mismatch(self.ranks.link, peer, self.step));
+            }
         }
-    }
-
-    /// Publishes what is outgoing, and waits for every rank to do so.
-    pub fn exchange(&mut self) -> Result {
-        let (link, State { step, waiter, mailbox, .. }) = (self.link, &mut *self.state);
-        link.check()?;
-        *step += 1;
-        let mine = slot(link, link.rank, *step);
-        // SAFETY: every rank has published the step before, so none still reads this slot.
-        unsafe { *mine.signature.get() = self.signature };
-        mine.step.store(*step, Release);
-        waiter.wait(link, &mut Arrival { link, mailbox, signature: &self.signature, step: *step, next: 0 })?;
-        // Sleepers have nothing to do before the step is complete, so whoever sees that wakes them.
-        link.bell().ring(Events::STEP);
-        prefetch_for_writing(slot(link, link.rank, *step + 1));
         Ok(())
     }
 
-    /// Takes the rest of a call whose first step carried the first `chunk` of a message of `bytes`.
+    /// Runs a whole call, a `chunk` at a time. After the first step, `length` gives the bytes of the longest message.
     #[inline(always)]
-    pub fn finish(
-        &mut self,
-        bytes: usize,
+    pub fn run(
+        mut self,
         chunk: usize,
+        length: impl FnOnce(&mut Self) -> Result<usize>,
         write: impl Fn(&Self, Span),
         read: impl Fn(&mut Self, Span),
     ) -> Result {
-        let mut start = 0;
+        write(&self, Span { offset: 0, position: 0, length: chunk });
+        self.begin()?;
+        let (bytes, mut start) = (length(&mut self)?, 0);
         while start + chunk < bytes {
-            for position in (0..chunk).step_by(STRIP_BYTES) {
+            let mut position = 0;
+            while position < chunk {
                 let span = Span { offset: start + position, position, length: STRIP_BYTES.min(chunk - position) };
-                read(self, span);
-                write(self, Span { offset: span.offset + chunk, ..span });
+                read(&mut self, span);
+                write(&self, Span { offset: span.offset + chunk, ..span });
+                position += STRIP_BYTES;
             }
             finish_streaming();
             self.exchange()?;
             start += chunk;
         }
-        read(self, Span { offset: start, position: 0, length: chunk });
+        read(&mut self, Span { offset: start, position: 0, length: chunk });
         if start > 0 {
             finish_streaming();
         }
         Ok(())
-    }
-
-    #[cold]
-    fn mismatch(&self, peer: usize) -> Error {
-        let link = self.link;
-        let [first, second] = [link.rank.min(peer), link.rank.max(peer)]
-            .map(|rank| format!("rank {} called {}", link.name(rank), self.signature(rank).describe(link)));
-        link.fail(Error::new(OPDOCK_MISMATCH, format!("ranks made different calls: {first}, but {second}")))
     }
 
     /// Reduces `bytes` from every rank, in rank order: `own` for this one, and `position` of what the others sent.
@@ -179,10 +201,10 @@ impl<'a> Steps<'a> {
     /// All of these hold that many bytes, as does `output`, which is `own` or overlaps none of them.
     #[inline(always)]
     pub unsafe fn reduce(&mut self, how: &Reduction, output: *mut u8, own: *const u8, position: usize, bytes: usize) {
-        for rank in 0..self.link.size {
-            self.state.sources[rank] =
-                if rank == self.link.rank { own } else { self.incoming(how.route, rank, position) };
+        for peer in self.ranks.peers() {
+            self.state.sources[peer] = self.incoming(how.route, peer, position);
         }
+        self.state.sources[self.ranks.own] = own;
         // SAFETY: the caller vouches for the buffers, and a strip fits the array.
         unsafe {
             if how.stores == Stores::Streaming && bytes <= STRIP_BYTES {
@@ -203,23 +225,27 @@ pub struct Reduction {
     pub stores: Stores,
 }
 
-#[inline]
-fn slot(link: &Link, rank: usize, step: u64) -> &Slot {
-    &link.block(rank).slots[step as usize % 2]
+#[cold]
+fn mismatch(link: &Link, peer: usize, step: u64) -> Error {
+    let [first, second] = [link.rank.min(peer), link.rank.max(peer)].map(|rank| {
+        let call = published(link, rank, step).expect("the step is complete");
+        format!("rank {} called {}", link.name(rank), call.describe(link))
+    });
+    link.fail(Error::new(OPDOCK_MISMATCH, format!("ranks made different calls: {first}, but {second}")))
 }
 
-/// The collective in which `rank` waits for this one, whose last step was `step`.
-pub fn pending_call(link: &Link, rank: usize, step: u64) -> Option<Signature> {
-    let slot = slot(link, rank, step + 1);
-    // SAFETY: `rank` has published the slot, and cannot fill it again before this rank joins that step.
-    (slot.step.load(Acquire) == step + 1).then(|| unsafe { *slot.signature.get() })
+/// The call of `rank`, if it has published `step`, which is this rank's last step or its next.
+#[inline]
+pub fn published(link: &Link, rank: usize, step: u64) -> Option<Signature> {
+    let slot = Ranks::<false>::new(link).slot(rank, step);
+    // SAFETY: `rank` cannot fill the slot again before this rank publishes the step after.
+    (slot.step.load(Acquire) == step).then(|| unsafe { *slot.signature.get() })
 }
 
 /// The wait for every rank to publish `step`.
 struct Arrival<'a> {
     link: &'a Link,
     mailbox: &'a mut Mailbox,
-    signature: &'a Signature,
     step: u64,
     /// The ranks below this have arrived.
     next: usize,
@@ -228,7 +254,7 @@ struct Arrival<'a> {
 impl Arrival<'_> {
     #[inline]
     fn has_arrived(&self, rank: usize) -> bool {
-        rank == self.link.rank || slot(self.link, rank, self.step).step.load(Acquire) == self.step
+        published(self.link, rank, self.step).is_some()
     }
 }
 
@@ -255,11 +281,11 @@ impl Goal for Arrival<'_> {
     }
 
     /// No rank can have finished a call of which a step is incomplete, so any that is gone went too early.
-    fn obstacle(&self) -> Option<Error> {
-        self.link.peers().find(|&peer| self.link.is_gone(peer)).map(|peer| self.link.departure(peer))
+    fn obstacle(&self, peer: usize) -> Option<Error> {
+        self.link.is_gone(peer).then(|| self.link.departure(peer))
     }
 
     fn describe(&self) -> String {
-        self.signature.describe(self.link)
+        published(self.link, self.link.rank, self.step).expect("it waits after publishing").describe(self.link)
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 /// Longer than a sleeper takes to wake, or two ranks would go on sleeping in turn.
 const STAY_AWAKE: Duration = Duration::from_micros(200);
-/// Polls between looks at the clock.
+/// Polls in a glance, and between looks at the clock.
 const SPINS: usize = 64;
 /// A yield this long gave the processor to a long computation. A sleeper would have got it back when woken.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -18,6 +18,10 @@ const SLOW_YIELD: Duration = Duration::from_millis(1);
 const YIELD_PENALTY: u32 = 8;
 /// How often a sleeper looks for dead ranks and at its timeout.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+
+/// How many ranks it looks at each time, besides one that is late. Each costs a system call, and all ranks may be
+/// asleep. Each starts after itself, so that between them they see everything at once.
+const WATCHED_AT_ONCE: usize = 8;
 
 /// What a sleeper can be woken for, as a futex bit set.
 #[derive(Clone, Copy)]
@@ -88,8 +92,8 @@ pub trait Goal {
     /// The ranks that hold it up.
     fn late_ranks(&self) -> Vec<usize>;
 
-    /// Why the wait cannot end, unless the next `poll` ends it.
-    fn obstacle(&self) -> Option<Error>;
+    /// Why the wait cannot end because of `peer`, unless the next `poll` ends it.
+    fn obstacle(&self, peer: usize) -> Option<Error>;
 
     /// The call, for an error message.
     fn describe(&self) -> String;
@@ -109,11 +113,17 @@ impl Waiter {
         Self { timeout, processor: 0, crowded: false, yield_again_at: Instant::now() }
     }
 
-    /// Polls `goal` until it is reached. Any error has ended the group.
-    #[inline]
-    pub fn wait(&mut self, link: &Link, goal: &mut impl Goal) -> Result {
+    /// Spins for a moment, which is enough when the ranks keep pace. Tells whether it is `over`.
+    #[inline(always)]
+    pub fn glance(&mut self, link: &Link, mut over: impl FnMut() -> bool) -> bool {
         self.show_processor(link);
-        if !self.crowded && spin(goal)? { Ok(()) } else { self.wait_longer(link, goal) }
+        for _ in 0..if self.crowded { 0 } else { SPINS } {
+            if over() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
     }
 
     #[inline]
@@ -126,8 +136,9 @@ impl Waiter {
         }
     }
 
-    #[inline(never)]
-    fn wait_longer(&mut self, link: &Link, goal: &mut impl Goal) -> Result {
+    /// Polls `goal` until it is reached. Any error has ended the group.
+    pub fn wait(&mut self, link: &Link, goal: &mut dyn Goal) -> Result {
+        self.show_processor(link);
         self.crowded = link.peers().any(|peer| link.block(peer).status.0.processor.load(Relaxed) == self.processor);
         if goal.poll()? || if self.crowded { self.yield_briefly(goal)? } else { spin_briefly(goal)? } {
             return Ok(());
@@ -158,6 +169,7 @@ impl Waiter {
     fn sleep(&self, link: &Link, goal: &mut dyn Goal) -> Result {
         let waits_for = &link.block(link.rank).status.0.waits_for;
         let interval = WATCH_INTERVAL.min(self.timeout);
+        let mut in_turn = (1..link.size).map(|distance| (link.rank + distance) % link.size).cycle();
         let (mut watched_at, mut waited) = (Instant::now(), Duration::ZERO);
         loop {
             let rings = link.bell().listen(goal.events());
@@ -169,7 +181,8 @@ impl Waiter {
                 watched_at += elapsed;
                 let late = goal.late_ranks();
                 waits_for.store(late.first().map_or(0, |&rank| rank as u32 + 1), Relaxed);
-                trouble = goal.obstacle();
+                let others = in_turn.by_ref().take(WATCHED_AT_ONCE.min(link.size - 1));
+                trouble = late.iter().copied().take(1).chain(others).find_map(|peer| goal.obstacle(peer));
                 if trouble.is_none() && waited >= self.timeout {
                     trouble = Some(self.timed_out(link, goal, &late));
                 }
@@ -214,22 +227,14 @@ fn name_with_cause(link: &Link, late: usize) -> String {
     }
 }
 
-#[inline]
-fn spin(goal: &mut impl Goal) -> Result<bool> {
-    for _ in 0..SPINS {
-        if goal.poll()? {
-            return Ok(true);
-        }
-        std::hint::spin_loop();
-    }
-    Ok(false)
-}
-
-fn spin_briefly(goal: &mut impl Goal) -> Result<bool> {
+fn spin_briefly(goal: &mut dyn Goal) -> Result<bool> {
     let start = Instant::now();
     while start.elapsed() < STAY_AWAKE {
-        if spin(goal)? {
-            return Ok(true);
+        for _ in 0..SPINS {
+            if goal.poll()? {
+                return Ok(true);
+            }
+            std::hint::spin_loop();
         }
     }
     Ok(false)

@@ -1,0 +1,49 @@
+//! The ranks of a group, as the loops of a collective see them.
+
+use super::link::Link;
+use super::segment::{Block, SLOT_BYTES, Slot};
+
+/// With `PAIR` the compiler knows that there are two, and drops every loop over them.
+#[derive(Clone, Copy)]
+pub struct Ranks<'a, const PAIR: bool> {
+    pub link: &'a Link,
+    pub own: usize,
+    blocks: &'a [Block],
+}
+
+impl<'a, const PAIR: bool> Ranks<'a, PAIR> {
+    #[inline(always)]
+    pub fn new(link: &'a Link) -> Self {
+        Self { link, own: link.rank, blocks: link.blocks() }
+    }
+
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        if PAIR { 2 } else { self.blocks.len() }
+    }
+
+    #[inline(always)]
+    pub fn lane_bytes(self) -> usize {
+        if PAIR { SLOT_BYTES } else { self.link.lane_bytes }
+    }
+
+    /// The other ranks, starting with the next one so that not all turn to the same peer at once.
+    #[inline(always)]
+    pub fn peers(self) -> impl Iterator<Item = usize> {
+        (1..self.size()).map(move |distance| match self.own + distance {
+            _ if PAIR => self.own ^ 1,
+            peer if peer < self.size() => peer,
+            peer => peer - self.size(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn block(self, rank: usize) -> &'a Block {
+        if PAIR { &self.blocks[..2][rank & 1] } else { &self.blocks[rank] }
+    }
+
+    #[inline(always)]
+    pub fn slot(self, rank: usize, step: u64) -> &'a Slot {
+        &self.block(rank).slots[step as usize % 2]
+    }
+}
