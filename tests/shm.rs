@@ -115,6 +115,7 @@ faults!(
     refused_call,
     undefined_reductions,
     killed_rank,
+    killed_among_many,
     early_departure,
     finishing_first,
     waiting_ranks_sleep,
@@ -125,6 +126,7 @@ faults!(
     ranks_as_threads,
     forked_child_leaves_group_alone,
     out_of_descriptors,
+    stray_connections,
 );
 
 #[test]

@@ -52,23 +52,22 @@ def microseconds(seconds: float) -> str:
 
 
 def verdict(ratio: float, target: float) -> str:
-    return f"{ratio:.2f}× (target {target}×: {'met' if ratio >= target else 'MISSED'})"
+    return f"{ratio:.2f}x (target {target}x: {'met' if ratio >= target else 'MISSED'})"
 
 
 def two_ranks(peers: list[Mpi], collective: str, sizes: list[int]) -> None:
     print(f"\n### {collective}, 2 ranks, f32\n")
-    print("| Size | opdock (µs) | Open MPI (µs) | MPICH (µs) | Ratio to the faster |")
-    print("| ---: | ---: | ---: | ---: | ---: |")
+    print("| Size | Open MPI (µs) | opdock beside it | MPICH (µs) | opdock beside it | Lower ratio |")
+    print("| ---: | ---: | ---: | ---: | ---: | ---: |")
     runs = [mpi.measure(["-n", "2", "--bind-to", "core"], collective, sizes) for mpi in peers]
     ratios = []
     for size, *timings in zip(sizes, *runs, strict=True):
         # Ratios are taken within a run, since the distance between two virtual processors can change between runs.
-        closest = min(timings, key=lambda timing: timing.ratio)
-        ratios.append(closest.ratio)
-        times = " | ".join(map(microseconds, [closest.ours, *(timing.theirs for timing in timings)]))
-        print(f"| {size_name(size)} | {times} | {closest.ratio:.2f}× |")
+        ratios.append(min(timing.ratio for timing in timings))
+        times = " | ".join(f"{microseconds(timing.theirs)} | {microseconds(timing.ours)}" for timing in timings)
+        print(f"| {size_name(size)} | {times} | {ratios[-1]:.2f}x |")
     mean, least = TARGETS[collective]
-    lowest = verdict(min(ratios), least) if least else f"{min(ratios):.2f}×"
+    lowest = verdict(min(ratios), least) if least else f"{min(ratios):.2f}x"
     print(f"\nGeometric mean {verdict(geometric_mean(ratios), mean)}; lowest {lowest}.", flush=True)
 
 

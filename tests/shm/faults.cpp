@@ -2,6 +2,8 @@
 #include "checks.hpp"
 
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 const int64_t SUM = OPDOCK_REDUCE_SUM, LONG = 1 << 20;
 using Call = std::function<Outcome(Group &)>;
@@ -158,6 +160,24 @@ void killed_rank() {
     kill_during([](Group &group) { return group.send(Array(OPDOCK_F32, LONG), 1, 0); }, 1);
     kill_during(
         [](Group &group) { return sleep_until([&] { return group.check().status != OPDOCK_OK; }), group.check(); }, 1);
+}
+
+// Only rank 0 waits. The victim is neither the first rank that it waits for nor one of its neighbours.
+void killed_among_many() {
+    auto &ready = shared<std::atomic<int>>();
+    auto &killed_at = shared<std::atomic<double>>();
+    auto &told = shared<std::atomic<bool>>();
+    Job job(32, [&](Group &group) {
+        ready++;
+        while (group.rank != 0 && !told) sleep_for(0.05);
+        expect_failure(group, barrier, OPDOCK_PEER_FAILED, {"rank 30 died"});
+        CHECK(group.rank != 0 || now() - killed_at < 1, "it took %g s", now() - killed_at);
+        told = true;
+    });
+    sleep_until([&] { return ready == 32; });
+    killed_at = now();
+    job.signal(30, SIGKILL);
+    job.expect_success();
 }
 
 void early_departure() {
@@ -382,6 +402,41 @@ void out_of_descriptors() {
     }
 }
 
+bool disturb_listeners = false;
+std::vector<int> stray_sockets;
+
+// The library's calls to listen() come here, so strays reach each socket of this process before any rank does. One
+// says nothing, one hangs up, one sends noise, and one sends noise with a descriptor.
+extern "C" int listen(int listener, int backlog) noexcept {
+    int result = int(syscall(SYS_listen, listener, backlog));
+    sockaddr_un address;
+    socklen_t length = sizeof address;
+    getsockname(listener, reinterpret_cast<sockaddr *>(&address), &length);
+    for (int kind = 0; disturb_listeners && result == 0 && kind < 4; kind++) {
+        int stray = stray_sockets.emplace_back(socket(AF_UNIX, SOCK_STREAM, 0));
+        CHECK(connect(stray, reinterpret_cast<sockaddr *>(&address), length) == 0, "%s", std::strerror(errno));
+        Array noise = input_of(kind, OPDOCK_U8, 300);
+        iovec data{noise.data, noise.bytes()};
+        alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+        msghdr message{nullptr, 0, &data, 1, control, kind == 3 ? sizeof control : 0, 0};
+        *reinterpret_cast<cmsghdr *>(control) = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        std::memcpy(CMSG_DATA(reinterpret_cast<cmsghdr *>(control)), &listener, sizeof listener);
+        if (kind == 1) shutdown(stray, SHUT_RDWR);
+        if (kind >= 2) CHECK(sendmsg(stray, &message, 0) == 300, "%s", std::strerror(errno));
+    }
+    return result;
+}
+
+void stray_connections() {
+    disturb_listeners = true;
+    Job(3, [](Group &group) {
+        check_reductions(group, OPDOCK_I32, SUM, 100);
+        // Every rank listens for the shared memory, and the first also for the meeting.
+        CHECK(stray_sockets.size() >= (group.rank == 0 ? 8u : 4u), "%zu strays", stray_sockets.size());
+        for (int stray : stray_sockets) close(stray);
+    }).expect_success();
+}
+
 #define CASE(name) {#name, name}
 
 int main(int count, char **arguments) {
@@ -400,7 +455,9 @@ int main(int count, char **arguments) {
                                                      CASE(abort_from_another_thread),
                                                      CASE(ranks_as_threads),
                                                      CASE(forked_child_leaves_group_alone),
-                                                     CASE(out_of_descriptors)};
+                                                     CASE(out_of_descriptors),
+                                                     CASE(stray_connections),
+                                                     CASE(killed_among_many)};
     CHECK(count == 2, "usage: faults CASE");
     cases.at(arguments[1])();
 }

@@ -253,6 +253,7 @@ class Job {
 
     // Each rank makes its own group.
     Job(int size, double timeout, const Joiner &body) {
+        alarm(HANG_SECONDS);
         std::string name = "shm-test-" + std::to_string(getpid()) + "-" + std::to_string(now());
         auto &started = shared<std::atomic<int>>();
         for (int rank = 0; rank < size; rank++) {
