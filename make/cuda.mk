@@ -50,9 +50,10 @@ $(OUT)/cuda-harness: $(wildcard tests/cuda/harness/*) $(HEADERS) | $(STAND_IN)/n
 	$(CXX) -std=c++17 $(WARNINGS) -Iinclude $(NVIDIA_HEADERS) $(addprefix -include ,$(filter %.cpp,$^)) \
 		-x c++ /dev/null -o $@ -pthread -ldl
 
+# A sanitizer ends the process, and its report would be lost if pytest captured the descriptors.
 test: test-cuda
 test-cuda: cuda-stand-in gpu-kit
-	OPDOCK_BUILD=$(abspath $(OUT)) $(STAND_IN_SOURCES)/run $(PYTHON) -m pytest tests/cuda/cases
+	OPDOCK_BUILD=$(abspath $(OUT)) $(STAND_IN_SOURCES)/run $(PYTHON) -m pytest --capture=sys tests/cuda/cases
 
 # All that tests/cuda/on_gpu needs, for a machine with a GPU and no toolchain. Unpack it and run that script.
 gpu-kit: $(OUT)/gpu-kit.tar
