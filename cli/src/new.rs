@@ -94,7 +94,8 @@ fn files(name: &str, language: Language) -> Vec<(PathBuf, Vec<u8>)> {
     let mut folders = Vec::from_iter(matches!(language, Language::Rust).then_some(&SDK));
     while let Some(folder) = folders.pop() {
         folders.extend(folder.dirs());
-        files.extend(folder.files().map(|file| (Path::new("opdock_sdk/src").join(file.path()), file.contents().into())));
+        files
+            .extend(folder.files().map(|file| (Path::new("opdock_sdk/src").join(file.path()), file.contents().into())));
     }
     files
 }

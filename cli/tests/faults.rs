@@ -17,7 +17,8 @@ fn assert_caught(fault: &str, patterns: &str, requirements: &[&str]) {
     let report = run(&mut opdock(&["check", &faulty(fault), "--json", "--case", patterns]), 1).json();
     let failures = cases(&report, "failed");
     let cited: BTreeSet<_> = failures.iter().map(|case| case["requirement"]["id"].as_str().unwrap()).collect();
-    let messages = failures.iter().map(|case| format!("{} {} {}\n", case["requirement"]["id"], case["name"], case["message"]));
+    let messages =
+        failures.iter().map(|case| format!("{} {} {}\n", case["requirement"]["id"], case["name"], case["message"]));
     assert_eq!(cited, requirements.iter().copied().collect(), "\n{}", messages.collect::<String>());
 }
 

@@ -82,7 +82,12 @@ impl Call {
     }
 
     /// Makes the `new tensor` argument at index `argument`. The view cannot outlive the call.
-    pub fn allocate_output(&self, argument: usize, dtype: DType, shape: &[i64]) -> Result<impl Deref<Target = Tensor> + use<'_>> {
+    pub fn allocate_output(
+        &self,
+        argument: usize,
+        dtype: DType,
+        shape: &[i64],
+    ) -> Result<impl Deref<Target = Tensor> + use<'_>> {
         let mut strides = vec![0; shape.len()];
         let mut out = std::mem::MaybeUninit::uninit();
         // SAFETY: both arrays have `ndim` values, and success fills in `out` with live memory of that shape.

@@ -186,7 +186,12 @@ impl fmt::Display for Report {
             let share = figure(format!("{:.0}%", 100.0 * share_of_copy));
             table.row(&[name, size, route, &format!("{:.1}", seconds * 1e6), &bandwidth, &share]);
         }
-        writeln!(formatter, "{} copies at {:.1} GB/s, read plus written.\n", self.device, self.copy_bytes_per_second / 1e9)?;
+        writeln!(
+            formatter,
+            "{} copies at {:.1} GB/s, read plus written.\n",
+            self.device,
+            self.copy_bytes_per_second / 1e9
+        )?;
         write!(formatter, "{table}")?;
         let mut failures = self.cases.iter().filter_map(|row| Some((&row.name, row.error.as_ref()?)));
         failures.try_for_each(|(name, error)| writeln!(formatter, "\nFAILED {name}\n  {error}"))

@@ -54,7 +54,9 @@ pub fn all() -> Vec<Workload> {
     for op in ["batch_norm_gather_stats_with_counts", "batch_norm_merge_moments"] {
         add(op, "f32".into(), false, boxed(move |setup| batch_norm(setup, op, DType::F32, false)));
     }
-    for op in ["embedding_bags_forward", "embedding_bags_backward", "embedding_bags_apply", "embedding_bags_backward_apply"] {
+    for op in
+        ["embedding_bags_forward", "embedding_bags_backward", "embedding_bags_apply", "embedding_bags_backward_apply"]
+    {
         for dtype in [DType::F32, DType::F16] {
             add(op, dtype.to_string(), false, boxed(move |setup| embedding(setup, op, dtype)));
         }
@@ -177,7 +179,8 @@ fn embedding(setup: &Setup, op: &str, dtype: DType) -> Result<Work> {
 /// The first rank is the root, and its bytes are those counted.
 fn collective(setup: &Setup, op: &str, bytes: i64) -> Result<Work> {
     let (rank, ranks) = (setup.place.rank as i64, setup.place.ranks as i64);
-    let (part, mut work) = (bytes / 4 / ranks, setup.work(format!("{:.0} on {ranks} ranks", BinaryBytes(bytes as u64))));
+    let (part, mut work) =
+        (bytes / 4 / ranks, setup.work(format!("{:.0} on {ranks} ranks", BinaryBytes(bytes as u64))));
     let parts = |count: i64| setup.floats(DType::F32, &[count * part]);
     match op {
         "barrier" => work.size = format!("{ranks} ranks"),

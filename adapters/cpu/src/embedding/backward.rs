@@ -78,7 +78,7 @@ impl<'a> Backward<'a> {
         }
         jobs.retain(|job| job.lookups > 0);
         jobs.sort_by_key(|job| std::cmp::Reverse(job.cost()));
-        let threads = threads_for(call, lookups.rows().len());
+        let threads = threads_for(call, lookups.count());
         let half_a_share = jobs.iter().map(Job::cost).sum::<usize>() / (2 * threads.count());
         let is_large = |job: &Job| job.cost() > half_a_share && job.lookups >= 2 * LOOKUPS_PER_THREAD;
         let (large, small): (Vec<_>, Vec<_>) = jobs.into_iter().partition(is_large);

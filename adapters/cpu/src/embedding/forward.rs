@@ -1,16 +1,15 @@
 //! The passes that read table rows bag by bag: pooling, and the gradient of the per-sample weights.
 
 use super::buffer::share;
-use super::lookups::{Factors, Lookups, SKIPPED, Span};
-use super::rows::{self, Table, Terms, Weight, prefetch_row, with_element};
+use super::lookups::{Factors, LOOKAHEAD, Lookups, SKIPPED, Span};
+use super::rows::{self, Table, Weight, prefetch_row, with_element};
 use super::threads_for;
-use crate::simd::{self, Kernel, Simd};
+use super::tiles::{Pass, Tile, for_each_tile};
+use crate::simd::{self, Kernel, Memory, Simd};
 use opdock_sdk::{Call, Result, Tensor};
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// How many look-ups ahead a row is fetched.
-const PREFETCH_DISTANCE: usize = 16;
 /// Several tasks for each thread even out tables of different widths, and threads that start late.
 const TASKS_PER_THREAD: usize = 8;
 
@@ -59,41 +58,41 @@ pub fn dot(call: &Call, lookups: &Lookups, max_gradient: f64, output: &Tensor) -
     })
 }
 
+/// Sums one bag's rows into `sum`.
 #[derive(Clone, Copy)]
-struct Bag<'a> {
+struct Bag {
     table: Table,
-    /// All of the call's, so that fetching runs ahead into the next bags.
-    rows: &'a [u32],
-    factors: Factors,
-    first: usize,
-    count: usize,
+    /// As `Lookups::rows`.
+    rows: *const u32,
+    start: usize,
+    end: usize,
+    /// `None` if the look-ups are plain.
+    factors: Option<Factors>,
+    sum: *mut f32,
 }
 
-impl<'a> Bag<'a> {
+impl<T: Weight> Pass<T> for Bag {
     #[inline(always)]
-    fn new(lookups: &'a Lookups, table: Table, bag: usize) -> Self {
-        let positions = lookups.positions(bag..bag + 1);
-        Self { table, rows: lookups.rows(), factors: lookups.factors(), first: positions.start, count: positions.len() }
-    }
-}
-
-impl<T> Terms<T> for Bag<'_> {
-    #[inline(always)]
-    fn count(self) -> usize {
-        self.count
-    }
-
-    #[inline(always)]
-    unsafe fn term(self, index: usize) -> Option<(*const T, f32)> {
-        // SAFETY: the offsets are checked, so a bag lies within the indices.
-        let (row, factor) =
-            unsafe { (*self.rows.get_unchecked(self.first + index), self.factors.at(self.first + index)) };
-        if row == SKIPPED { None } else { Some((self.table.row(row), factor)) }
-    }
-
-    #[inline(always)]
-    fn upcoming(self, index: usize) -> *const T {
-        self.table.row(*self.rows.get(self.first + index + PREFETCH_DISTANCE).unwrap_or(&0))
+    unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
+        let Self { table, rows, start, end, factors, sum } = self;
+        let mut sums = [V::zero(); N];
+        // SAFETY: the offsets and rows are checked, and `LOOKAHEAD` values follow the last.
+        unsafe {
+            if let Some(factors) = factors {
+                for position in start..end {
+                    tile.prefetch::<V, T>(table.row(*rows.add(position + LOOKAHEAD)));
+                    if *rows.add(position) != SKIPPED {
+                        tile.add::<V, T>(&mut sums, table.row(*rows.add(position)), factors.at(position));
+                    }
+                }
+            } else {
+                for position in start..end {
+                    tile.prefetch::<V, T>(table.row(*rows.add(position + LOOKAHEAD)));
+                    tile.add::<V, T>(&mut sums, table.row(*rows.add(position)), 1.0);
+                }
+            }
+            tile.store_all(sum, &sums);
+        }
     }
 }
 
@@ -111,14 +110,19 @@ impl<T: Weight> Kernel for Pool<'_, T> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Self { lookups, span, bags, sum, .. } = self;
-        let table = lookups.tables[span.table];
-        for index in bags {
-            let (bag, result) = (Bag::new(lookups, table, index), span.row_of(index));
-            result.prefetch(table.width);
-            // SAFETY: the rows are checked, `sum` is as wide as they and the result are, and one task has this bag.
+        let (table, rows) = (lookups.tables[span.table], lookups.rows().as_ptr());
+        let factors = if lookups.is_plain() { None } else { Some(lookups.factors()) };
+        for bag in bags {
+            let (Range { start, end }, result) = (lookups.positions(bag..bag + 1), span.row_of(bag));
+            let scale = lookups.scale(start..end);
+            let direct = if scale == 1.0 { result.as_floats() } else { None };
+            let pass = Bag { table, rows, start, end, factors, sum: direct.unwrap_or(sum.as_mut_ptr()) };
+            // SAFETY: `sum` is as wide as the table and the result are, and only this task has the bag.
             unsafe {
-                rows::sum::<S, T>(bag, sum);
-                result.store(sum, lookups.scale(bag.first..bag.first + bag.count));
+                for_each_tile::<T::Vector<S>, T>(table.width, pass);
+                if direct.is_none() {
+                    result.store(sum, scale);
+                }
             }
         }
     }
@@ -142,18 +146,17 @@ impl<T: Weight> Kernel for Dot<'_, T> {
         let Self { lookups, span, bags, gradient, limit, output, .. } = self;
         let table = lookups.tables[span.table];
         let (output, stride) = (output.address::<f32>(), output.strides()[0] as isize);
-        for index in bags {
-            let bag = Bag::new(lookups, table, index);
-            // SAFETY: as in `Pool`, and the output has an element for each index.
+        for bag in bags {
+            // SAFETY: the rows are checked and as wide as `gradient`, and the output has an element for each index.
             unsafe {
-                span.row_of(index).load(gradient.as_mut_ptr(), table.width, limit, 1.0);
-                for term in 0..bag.count {
-                    prefetch_row::<T>(bag.upcoming(term), table.width);
-                    let product = match bag.term(term) {
-                        Some((row, _)) => rows::dot::<S, T>(row, gradient),
-                        None => 0.0,
+                span.row_of(bag).load(gradient.as_mut_ptr(), table.width, limit, 1.0);
+                for position in lookups.positions(bag..bag + 1) {
+                    prefetch_row::<T>(table.row(lookups.rows()[position + LOOKAHEAD]), table.width);
+                    let product = match lookups.rows()[position] {
+                        SKIPPED => 0.0,
+                        row => rows::dot::<S, T>(table.row(row), gradient),
                     };
-                    output.offset((bag.first + term) as isize * stride).write(product);
+                    output.offset(position as isize * stride).write(product);
                 }
             }
         }

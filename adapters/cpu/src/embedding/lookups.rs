@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// In place of an index outside its table.
 pub const SKIPPED: u32 = u32::MAX;
+/// How many look-ups ahead a row is fetched. That many zeros follow the indices, so that the end needs no test.
+pub const LOOKAHEAD: usize = 16;
 const INDICES_PER_TASK: usize = 1 << 15;
 
 /// Bags of one table whose results, or gradients, lie at even distances.
@@ -108,8 +110,10 @@ impl<'a> Lookups<'a> {
     /// Also gives the number of indices outside their tables.
     fn new(call: &'a Call, weights: &[&Tensor], spans: Vec<Span>, sources: &[Source]) -> Result<(Self, usize)> {
         let tables: Vec<_> = weights.iter().map(|tensor| Table::new(tensor)).collect();
-        let rows = Buffer::new(call, sources.last().map_or(0, |source| source.positions.end))?;
-        let (count, skipped) = (rows.values.len(), AtomicUsize::new(0));
+        let (count, skipped) = (sources.last().map_or(0, |source| source.positions.end), AtomicUsize::new(0));
+        let rows = Buffer::<u32>::new(call, count + LOOKAHEAD)?;
+        // SAFETY: these are the buffer's last values.
+        unsafe { rows.values.as_ptr().add(count).write_bytes(0, LOOKAHEAD) };
         threads_for(call, count).parallel_for(count.div_ceil(INDICES_PER_TASK), &|task| {
             let (start, end) = (task * INDICES_PER_TASK, (task + 1) * INDICES_PER_TASK);
             let later = &sources[sources.partition_point(|source| source.positions.end <= start)..];
@@ -141,7 +145,16 @@ impl<'a> Lookups<'a> {
         Err(fault(index, position, integer(source.tensor, position), source.table, rows).into())
     }
 
-    /// Each index, or `SKIPPED`.
+    pub fn count(&self) -> usize {
+        self.rows.values.len() - LOOKAHEAD
+    }
+
+    /// Whether every index counts, with a factor of 1.
+    pub fn is_plain(&self) -> bool {
+        !self.has_skipped && self.per_sample_weights.is_none()
+    }
+
+    /// Each index, or `SKIPPED`, and then `LOOKAHEAD` zeros.
     #[inline(always)]
     pub fn rows(&self) -> &[u32] {
         // SAFETY: `new` has written them all.

@@ -10,6 +10,7 @@ mod forward;
 mod lookups;
 mod rows;
 mod sort;
+mod tiles;
 mod update;
 
 use crate::threads::Threads;

@@ -4,7 +4,7 @@ use crate::simd::{self, Element, Kernel, Memory, Simd, Vector, prefetch};
 use half::{bf16, f16};
 use opdock_sdk::{DType, Tensor};
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// f32, f16 or bf16.
 pub trait Weight: Element<Scalar = f32> {}
@@ -83,6 +83,12 @@ impl Row {
     #[inline(always)]
     pub fn prefetch(self, width: usize) {
         prefetch_row(self.first, width * self.dtype.size());
+    }
+
+    /// The first element, if the row is plain f32.
+    #[inline(always)]
+    pub fn as_floats(self) -> Option<*mut f32> {
+        if self.stride == 1 && self.dtype == DType::F32 { Some(self.first.cast()) } else { None }
     }
 
     /// Writes `values * scale`.
@@ -196,101 +202,6 @@ impl Kernel for Load {
             }
         }
     }
-}
-
-/// Rows to add up, each with a factor.
-pub trait Terms<T>: Copy {
-    fn count(self) -> usize;
-
-    /// `None` for a term that is left out.
-    ///
-    /// # Safety
-    /// `index` is below the count.
-    unsafe fn term(self, index: usize) -> Option<(*const T, f32)>;
-
-    /// A row that will be wanted soon after the term at `index`.
-    fn upcoming(self, index: usize) -> *const T;
-}
-
-/// Sets `to` to the sum of the terms, added in their order. A tile of columns at a time stays in registers.
-///
-/// # Safety
-/// Every term's row is as wide as `to`.
-#[inline(always)]
-pub unsafe fn sum<S: Simd, T: Weight>(terms: impl Terms<T>, to: &mut [f32]) {
-    let (lanes, width, to, mut column) = (S::F32::LANES, to.len(), to.as_mut_ptr(), 0);
-    // SAFETY: each tile lies within the width.
-    unsafe {
-        while column + 8 * lanes <= width {
-            column += sum_tile::<T::Vector<S>, T, 8>(terms, column, to);
-        }
-        if column + 4 * lanes <= width {
-            column += sum_tile::<T::Vector<S>, T, 4>(terms, column, to);
-        }
-        if column + 2 * lanes <= width {
-            column += sum_tile::<T::Vector<S>, T, 2>(terms, column, to);
-        }
-        while column < width {
-            column += sum_few::<T::Vector<S>, T>(terms, column, lanes.min(width - column), to);
-        }
-    }
-}
-
-/// Sums `N` vectors from `column` on, and gives the number of columns.
-///
-/// # Safety
-/// Every term's row has those columns, and so has `to`.
-#[inline(always)]
-unsafe fn sum_tile<V, T, const N: usize>(terms: impl Terms<T>, column: usize, to: *mut f32) -> usize
-where
-    V: Vector<Scalar = f32> + Memory<T> + Memory<f32>,
-    T: Weight,
-{
-    let mut sums = [V::zero(); N];
-    let bytes = N * V::LANES * size_of::<T>();
-    // SAFETY: the caller's promise.
-    unsafe {
-        for index in 0..terms.count() {
-            let upcoming = terms.upcoming(index).wrapping_add(column).cast::<u8>();
-            for line in 0..bytes.div_ceil(CACHE_LINE) {
-                prefetch(upcoming.wrapping_add(line * CACHE_LINE));
-            }
-            prefetch(upcoming.wrapping_add(bytes - 1));
-            if let Some((row, factor)) = terms.term(index) {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = V::load(row.add(column + vector * V::LANES)).mul_add(V::splat(factor), *sum);
-                }
-            }
-        }
-        for (vector, sum) in sums.iter().enumerate() {
-            sum.store(to.add(column + vector * V::LANES));
-        }
-    }
-    N * V::LANES
-}
-
-/// As `sum_tile`, for `count` columns that fit one vector.
-///
-/// # Safety
-/// As for `sum_tile`.
-#[inline(always)]
-unsafe fn sum_few<V, T>(terms: impl Terms<T>, column: usize, count: usize, to: *mut f32) -> usize
-where
-    V: Vector<Scalar = f32> + Memory<T> + Memory<f32>,
-    T: Weight,
-{
-    let mut sum = V::zero();
-    // SAFETY: the caller's promise.
-    unsafe {
-        for index in 0..terms.count() {
-            prefetch(terms.upcoming(index).wrapping_add(column + count - 1));
-            if let Some((row, factor)) = terms.term(index) {
-                sum = V::load_first(row.add(column), count).mul_add(V::splat(factor), sum);
-            }
-        }
-        sum.store_first(to.add(column), count);
-    }
-    count
 }
 
 /// # Safety

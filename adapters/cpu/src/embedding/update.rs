@@ -1,14 +1,17 @@
 //! Sums each row's gradients, and updates the row or stores the sum.
 
-use super::rows::{self, Table, Terms, Weight, convert, prefetch_row, with_element};
+use super::rows::{self, Table, Weight, convert, prefetch_row, with_element};
 use super::sort::Item;
+use super::tiles::{Pass, Tile, for_each_tile};
 use crate::simd::{self, Kernel, Memory, Simd, Vector, prefetch};
 use opdock_sdk::embedding::Update;
 use opdock_sdk::{DType, Tensor};
 use std::marker::PhantomData;
 
 /// How many look-ups ahead a row is fetched.
-const PREFETCH_DISTANCE: usize = 8;
+const PREFETCH_DISTANCE: usize = 12;
+/// How many look-ups one tile takes before the next does, while their pages are still mapped.
+const BLOCK: usize = 256;
 
 /// Where the sums go.
 #[derive(Clone, Copy)]
@@ -22,95 +25,149 @@ pub enum Sink<'a> {
 /// # Safety
 /// The items' rows lie in the table and no other thread uses them. A `Store` has room for them.
 pub unsafe fn reduce(index: usize, table: Table, items: &[Item], gradients: &[f32], sink: Sink) {
-    with_element!(table.dtype, T => simd::run(Reduce { index, table, items, gradients, sink, element: PhantomData::<T> }));
+    let terms = Terms { items, count: items.len(), gradients: gradients.as_ptr(), width: table.width };
+    with_element!(table.dtype, T => match sink {
+        Sink::Update(Update { states: None, noise: None, learning_rate, .. }) => {
+            simd::run(PlainSgd { table, terms, learning_rate, element: PhantomData::<T> });
+        }
+        _ => simd::run(ByRow { index, table, terms, sink, element: PhantomData::<T> }),
+    });
 }
 
-/// The look-ups of one row.
+/// The first `count` of `items`. The rest are there to be fetched ahead.
 #[derive(Clone, Copy)]
-struct Run<'a> {
-    /// They are the first `count` of these.
+struct Terms<'a> {
     items: &'a [Item],
     count: usize,
     gradients: *const f32,
     width: usize,
 }
 
-impl Run<'_> {
+impl<'a> Terms<'a> {
+    /// Splits off at least `least` terms, or all, up to the end of a row's.
+    #[inline(always)]
+    fn take(&mut self, least: usize) -> Self {
+        let (items, mut count) = (self.items, least.min(self.count));
+        while count < self.count && items[count].row == items[count - 1].row {
+            count += 1;
+        }
+        (self.items, self.count) = (&items[count..], self.count - count);
+        Self { items, count, ..*self }
+    }
+
     #[inline(always)]
     fn gradient_of(self, item: &Item) -> *const f32 {
         self.gradients.wrapping_add(item.bag as usize * self.width)
     }
 
     #[inline(always)]
-    fn ahead_of(&self, index: usize) -> &Item {
-        &self.items[(index + PREFETCH_DISTANCE).min(self.items.len() - 1)]
+    fn ahead_of(self, index: usize) -> &'a Item {
+        self.items.get(index + PREFETCH_DISTANCE).unwrap_or(&Item { row: 0, bag: 0, factor: 0.0 })
     }
 }
 
-impl Terms<f32> for Run<'_> {
-    #[inline(always)]
-    fn count(self) -> usize {
-        self.count
-    }
+/// SGD with rounding to nearest needs nothing of a whole row, so its sums go from registers straight to the weights.
+#[derive(Clone, Copy)]
+struct PlainSgd<'a, T> {
+    table: Table,
+    terms: Terms<'a>,
+    learning_rate: f32,
+    element: PhantomData<T>,
+}
+
+impl<T: Weight> Kernel for PlainSgd<'_, T> {
+    type Output = ();
 
     #[inline(always)]
-    unsafe fn term(self, index: usize) -> Option<(*const f32, f32)> {
-        Some((self.gradient_of(&self.items[index]), self.items[index].factor))
-    }
-
-    #[inline(always)]
-    fn upcoming(self, index: usize) -> *const f32 {
-        self.gradient_of(self.ahead_of(index))
+    fn run<S: Simd>(mut self) {
+        while self.terms.count > 0 {
+            let block = Self { terms: self.terms.take(BLOCK), ..self };
+            // SAFETY: the promise made to `reduce`; gradients are as wide as the table.
+            unsafe { for_each_tile::<T::Vector<S>, T>(self.table.width, block) };
+        }
     }
 }
 
-struct Reduce<'a, T> {
+impl<T: Weight> Pass<T> for PlainSgd<'_, T> {
+    #[inline(always)]
+    unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
+        let Self { table, terms, learning_rate, .. } = self;
+        let (items, mut index) = (&terms.items[..terms.count], 0);
+        while index < items.len() {
+            let (row, mut sums) = (items[index].row, [V::zero(); N]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                while index < items.len() && items[index].row == row {
+                    tile.prefetch::<V, T>(table.row(terms.ahead_of(index).row));
+                    tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
+                    tile.add::<V, f32>(&mut sums, terms.gradient_of(&items[index]), items[index].factor);
+                    index += 1;
+                }
+                let weights = table.row::<T>(row);
+                for (vector, sum) in sums.iter().enumerate() {
+                    tile.store(weights, vector, sum.mul_add(V::splat(-learning_rate), tile.load(weights, vector)));
+                }
+            }
+        }
+    }
+}
+
+/// Sums the terms into a row of scratch.
+#[derive(Clone, Copy)]
+struct Sum<'a>(Terms<'a>, *mut f32);
+
+impl Pass<f32> for Sum<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Memory<f32>, const N: usize>(self, tile: Tile<N>) {
+        let (Self(terms, to), mut sums) = (self, [V::zero(); N]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (index, item) in terms.items[..terms.count].iter().enumerate() {
+                tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
+                tile.add::<V, f32>(&mut sums, terms.gradient_of(item), item.factor);
+            }
+            tile.store_all(to, &sums);
+        }
+    }
+}
+
+/// Passes each row's whole sum to any sink.
+struct ByRow<'a, T> {
     index: usize,
     table: Table,
-    items: &'a [Item],
-    gradients: &'a [f32],
+    terms: Terms<'a>,
     sink: Sink<'a>,
     element: PhantomData<T>,
 }
 
-impl<T: Weight> Kernel for Reduce<'_, T> {
+impl<T: Weight> Kernel for ByRow<'_, T> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        let Self { index, table, mut items, gradients, mut sink, .. } = self;
+        let Self { index, table, mut terms, mut sink, .. } = self;
         let width = table.width;
         let mut scratch = vec![0.0; 2 * width];
         let (sum, unrounded) = scratch.split_at_mut(width);
-        while let Some(first) = items.first() {
-            let mut run = Run { items, count: 0, gradients: gradients.as_ptr(), width };
-            let mut fetched = first.row;
-            while run.count < items.len() && items[run.count].row == first.row {
-                let upcoming = run.ahead_of(run.count).row;
-                if let (Sink::Update(update), true) = (&sink, upcoming != fetched) {
-                    prefetch_row(table.row::<T>(upcoming), width);
-                    if let Some(states) = update.states {
-                        prefetch(state_of(states[index], upcoming));
-                    }
-                    fetched = upcoming;
-                }
-                run.count += 1;
-            }
-            items = &items[run.count..];
+        while terms.count > 0 {
+            let run = terms.take(1);
+            let row = run.items[0].row;
             // SAFETY: the promise made to `reduce`; gradients and scratch rows are as wide as the table.
             unsafe {
-                let gradient: &[f32] = if run.count == 1 && first.factor == 1.0 {
-                    prefetch_row(run.upcoming(0), width);
-                    &gradients[first.bag as usize * width..][..width]
-                } else {
-                    rows::sum::<S, f32>(run, sum);
-                    sum
-                };
+                for_each_tile::<S::F32, f32>(width, Sum(run, sum.as_mut_ptr()));
                 match &mut sink {
-                    Sink::Update(update) => step::<S, T>(update, index, table, first.row, gradient, unrounded),
+                    Sink::Update(update) => {
+                        for term in run.count.saturating_sub(PREFETCH_DISTANCE)..run.count {
+                            prefetch_row(table.row::<T>(run.ahead_of(term).row), width);
+                            if let Some(states) = update.states {
+                                prefetch(state_of(states[index], run.ahead_of(term).row));
+                            }
+                        }
+                        step::<S, T>(update, index, table, row, sum, unrounded);
+                    }
                     Sink::Store { rows, gradients, first_row, first_element } => {
-                        rows.address::<i64>().add(*first_row).write(first.row.into());
-                        gradients.address::<f32>().add(*first_element).copy_from(gradient.as_ptr(), width);
+                        rows.address::<i64>().add(*first_row).write(row.into());
+                        gradients.address::<f32>().add(*first_element).copy_from(sum.as_ptr(), width);
                         (*first_row, *first_element) = (*first_row + 1, *first_element + width);
                     }
                 }
