@@ -65,6 +65,7 @@ $(OUT)/gpu-kit.tar: all $(OUT)/cuda-harness
 # Not part of `make bench`, because it needs a GPU.
 bench-cuda: all $(VENV)/.ready
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) benches/cuda/batch_norm.py $(FILTER)
+	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) benches/cuda/embedding.py $(FILTER)
 
 lint: lint-cuda
 lint-cuda: $(VENV)/.ready

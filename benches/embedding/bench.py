@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from embedding_workload import zipf_indices
 from fbgemm_tables import make_tables
 from opdock_ctypes import Call, Device, Tensor
 
 TABLES, ROWS, BAG, BATCH, LEARNING_RATE = 16, 200_000, 20, 2048, 0.01
 VARIABLE_BATCH = [[64 * (feature + 1), 32 * (feature % 4)] for feature in range(TABLES)]
-ZIPF_EXPONENT = 1.05
 TARGETS = {"forward": 1.0, "step": 2.5, "variable step": 8.0}
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 # Runs take turns among this many batches, so that none finds its rows in the cache.
@@ -39,12 +39,7 @@ class Batch:
 
 def make_batch(distribution: str, width: int, size: int | list[list[int]]) -> Batch:
     bags = TABLES * size if isinstance(size, int) else sum(map(sum, size))
-    if distribution == "uniform":
-        indices = torch.randint(ROWS, [bags * BAG])
-    else:
-        cumulative = torch.arange(1, ROWS + 1, dtype=torch.float64).pow(-ZIPF_EXPONENT).cumsum(0)
-        ranks = torch.searchsorted(cumulative, torch.rand(bags * BAG, dtype=torch.float64) * cumulative[-1])
-        indices = torch.randperm(ROWS)[ranks]
+    indices = zipf_indices(ROWS, bags * BAG) if distribution == "zipf" else torch.randint(ROWS, [bags * BAG])
     offsets = torch.arange(bags + 1) * BAG
     if isinstance(size, int):
         return Batch(indices, offsets, None, torch.randn(size, TABLES * width))

@@ -14,6 +14,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "benches/cuda"))
 import batch_norm as bench
+import embedding as embedding_bench
 import harness
 
 STAND_IN = "STAND_IN" in os.environ
@@ -126,6 +127,43 @@ def test_the_benchmark_lends_scratch_to_a_graph():
         step()
         gpu.device.synchronize()
     assert len(scratch) == scratch.frees == 2
+
+
+@pytest.fixture
+def small_tables(monkeypatch):
+    for name, value in {"TABLES": 2, "ROWS": 50, "BATCH": 3, "WIDTHS": [8]}.items() if STAND_IN else []:
+        monkeypatch.setattr(embedding_bench, name, value)
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "zipf"])
+def test_an_embedding_step_matches_torch(small_tables, distribution):
+    gpu = harness.Gpu()
+    cases = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        cases.append(embedding_bench.Case(64, torch.float32, distribution))
+        # Large enough for a wrong update to show.
+        cases[-1].gradient *= 100
+        cases[-1].joined_gradient *= 100
+    ours, theirs = cases
+    bags = {
+        "weights": ours.joined.detach().split(embedding_bench.ROWS),
+        "indices": ours.indices,
+        "offsets": ours.offsets,
+    }
+    gpu.device.call("embedding_bags_forward", **bags, output=ours.output)
+    update = {"grad_output": ours.gradient, "learning_rate": embedding_bench.LEARNING_RATE}
+    gpu.device.call("embedding_bags_backward_apply", **bags, **update)
+    expected = torch.cat(theirs.torch_step().split(embedding_bench.BATCH), dim=1)
+    torch.testing.assert_close([ours.output, ours.joined], [expected, theirs.joined], rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.skipif(not STAND_IN, reason="on a GPU the benchmark itself runs")
+def test_the_embedding_benchmark_runs(small_tables, capsys):
+    embedding_bench.main()
+    report = capsys.readouterr().out
+    assert report.count("width 8") == 4
+    assert "not run" not in report
 
 
 class Kept(dict):

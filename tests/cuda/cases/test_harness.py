@@ -134,6 +134,7 @@ def test_an_old_gpu_is_refused_by_name(harness):
         "threads_race_to_the_first_use",
         "waiting_spoils_a_capture",
         "negative_strides",
+        "embeddings_in_a_graph",
     ],
 )
 def test_runtime(harness, gpu_count, scenario):
