@@ -18,39 +18,60 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    /// `spare` holds the copy of a context that has another version's size.
+    /// A valid context of this version's size. `read` takes any other, or says what is wrong with it.
     ///
     /// # Safety
     /// `raw` is NULL or a context that outlives `'a`.
     #[inline(always)]
-    pub unsafe fn read(raw: *const opdock_context, spare: &'a mut MaybeUninit<opdock_context>) -> Result<Self> {
+    pub unsafe fn usual(raw: *const opdock_context) -> Option<Self> {
         // SAFETY: the caller's promise; a context starts with its size, and its handles are NULL or ours.
         unsafe {
-            let raw = match raw.cast::<u64>().as_ref() {
-                Some(&size) if size == size_of::<opdock_context>() as u64 => &*raw,
-                _ => spare.write(read_struct(raw, "context")?),
-            };
-            let device = Device::from_handle(raw.device, "context.device")?;
+            let raw = (*raw.cast::<u64>().as_ref()? == size_of::<opdock_context>() as u64).then(|| &*raw)?;
+            let device = Device::try_handle(raw.device)?;
             if raw.stream.is_null() {
-                return Ok(Self { raw, device, stream: null_mut() });
+                return Some(Self { raw, device, stream: null_mut() });
             }
-            let stream = Stream::from_handle(raw.stream, "context.stream")?;
-            ensure!(
-                std::ptr::eq(stream.device, device),
-                "context.stream belongs to {}, but context.device is {}",
-                stream.device.name,
-                device.name
-            );
-            Ok(Self { raw, device, stream: stream.native })
+            let stream = Stream::try_handle(raw.stream).filter(|stream| std::ptr::eq(stream.device, device))?;
+            Some(Self { raw, device, stream: stream.native })
+        }
+    }
+
+    /// `spare` holds the copy of a context that has another version's size.
+    ///
+    /// # Safety
+    /// `raw` is NULL or a context that outlives `'a`.
+    pub unsafe fn read(raw: *const opdock_context, spare: &'a mut MaybeUninit<opdock_context>) -> Result<Self> {
+        // SAFETY: the caller's promise, and its handles are NULL or ours.
+        unsafe {
+            if let Some(context) = Self::usual(raw) {
+                return Ok(context);
+            }
+            let raw = &*spare.write(read_struct(raw, "context")?);
+            let device = Device::from_handle(raw.device, "context.device")?;
+            Self::usual(raw).map_or_else(
+                || {
+                    let owner = &Stream::from_handle(raw.stream, "context.stream")?.device.name;
+                    Err(Error::invalid(format!(
+                        "context.stream belongs to {owner}, but context.device is {}",
+                        device.name
+                    )))
+                },
+                Ok,
+            )
         }
     }
 
     /// The context of a call to one of the library's own composites.
     #[inline]
     pub fn of(call: &'a Call) -> Self {
-        let raw = call.context();
-        // SAFETY: dispatch checked the handle, and devices are permanent.
-        Self { raw, device: unsafe { &*raw.device.cast() }, stream: call.stream() }
+        Self::of_checked(call.context(), call.stream())
+    }
+
+    /// Only for the parts of a context that has been checked.
+    #[inline]
+    pub fn of_checked(raw: &'a opdock_context, stream: Native) -> Self {
+        // SAFETY: the handle was checked, and devices are permanent.
+        Self { raw, device: unsafe { &*raw.device.cast() }, stream }
     }
 
     /// A context for the default stream of `device`, with no callbacks.

@@ -10,7 +10,7 @@ use crate::group::Group;
 use crate::op::{Kernel, Op};
 use crate::{fallback, registry, validate};
 use opdock_sdk::abi::*;
-use opdock_sdk::{Error, Result};
+use opdock_sdk::{Error, Native, Result};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,20 +20,38 @@ use std::sync::atomic::Ordering::Relaxed;
 pub unsafe fn dispatch(op: &'static Op, context: *const opdock_context, args: *const u64) -> Result {
     // SAFETY: the caller's promise; arguments start with their size.
     unsafe {
-        if args.as_ref() != Some(&op.args_size) {
-            return dispatch_resized(op, context, args);
+        if args.as_ref() == Some(&op.args_size)
+            && let Some(context) = Context::usual(context)
+            && validate::is_usual(op, context.device, args)
+        {
+            let words = std::slice::from_raw_parts(args, op.args_size as usize / 8);
+            return match run(op, context, Args::new(words)) {
+                Ok(()) => Ok(()),
+                Err(error) => Err(conclude(op, args, error)),
+            };
         }
-        let words = std::slice::from_raw_parts(args, op.args_size as usize / 8);
-        validate_and_run(op, context, words).map_err(|error| conclude(op, words, error))
+        dispatch_unusual(op, context, args)
     }
 }
 
 /// # Safety
 /// As for `dispatch`.
-#[cold]
-unsafe fn dispatch_resized(op: &'static Op, context: *const opdock_context, args: *const u64) -> Result {
+#[inline(never)]
+unsafe fn dispatch_unusual(op: &'static Op, context: *const opdock_context, args: *const u64) -> Result {
+    let mut spare = MaybeUninit::uninit();
     // SAFETY: the caller's promise, and the buffer has this version's size.
-    unsafe { dispatch(op, context, validate::resize(op, args).map_err(|error| error.context(op.name()))?.0.as_ptr()) }
+    unsafe {
+        let buffer = validate::resize(op, args).map_err(|error| error.context(op.name()))?;
+        let words = buffer.words();
+        let outcome = Context::read(context, &mut spare).and_then(|context| {
+            let run = |args: Args| run(op, context, args);
+            match validate::check(op, context.device, words)? {
+                true => run(Args::new(words)),
+                false => validate::with_explicit_strides(op, words, run),
+            }
+        });
+        outcome.map_err(|error| conclude(op, words.as_ptr(), error))
+    }
 }
 
 /// Names the operator in a failure, and passes it to the ranks that would otherwise wait for this one.
@@ -41,38 +59,49 @@ unsafe fn dispatch_resized(op: &'static Op, context: *const opdock_context, args
 /// # Safety
 /// The group slot of `words`, if any, is NULL or a handle.
 #[cold]
-unsafe fn conclude(op: &Op, words: &[u64], error: Error) -> Error {
+#[inline(never)]
+unsafe fn conclude(op: &Op, words: *const u64, error: Error) -> Error {
     let error = error.context(op.name());
     // SAFETY: the caller's promise.
-    if let Some(Ok(group)) = op.group.map(|index| unsafe { Group::from_handle(words[1 + index] as *const _, "group") })
+    if let Some(Ok(group)) =
+        op.group.map(|index| unsafe { Group::from_handle(*words.add(1 + index) as *const _, "group") })
     {
         group.fail(&error);
     }
     error
 }
 
-/// # Safety
-/// As for `dispatch`, with `words` of the operator's size.
+/// Only the route that most calls take is inlined; the others are given copies, so that it keeps all in registers.
 #[inline(always)]
-unsafe fn validate_and_run(op: &'static Op, context: *const opdock_context, words: &[u64]) -> Result {
-    let mut spare = MaybeUninit::uninit();
-    // SAFETY: the caller's promise.
-    unsafe {
-        let context = Context::read(context, &mut spare)?;
-        if validate::check(op, context.device, words)? {
-            run(op, &context, Args::new(words))
-        } else {
-            validate::with_explicit_strides(op, words, |args| run(op, &context, args))
+fn run(op: &'static Op, context: Context, args: Args) -> Result {
+    if let Some(validator) = &op.validator {
+        call(op, validator, &context, args.as_ptr())?;
+    }
+    match op.kernel(context.device.kind).get() {
+        Some(kernel) if op.modes.is_plain() && op.group.is_none() && kernel.args_size == op.args_size => {
+            match call(op, kernel, &context, args.as_ptr()) {
+                Ok(()) => Ok(()),
+                Err(error) => after_failure(op, context.raw, context.stream, args, error).map(drop),
+            }
         }
+        _ => run_otherwise(op, context.raw, context.stream, args),
     }
 }
 
-#[inline(always)]
-fn run(op: &'static Op, context: &Context, args: Args) -> Result {
-    if let Some(validator) = &op.validator {
-        invoke(op, validator, context, args)?;
-    }
+#[inline(never)]
+fn run_otherwise(op: &'static Op, raw: &opdock_context, stream: Native, args: Args) -> Result {
+    let context = &Context::of_checked(raw, stream);
     if op.modes.is_observed() { debug::observe(op, context, args) } else { resolve(op, context, args).map(drop) }
+}
+
+/// Goes on to the next route if the device's kernel has only declined.
+#[cold]
+#[inline(never)]
+fn after_failure(op: &'static Op, raw: &opdock_context, stream: Native, args: Args, error: Error) -> Result<Route> {
+    if error.status() != OPDOCK_UNSUPPORTED {
+        return Err(error);
+    }
+    resolve_without_kernel(op, &Context::of_checked(raw, stream), args, Some(error))
 }
 
 /// Which implementation ran a call.
@@ -109,11 +138,9 @@ pub fn resolve(op: &'static Op, context: &Context, args: Args) -> Result<Route> 
     let Some(kernel) = native_kernel(op, context.device.kind) else {
         return resolve_without_kernel(op, context, args, None);
     };
-    match invoke(op, kernel, context, args) {
-        Ok(()) => Ok(Route::Native),
-        Err(error) if error.status() == OPDOCK_UNSUPPORTED => resolve_without_kernel(op, context, args, Some(error)),
-        Err(error) => Err(error),
-    }
+    invoke(op, kernel, context, args)
+        .map(|()| Route::Native)
+        .or_else(|error| after_failure(op, context.raw, context.stream, args, error))
 }
 
 #[inline(never)]
@@ -143,7 +170,7 @@ fn resolve_without_kernel(op: &'static Op, context: &Context, args: Args, declin
 }
 
 /// With a group nothing may decline: ranks that took different routes would wait for each other.
-#[inline(never)]
+#[inline(always)]
 fn resolve_in_group(op: &'static Op, context: &Context, args: Args, group: &Group) -> Result<Route> {
     let device = context.device;
     if let Some(kernel) = group.routes.kernel(op, device.kind) {

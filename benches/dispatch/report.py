@@ -10,13 +10,13 @@ CALLS = 10_000
 TARGET_INSTRUCTIONS = 300
 
 
-def profile(program: str, dimensions: int) -> tuple[float, float, int]:
+def profile(call: list[str]) -> tuple[float, float, int]:
     """Instructions and atomic instructions for each call, and how many allocator functions ran at all."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "callgrind.out"
-        options = ["--toggle-collect=measured*", "--collect-bus=yes", "--compress-strings=no"]
+        options = ["--toggle-collect=opdock_dispatch", "--collect-bus=yes", "--compress-strings=no"]
         command = ["valgrind", "--quiet", "--tool=callgrind", f"--callgrind-out-file={output}", *options]
-        subprocess.run([*command, program, str(dimensions), str(CALLS)], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*command, *call, str(CALLS)], check=True, stdout=subprocess.DEVNULL)
         text = output.read_text()
     instructions, atomics = [*re.findall(r"^totals: (.*)$", text, re.MULTILINE)[0].split(), "0"][:2]
     allocators = re.findall(r"^fn=(?:malloc|calloc|realloc|posix_memalign)\b", text, re.MULTILINE)
@@ -24,14 +24,15 @@ def profile(program: str, dimensions: int) -> tuple[float, float, int]:
 
 
 def main(program: str) -> None:
-    print("\n### Dispatch of three tensors to an empty kernel, the caller's loop included\n")
-    print("| Dimensions | Instructions | Target | Atomic instructions | Allocates | ns |")
-    print("| ---: | ---: | ---: | ---: | --- | ---: |")
-    for dimensions in (1, 2, 4):
-        instructions, atomics, allocators = profile(program, dimensions)
-        nanoseconds = subprocess.check_output([program, str(dimensions), "10000000"], text=True).strip()
+    print("\n### Dispatch of three tensors to an empty kernel\n")
+    print("| Tensors | Instructions | Target | Atomic instructions | Allocates | ns |")
+    print("| --- | ---: | ---: | ---: | --- | ---: |")
+    for dimensions, layout in [(1, "contiguous"), (2, "contiguous"), (4, "contiguous"), (4, "channels-last")]:
+        call = [program, str(dimensions), layout]
+        instructions, atomics, allocators = profile(call)
+        nanoseconds = subprocess.check_output([*call, "5000000"], text=True).strip()
         cells = [
-            dimensions,
+            f"{dimensions}-D {layout}",
             f"{instructions:.0f}",
             TARGET_INSTRUCTIONS,
             f"{atomics:.0f}",

@@ -91,14 +91,18 @@ pub trait Handle: Sized {
     /// # Safety
     /// `handle` is NULL or a handle of any type that outlives `'a`.
     #[inline(always)]
-    unsafe fn from_handle<'a>(handle: *const Self::Opaque, name: &str) -> Result<&'a Self> {
+    unsafe fn try_handle<'a>(handle: *const Self::Opaque) -> Option<&'a Self> {
         // SAFETY: the caller's promise; every handle starts with a tag, and the tag gives its type.
-        unsafe {
-            match handle.cast::<u32>().as_ref() {
-                Some(&tag) if tag == Self::TAG as u32 => Ok(&*handle.cast()),
-                found => Err(bad_handle(name, found.and(Some(Self::TYPE_NAME)))),
-            }
-        }
+        unsafe { (*handle.cast::<u32>().as_ref()? == Self::TAG as u32).then(|| &*handle.cast()) }
+    }
+
+    /// # Safety
+    /// As for `try_handle`.
+    #[inline(always)]
+    unsafe fn from_handle<'a>(handle: *const Self::Opaque, name: &str) -> Result<&'a Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::try_handle(handle) }
+            .ok_or_else(|| bad_handle(name, (!handle.is_null()).then_some(Self::TYPE_NAME)))
     }
 
     /// Only for a handle that `from_handle` has accepted, as it has those in validated arguments.

@@ -46,6 +46,12 @@ impl Modes {
         self.0.load(Relaxed) & mode.bit() != 0
     }
 
+    /// Whether no switch keeps the device's kernel from simply being called.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.0.load(Relaxed) & !Mode::ForbidFallback.bit() == 0
+    }
+
     #[inline]
     pub fn is_observed(&self) -> bool {
         self.0.load(Relaxed) & (Mode::Compare.bit() | Mode::Trace.bit() | Mode::Capture.bit()) != 0

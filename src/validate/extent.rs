@@ -6,7 +6,7 @@ use opdock_sdk::{Error, Result, Tensor, ensure, row_major_strides};
 
 /// DLPack's `kDLCUDAHost` and `kDLROCMHost`: pinned memory is host memory too.
 const PINNED_HOST_TYPES: [i32; 2] = [3, 11];
-pub const HOST: opdock_location = opdock_location { device_type: OPDOCK_LOCATION_HOST, device_id: 0 };
+const HOST: opdock_location = opdock_location { device_type: OPDOCK_LOCATION_HOST, device_id: 0 };
 
 /// Where a tensor has to be.
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ impl Extent {
     pub const EMPTY: Self = Self { start: 0, end: 0 };
 
     #[inline]
-    pub fn meets(self, other: Self) -> bool {
+    pub fn meets(&self, other: &Self) -> bool {
         self.start < other.end && other.start < self.end
     }
 
@@ -72,44 +72,6 @@ impl Extent {
     pub fn of_valid(tensor: &Tensor) -> Self {
         // SAFETY: a validated tensor has a shape, and `measure` allows for NULL strides.
         unsafe { Self::measure(tensor.raw()) }.map_or(Self::EMPTY, |(extent, _)| extent)
-    }
-
-    /// Accepts the usual tensor in a few instructions: one whose sizes and strides are too small to overflow, and that
-    /// is dense if it is written. `None` leaves the verdict to `of`.
-    ///
-    /// # Safety
-    /// The shape and strides are NULL or hold `ndim` values.
-    #[inline(always)]
-    pub unsafe fn of_usual(tensor: &opdock_tensor, device: &Device, host: bool, written: bool) -> Option<Self> {
-        const SMALL_BITS: u32 = 27;
-        let as_word =
-            |location: opdock_location| location.device_type as u32 as u64 | (location.device_id as u64) << 32;
-        let ndim = tensor.ndim as u32 as usize;
-        let element = u64::from(tensor.dtype.bits / 8);
-        let start = (tensor.data as u64).checked_add(tensor.byte_offset)?;
-        if as_word(tensor.device) != as_word(if host { HOST } else { device.location })
-            || ndim.wrapping_sub(1) >= OPDOCK_MAX_DIMS as usize
-            || tensor.dtype.lanes != 1
-            || tensor.dtype.bits & (tensor.dtype.bits.wrapping_sub(1) | 7) != 0
-            || (tensor.data as u64 | tensor.byte_offset) & element.wrapping_sub(1) != 0
-            || tensor.data.is_null()
-            || tensor.shape.is_null()
-            || tensor.strides.is_null()
-        {
-            return None;
-        }
-        let (mut count, mut span, mut bits) = (1u64, 1u64, 0u64);
-        for dim in 0..ndim {
-            // SAFETY: the caller's promise.
-            let (size, stride) = unsafe { (*tensor.shape.add(dim) as u64, *tensor.strides.add(dim) as u64) };
-            count = (count as i64).checked_mul(size as i64)? as u64;
-            bits |= size.wrapping_sub(1) | stride;
-            span = span.wrapping_add(size.wrapping_sub(1).wrapping_mul(stride));
-        }
-        if (bits >> SMALL_BITS) | (count >> (2 * SMALL_BITS)) != 0 || (written && span != count) {
-            return None;
-        }
-        Some(Self { start, end: start.checked_add(span * element)? })
     }
 
     /// # Safety

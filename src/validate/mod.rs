@@ -2,6 +2,7 @@
 
 mod extent;
 mod overlap;
+mod usual;
 
 pub use extent::Extent;
 
@@ -21,49 +22,63 @@ const MAX_LIST_ITEMS: i64 = 1 << 24;
 /// Larger than any version's arguments, so a size past it is a pointer to something else.
 const MAX_ARGS_SIZE: u64 = 4096;
 
-#[derive(Clone, Copy)]
 struct TensorSlot {
     index: u8,
     optional: bool,
-    host: bool,
-    written: bool,
+}
+
+/// Two tensors that may not share memory freely.
+struct Pair {
+    indices: [u8; 2],
+    may_be_same: bool,
+    /// In bytes, within an array of the extents of `Plan::tensors`.
+    extent_offsets: [u32; 2],
 }
 
 /// A schema, arranged for fast checking.
 pub struct Plan {
     tensors: Box<[TensorSlot]>,
-    /// Pairs of tensor slots that may not share memory freely.
-    pairs: Box<[(u8, u8)]>,
+    pairs: Box<[Pair]>,
     /// Slots that hold anything but a number or a tensor passed in.
     others: Box<[u8]>,
+    /// Whether any tensor is on the host whatever the device.
+    has_host_tensors: bool,
+    /// A bit for each slot that may be NULL.
+    may_be_zero: u32,
+    /// Whether it has neither others nor host tensors.
+    is_simple: bool,
 }
 
 impl Plan {
     pub fn new(schema: &Schema) -> Self {
-        let arguments = || (0u8..).zip(&schema.arguments);
         let is_tensor = |(_, it): &(u8, &Argument)| it.type_ == Type::Tensor && it.holds_tensors();
-        let tensors = || arguments().filter(is_tensor);
-        let pairs = tensors().flat_map(|(second, later)| {
-            let restricted =
-                move |(first, it): &(u8, &Argument)| *first < second && it.sharing_with(later) != Sharing::Any;
-            tensors().filter(restricted).map(move |(first, _)| (first, second))
-        });
-        let slot = |(index, it): (u8, &Argument)| TensorSlot {
-            index,
-            optional: it.optional,
-            host: it.host,
-            written: it.is_written(),
-        };
-        let others = arguments().filter(|it| !is_tensor(it) && !matches!(it.1.type_, Type::I64 | Type::F64));
-        Self { tensors: tensors().map(slot).collect(), pairs: pairs.collect(), others: others.map(|it| it.0).collect() }
+        let (tensors, mut others): (Vec<_>, Vec<_>) = (0u8..).zip(&schema.arguments).partition(is_tensor);
+        others.retain(|(_, it)| !matches!(it.type_, Type::I64 | Type::F64));
+        let mut pairs = Vec::new();
+        for (later, &(second, argument)) in tensors.iter().enumerate() {
+            for (earlier, &(first, other)) in tensors[..later].iter().enumerate() {
+                let sharing = argument.sharing_with(other);
+                let extent_offsets = [earlier, later].map(|entry| (entry * size_of::<Extent>()) as u32);
+                let pair = Pair { indices: [first, second], may_be_same: sharing == Sharing::SameView, extent_offsets };
+                pairs.extend((sharing != Sharing::Any).then_some(pair));
+            }
+        }
+        let has_host_tensors = tensors.iter().any(|(_, it)| it.host);
+        Self {
+            tensors: tensors.iter().map(|&(index, it)| TensorSlot { index, optional: it.optional }).collect(),
+            pairs: pairs.into(),
+            others: others.iter().map(|&(index, _)| index).collect(),
+            has_host_tensors,
+            may_be_zero: others.iter().map(|(index, it)| u32::from(it.optional) << index).sum(),
+            is_simple: others.is_empty() && !has_host_tensors,
+        }
     }
 }
 
-/// Arguments of another version's size, in this version's.
+/// Arguments of any version's size, in this version's.
 ///
 /// # Safety
 /// `args` is NULL or starts with its own size.
-#[cold]
 pub unsafe fn resize(op: &Op, args: *const u64) -> Result<ArgsBuffer> {
     // SAFETY: the caller's promise.
     let size = *unsafe { args.as_ref() }.ok_or_else(|| Error::invalid("args is NULL"))?;
@@ -82,44 +97,61 @@ pub unsafe fn resize(op: &Op, args: *const u64) -> Result<ArgsBuffer> {
     Ok(ArgsBuffer::new(known, op.args_size))
 }
 
+/// Whether the call is valid as far as its schema says, judged quickly. If not, `check` decides.
+///
+/// # Safety
+/// As for `check`.
+#[inline(always)]
+pub unsafe fn is_usual(op: &Op, device: &Device, words: *const u64) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (op.plan.is_simple || has_usual_rest(op, device, words))
+            && usual::accepts(&op.plan, &device.location, words.add(1).cast())
+    }
+}
+
+/// Whether the slots that are not tensors hold only a group, and all tensors belong on one device.
+///
+/// # Safety
+/// As for `check`.
+#[inline(always)]
+unsafe fn has_usual_rest(op: &Op, device: &Device, words: *const u64) -> bool {
+    let is_usual = |&index: &u8| {
+        // SAFETY: the caller's promise.
+        let slot = unsafe { *words.add(1 + usize::from(index)) };
+        match slot {
+            0 => op.plan.may_be_zero >> index & 1 == 1,
+            // SAFETY: the group's slot is a handle.
+            _ => op.group == Some(index.into()) && unsafe { Group::try_handle(slot as *const _) }.is_some(),
+        }
+    };
+    (!op.plan.has_host_tensors || device.is_cpu()) && op.plan.others.iter().all(is_usual)
+}
+
 /// Checks every slot. Gives whether all tensors have explicit strides.
 ///
 /// # Safety
 /// `words` is a size and a slot for each argument, and every pointer among them is NULL or of the schema's type.
-#[inline(always)]
 pub unsafe fn check(op: &Op, device: &Device, words: &[u64]) -> Result<bool> {
     let mut explicit = true;
-    let mut extents = [const { MaybeUninit::<Extent>::uninit() }; MAX_ARGUMENTS];
-    for slot in &op.plan.tensors {
-        let index = usize::from(slot.index);
-        // SAFETY: the plan's indices are below the argument count, and the slot is NULL or a tensor.
-        unsafe {
-            let extent = match (*words.get_unchecked(1 + index) as *const opdock_tensor).as_ref() {
-                Some(tensor) => match Extent::of_usual(tensor, device, slot.host, slot.written) {
-                    Some(extent) => extent,
-                    None => {
-                        explicit &= has_explicit_strides(tensor);
-                        check_unusual(op, index, tensor, device)?
-                    }
-                },
-                None if slot.optional => Extent::EMPTY,
-                None => return Err(blame(op, index, Error::invalid("it is NULL"))),
-            };
-            extents.get_unchecked_mut(index).write(extent);
-        }
-    }
-    for &(first, second) in &op.plan.pairs {
-        let (first, second) = (usize::from(first), usize::from(second));
-        // SAFETY: a pair names two tensor slots, whose extents were written above.
-        unsafe {
-            if extents.get_unchecked(first).assume_init().meets(extents.get_unchecked(second).assume_init()) {
-                overlap::check_slots(op, device, words, first, second)?;
-            }
-        }
-    }
-    if !op.plan.others.is_empty() {
+    let mut extents = [Extent::EMPTY; MAX_ARGUMENTS];
+    for (index, (argument, &slot)) in op.schema.arguments.iter().zip(&words[1..]).enumerate() {
         // SAFETY: the caller's promise.
-        explicit &= unsafe { check_others(op, device, words) }?;
+        explicit &= unsafe { check_slot(argument, slot, device, &mut extents[index]) }
+            .map_err(|error| error.context(format_args!("argument '{}'", argument.name)))?;
+    }
+    // SAFETY: every slot is checked by now, and the overlap checks read no strides that may be NULL.
+    let args = unsafe { Args::new(words) };
+    if op.schema.arguments.iter().any(|argument| argument.type_ == Type::TensorList) {
+        return overlap::check_all(op, device, args).map(|()| explicit);
+    }
+    let pairs = op.plan.pairs.iter().map(|pair| pair.indices.map(usize::from));
+    for indices in pairs.filter(|&[first, second]| extents[first].meets(&extents[second])) {
+        let [first, second] = indices.map(|index| {
+            let argument = &op.schema.arguments[index];
+            (argument, args.tensors_at(index, argument)[0])
+        });
+        overlap::check_pair(device, first, second)?;
     }
     Ok(explicit)
 }
@@ -128,43 +160,14 @@ fn has_explicit_strides(tensor: &opdock_tensor) -> bool {
     !tensor.strides.is_null() || tensor.ndim == 0
 }
 
-#[cold]
-fn blame(op: &Op, index: usize, error: Error) -> Error {
-    error.context(format_args!("argument '{}'", op.schema.arguments[index].name))
-}
-
+/// Gives whether its tensors have explicit strides, and sets `extent` if it is one tensor.
+///
 /// # Safety
-/// The tensor's shape and strides are NULL or hold `ndim` values.
-#[cold]
-unsafe fn check_unusual(op: &Op, index: usize, tensor: &opdock_tensor, device: &Device) -> Result<Extent> {
-    let argument = &op.schema.arguments[index];
-    // SAFETY: the caller's promise.
-    unsafe { Extent::of(tensor, Place::new(device, argument.host), argument.is_written()) }
-        .map_err(|error| blame(op, index, error))
-}
-
-/// # Safety
-/// As for `check`.
-#[inline(never)]
-unsafe fn check_others(op: &Op, device: &Device, words: &[u64]) -> Result<bool> {
-    let mut explicit = true;
-    let mut has_tensor_list = false;
-    for index in op.plan.others.iter().map(|&index| usize::from(index)) {
-        let (argument, slot) = (&op.schema.arguments[index], words[1 + index]);
-        has_tensor_list |= argument.type_ == Type::TensorList && slot != 0;
-        // SAFETY: the caller's promise.
-        explicit &= unsafe { check_other(argument, slot, device) }.map_err(|error| blame(op, index, error))?;
+/// `slot` is a number, NULL, or points to a value of the argument's type.
+unsafe fn check_slot(argument: &Argument, slot: u64, device: &Device, extent: &mut Extent) -> Result<bool> {
+    if matches!(argument.type_, Type::I64 | Type::F64) {
+        return Ok(true);
     }
-    if has_tensor_list {
-        // SAFETY: every slot is checked by now, and this reads no strides that may be NULL.
-        overlap::check_all(op, device, unsafe { Args::new(words) })?;
-    }
-    Ok(explicit)
-}
-
-/// # Safety
-/// `slot` is NULL or points to a value of the argument's type.
-unsafe fn check_other(argument: &Argument, slot: u64, device: &Device) -> Result<bool> {
     if argument.access == Access::New {
         ensure!(slot == 0, "the slot of a new tensor must be 0");
         return Ok(true);
@@ -176,6 +179,11 @@ unsafe fn check_other(argument: &Argument, slot: u64, device: &Device) -> Result
     // SAFETY: the caller's promise.
     unsafe {
         match argument.type_ {
+            Type::Tensor => {
+                let tensor = &*(slot as *const opdock_tensor);
+                *extent = Extent::of(tensor, Place::new(device, argument.host), argument.is_written())?;
+                return Ok(has_explicit_strides(tensor));
+            }
             Type::Group => drop(Group::from_handle(slot as *const _, "it")?),
             Type::String => drop(text(slot as *const _, "it")?),
             Type::Scalar => {

@@ -8,17 +8,6 @@ use crate::op::Op;
 use crate::schema::{Argument, Sharing};
 use opdock_sdk::{Result, Tensor, ensure};
 
-/// Judges two tensor slots whose extents meet.
-///
-/// # Safety
-/// Both slots hold tensors that have passed `Extent::of`.
-#[cold]
-pub unsafe fn check_slots(op: &Op, device: &Device, words: &[u64], first: usize, second: usize) -> Result {
-    // SAFETY: the caller's promise; `check_pair` reads no strides that may be NULL.
-    let side = |index: usize| (&op.schema.arguments[index], unsafe { &*(words[1 + index] as *const Tensor) });
-    check_pair(device, side(first), side(second))
-}
-
 /// Judges every pair of a call that has tensor lists.
 pub fn check_all(op: &Op, device: &Device, args: Args) -> Result {
     let allocation = |argument: &Argument, tensor: &Tensor| match Place::new(device, argument.host).has_flat_addresses()
@@ -37,7 +26,8 @@ pub fn check_all(op: &Op, device: &Device, args: Args) -> Result {
     Ok(())
 }
 
-fn check_pair(device: &Device, first: (&Argument, &Tensor), second: (&Argument, &Tensor)) -> Result {
+/// Judges two tensors whose extents meet.
+pub fn check_pair(device: &Device, first: (&Argument, &Tensor), second: (&Argument, &Tensor)) -> Result {
     let ((argument, tensor), (other_argument, other)) = (first, second);
     let same_start = tensor.address::<u8>() == other.address();
     let sharing = argument.sharing_with(other_argument);

@@ -60,7 +60,8 @@ impl Tensor {
     /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {
-        self.shape().iter().fold(1, |product, &size| product.wrapping_mul(size as usize))
+        // The early exit keeps the compiler from unrolling a loop that is nearly always short.
+        self.shape().iter().try_fold(1usize, |product, &size| product.checked_mul(size as usize)).unwrap_or(0)
     }
 
     #[inline]

@@ -1,0 +1,119 @@
+//! Accepts the usual call in a few instructions for each tensor. It refuses nothing: a call that it does not accept
+//! gets the full checks, which also explain themselves.
+
+use super::{Extent, MAX_ARGUMENTS, Plan};
+use opdock_sdk::abi::*;
+use std::mem::MaybeUninit;
+
+/// Any element size times a count of this many bits stays clear of the top two bits.
+const COUNT_BITS: u32 = 58;
+
+/// By `dtype.bits`: the bits that must be clear in `data` and `byte_offset`. The low ones give alignment, and the top
+/// two keep sums from overflowing. A size that is not allowed forbids them all.
+static FORBIDDEN_BITS: [u64; 256] = {
+    let mut forbidden = [u64::MAX; 256];
+    let mut size = 1;
+    while size <= 16 {
+        forbidden[8 * size] = 3 << 62 | (size as u64 - 1);
+        size *= 2;
+    }
+    forbidden
+};
+
+/// Whether all tensors are at `location`, dense in row-major or channels-last order, and clear of each other.
+///
+/// # Safety
+/// `slots` has one for each argument, and those of tensors are NULL or tensors.
+#[inline(always)]
+pub unsafe fn accepts(plan: &Plan, location: &opdock_location, slots: *const Option<&opdock_tensor>) -> bool {
+    let mut extents = MaybeUninit::<[Extent; MAX_ARGUMENTS]>::uninit();
+    let extents = extents.as_mut_ptr().cast::<Extent>();
+    // SAFETY: the caller's promise; the plan has at most one entry for each argument, and its pairs name entries.
+    unsafe {
+        let mut next = extents;
+        for slot in &plan.tensors {
+            next.write(match slots.add(slot.index.into()).read() {
+                Some(tensor) => match extent_of(tensor, location) {
+                    Some(extent) => extent,
+                    None => return false,
+                },
+                None if slot.optional => Extent::EMPTY,
+                None => return false,
+            });
+            next = next.add(1);
+        }
+        let mut pairs = &*plan.pairs;
+        while let [pair, rest @ ..] = pairs {
+            let [first, second] = pair.extent_offsets.map(|offset| &*extents.byte_add(offset as usize));
+            // A call in place passes one descriptor twice.
+            let descriptor = |side: usize| slots.add(pair.indices[side].into()).cast::<usize>().read();
+            if second.meets(first) && !(pair.may_be_same && descriptor(0) == descriptor(1)) {
+                return false;
+            }
+            pairs = rest;
+        }
+    }
+    true
+}
+
+/// # Safety
+/// The shape and strides are NULL or hold `ndim` values.
+#[inline(always)]
+unsafe fn extent_of(tensor: &opdock_tensor, location: &opdock_location) -> Option<Extent> {
+    // SAFETY: a location is two `i32`s, so one comparison covers both.
+    let as_word = |location| unsafe { std::mem::transmute::<opdock_location, u64>(location) };
+    let data = tensor.data as u64;
+    if as_word(tensor.device) != as_word(*location)
+        || tensor.dtype.lanes != 1
+        || data == 0
+        || (data | tensor.byte_offset) & FORBIDDEN_BITS[usize::from(tensor.dtype.bits)] != 0
+        || tensor.shape.is_null()
+        || tensor.strides.is_null()
+    {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    let count = unsafe {
+        match tensor.ndim {
+            // Images get a copy with its loops unrolled.
+            4 => dense_count(tensor, 4),
+            ndim @ 1..=OPDOCK_MAX_DIMS => dense_count(tensor, ndim as usize),
+            _ => 0,
+        }
+    };
+    let start = data + tensor.byte_offset;
+    let is_moderate = count.wrapping_sub(1) >> COUNT_BITS == 0;
+    is_moderate.then(|| Extent { start, end: start + count * u64::from(tensor.dtype.bits / 8) })
+}
+
+/// The number of elements, if they lie densely in row-major or channels-last order; otherwise 0.
+/// Sizes are taken as unsigned, so a negative one overflows or gives a count that is 0 or huge.
+///
+/// # Safety
+/// The shape and strides hold `ndim` values, and `ndim` is not 0.
+#[inline(always)]
+unsafe fn dense_count(tensor: &opdock_tensor, ndim: usize) -> u64 {
+    // SAFETY: the caller's promise, and every `dim` below is less than `ndim`.
+    let (size, stride) = unsafe { (|dim| *tensor.shape.add(dim) as u64, |dim| *tensor.strides.add(dim) as u64) };
+    let enclose = |mut count: u64, mut dim: usize, outermost: usize| {
+        while dim != outermost {
+            dim -= 1;
+            if stride(dim) != count {
+                return 0;
+            }
+            let overflowed;
+            (count, overflowed) = count.overflowing_mul(size(dim));
+            if overflowed {
+                return 0;
+            }
+        }
+        count
+    };
+    if stride(ndim - 1) == 1 {
+        enclose(size(ndim - 1), ndim - 1, 0)
+    } else if ndim > 2 && stride(1) == 1 {
+        enclose(enclose(size(1), ndim, 2), 1, 0)
+    } else {
+        0
+    }
+}
