@@ -2,7 +2,8 @@
 #include "checks.hpp"
 
 // Sizes in bytes at which the transport changes its ways.
-const int64_t INLINE = 32, DIRECT = 32 << 10, CHUNK = 64 << 10, SLOT = 256 << 10, CELL = 16 << 10, INBOX = 64 * CELL;
+const int64_t INLINE = 32, STRIP = 1024, DIRECT = 32 << 10, CHUNK = 64 << 10, ALL_LANES = 256 << 10;
+const int64_t CELL = 16 << 10, INBOX = 64 * CELL;
 
 void every_type(Group &group) {
     for (opdock_dtype dtype : DTYPES) {
@@ -18,13 +19,11 @@ void every_type(Group &group) {
 }
 
 void boundaries(Group &group) {
-    int64_t size = group.size, piece = std::min(CHUNK, SLOT / size / 64 * 64);
-    int64_t peers = std::max<int64_t>(size - 1, 1);
-    for (int64_t edge :
-         {INLINE / peers, INLINE, DIRECT / size, piece, CHUNK, 2 * CHUNK, piece * size, 3 * piece * size}) {
+    int64_t size = group.size, lane = std::min(CHUNK, ALL_LANES / size / 64 * 64);
+    for (int64_t edge : {INLINE, STRIP, DIRECT / size, lane, CHUNK, 2 * CHUNK + STRIP, lane * size, 3 * lane * size}) {
         for (int64_t count : {edge - 1, edge, edge + 1}) {
             check_reductions(group, OPDOCK_U8, OPDOCK_REDUCE_SUM, count);
-            if (edge > 2 * CHUNK) continue;
+            if (edge > 3 * CHUNK) continue;
             check_reduce_scatter(group, OPDOCK_U8, OPDOCK_REDUCE_SUM, count);
             check_moves(group, OPDOCK_U8, count);
         }

@@ -1,6 +1,9 @@
 //! Copies between the caller's buffers and shared memory, through the caches or past them.
 
-use super::segment::SLOT_BYTES;
+use super::segment::{CACHE_LINE, SLOT_BYTES};
+use crate::simd::{self, Kernel, Memory, Simd, Vector};
+
+const LONG_COPY_BYTES: usize = 1024;
 
 /// How a copy writes.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,34 +32,68 @@ impl Stores {
     pub unsafe fn copy(self, from: *const u8, to: *mut u8, bytes: usize) {
         // SAFETY: the caller vouches for both ranges.
         unsafe {
-            match self {
-                _ if bytes == 0 => {}
-                #[cfg(target_arch = "x86_64")]
-                Self::Streaming => stream(from, to, bytes),
-                _ => from.copy_to_nonoverlapping(to, bytes),
+            match bytes {
+                0 => {}
+                1..LONG_COPY_BYTES => from.copy_to_nonoverlapping(to, bytes),
+                _ => self.copy_long(from, to, bytes),
             }
+        }
+    }
+
+    /// # Safety
+    /// Both ranges are valid and do not overlap.
+    unsafe fn copy_long(self, from: *const u8, to: *mut u8, bytes: usize) {
+        let whole = Lines { from: from.cast(), to: to.cast(), lines: bytes / CACHE_LINE };
+        let done = match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Streaming if to.addr().is_multiple_of(16) => whole.stream(),
+            _ if whole.from.is_aligned() && whole.to.is_aligned() => simd::run(whole),
+            _ => 0,
+        };
+        if done < bytes {
+            // SAFETY: the caller vouches for both ranges.
+            unsafe { from.add(done).copy_to_nonoverlapping(to.add(done), bytes - done) };
         }
     }
 }
 
-/// # Safety
-/// Both ranges are valid and do not overlap.
-#[cfg(target_arch = "x86_64")]
-unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
-    const VECTOR: usize = size_of::<__m128i>();
-    const LINE: usize = super::segment::CACHE_LINE;
-    // SAFETY: the caller vouches for both ranges, and the vectors are stored aligned.
-    unsafe {
-        if !to.addr().is_multiple_of(VECTOR) || !bytes.is_multiple_of(LINE) {
-            return from.copy_to_nonoverlapping(to, bytes);
+/// A copy that always goes forwards, and gives its size. `memcpy` goes backwards for some distances between the two
+/// ranges, which hides from the processor that one strip continues the last.
+///
+/// Only `copy_long` makes one, so its ranges are valid, and aligned for the way that it is run.
+struct Lines {
+    from: *const f32,
+    to: *mut f32,
+    lines: usize,
+}
+
+const FLOATS_PER_LINE: usize = CACHE_LINE / size_of::<f32>();
+
+impl Kernel for Lines {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> usize {
+        for vector in 0..self.lines * (FLOATS_PER_LINE / S::F32::LANES) {
+            let index = vector * S::F32::LANES;
+            // SAFETY: the vector lies within both ranges.
+            unsafe { S::F32::load(self.from.add(index)).store(self.to.add(index)) };
         }
-        for line in 0..bytes / LINE {
-            for vector in 0..LINE / VECTOR {
-                let offset = line * LINE + vector * VECTOR;
-                _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast()));
+        self.lines * CACHE_LINE
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Lines {
+    fn stream(self) -> usize {
+        use std::arch::x86_64::{_mm_loadu_ps, _mm_stream_ps};
+        for line in 0..self.lines {
+            for index in [0, 4, 8, 12].map(|lane| line * FLOATS_PER_LINE + lane) {
+                // SAFETY: the vector lies within both ranges, and its target is aligned.
+                unsafe { _mm_stream_ps(self.to.add(index), _mm_loadu_ps(self.from.add(index))) };
             }
         }
+        self.lines * CACHE_LINE
     }
 }
 
