@@ -9,7 +9,7 @@ use serde::Serialize;
 use std::fmt;
 use std::process::ExitCode;
 
-/// Show the adapters, the devices, and how each operator runs on them
+/// Shows the adapters, the devices, and how each operator runs on them
 ///
 /// An operator runs natively (the device's own kernel), as a composite of other operators, or by fallback (the host's
 /// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those.

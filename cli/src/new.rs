@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-/// Write a working adapter to start from, in the folder NAME
+/// Writes a working adapter to start from, in the folder NAME
 ///
 /// `make` there builds libopdock_NAME.so: a device called NAME with allocate, free, copy and one kernel. The folder
 /// holds the header or the SDK that it builds with, and the guide.

@@ -14,7 +14,7 @@ use workloads::{Setup, Workload};
 
 const GROUP_TIMEOUT_SECONDS: f64 = 120.0;
 
-/// Measure each built-in operator on a device
+/// Measures each built-in operator on a device
 ///
 /// It prints the median time of a call and its bandwidth: the bytes that the call must read and write, each counted
 /// once, per second. The share compares that with a copy within the device, whose bytes count as read and as written.

@@ -27,7 +27,7 @@ const LOAD_CASE: &str = "adapter/load";
 const DEFAULT_RANKS: u32 = 3;
 const DEFAULT_TIMEOUT: u32 = 60;
 
-/// Check a device or an adapter against the numbered requirements
+/// Checks a device or an adapter against the numbered requirements
 ///
 /// The cases cover memory, streams and events, every built-in operator against an f64 reference, collectives on ranks
 /// that it starts itself, and a short training run. They run in other processes, so a crash or a hang fails one case

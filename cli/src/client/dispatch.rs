@@ -1,9 +1,9 @@
-//! Calls any operator, with arguments that are matched to its schema by name.
+//! Calls an operator, with arguments that are matched to its schema by name.
 
 use super::{Context, Group, Op, Result, Tensor, check};
 use opdock::capi::*;
 use opdock_sdk::abi::*;
-use opdock_sdk::{c_text, catch_panic, ensure};
+use opdock_sdk::{catch_panic, ensure};
 use std::any::Any;
 use std::ffi::c_void;
 
@@ -15,9 +15,6 @@ pub enum Value {
     Tensor(Tensor),
     Tensors(Vec<Tensor>),
     Integers(Vec<i64>),
-    Reals(Vec<f64>),
-    Scalar(opdock_scalar),
-    Text(String),
     Group(Group),
 }
 
@@ -85,12 +82,6 @@ impl Call {
                 (OPDOCK_TYPE_TENSOR_LIST, self.list::<u64>(items))
             }
             Value::Integers(items) => (OPDOCK_TYPE_I64_LIST, self.list(items)),
-            Value::Reals(items) => (OPDOCK_TYPE_F64_LIST, self.list(items)),
-            Value::Scalar(scalar) => {
-                let struct_size = size_of::<opdock_scalar>() as u64;
-                (OPDOCK_TYPE_SCALAR, self.keep(vec![opdock_scalar { struct_size, ..scalar }]))
-            }
-            Value::Text(text) => (OPDOCK_TYPE_STRING, self.keep(c_text(&text).into_bytes_with_nul())),
             Value::Group(group) => {
                 self.kept.push(Box::new(group.clone()));
                 (OPDOCK_TYPE_GROUP, group.raw() as u64)

@@ -1,0 +1,41 @@
+//! `opdock bench`. Nothing here depends on how long a call takes.
+
+mod support;
+
+use support::{case, faulty, opdock, run};
+
+fn bench(arguments: &[&str]) -> std::process::Command {
+    let mut command = opdock(&["bench", "--mebibytes", "1", "--milliseconds", "1"]);
+    command.args(arguments);
+    command
+}
+
+#[test]
+fn every_case_runs_and_its_figures_agree() {
+    let report = run(&mut bench(&["cpu", "--json", "--ranks", "3"]), 0).json();
+    for case in report["cases"].as_array().unwrap() {
+        let [seconds, bytes, share] = ["seconds", "bytes", "share_of_copy"].map(|field| case[field].as_f64().unwrap());
+        let expected = bytes / seconds / report["copy_bytes_per_second"].as_f64().unwrap();
+        assert!(seconds > 0.0 && (share - expected).abs() <= 1e-9 * expected, "{case}");
+        assert_eq!(case["route"], "native", "{case}");
+    }
+    // The input, the output, and four values for each channel.
+    assert_eq!(case(&report, "batch_norm_elemt/f32/contiguous")["bytes"], 4 * 256 * (2 * 28 * 28 + 4));
+    assert_eq!(case(&report, "all_gather/f32/small")["bytes"], 4 * 341 * (1 + 3));
+}
+
+#[test]
+fn the_table_shows_the_route() {
+    let table = run(&mut bench(&["sim", "--case", "batch_norm_stats/*/contiguous,all_reduce/f32/small"]), 0).stdout;
+    let routes: Vec<_> = table.lines().skip(3).map(|line| line.split_whitespace().nth_back(3).unwrap()).collect();
+    assert_eq!(routes, ["native", "fallback", "fallback"], "{table}");
+}
+
+#[test]
+fn a_failing_call_is_reported_and_the_rest_go_on() {
+    let patterns = "batch_norm_stats/f32/contiguous,send_receive/f32/small";
+    let report = run(&mut bench(&[&faulty("none"), "--json", "--case", patterns]), 1).json();
+    assert_eq!(case(&report, "batch_norm_stats/f32/contiguous")["route"], "native");
+    assert!(case(&report, "send_receive/f32/small")["error"].as_str().unwrap().contains("no messages"));
+    assert!(run(&mut bench(&["cpu", "--case", "relu"]), 1).stderr.contains("no case matches --case 'relu'"));
+}

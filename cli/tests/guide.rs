@@ -1,0 +1,147 @@
+//! `opdock new` and the guide, followed step by step outside the repository.
+
+mod support;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use support::{TOOL, case, cases, opdock, root, run};
+
+const GUIDE: &str = include_str!("../../docs/adapters.md");
+
+/// The code blocks of the guide in one language, each with the line before it.
+fn blocks(language: &str) -> Vec<(&'static str, &'static str)> {
+    let fence = format!("\n```{language}\n");
+    let block = |(at, _)| {
+        let code = GUIDE[at + fence.len()..].split("```").next().unwrap();
+        (GUIDE[..at].rsplit('\n').next().unwrap(), code)
+    };
+    GUIDE.match_indices(&fence).map(block).collect()
+}
+
+/// A user's shell, in an empty folder, with only a copy of the tool installed.
+struct Shell(tempfile::TempDir);
+
+impl Shell {
+    fn new() -> Self {
+        let shell = Self(tempfile::tempdir().unwrap());
+        // By another process, so that no thread of this one can pass on a descriptor that is open for writing.
+        run(Command::new("install").args(["-D", TOOL]).arg(shell.path("bin/opdock")), 0);
+        shell
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    #[track_caller]
+    fn run(&self, folder: &str, script: &str, code: i32) -> support::Ended {
+        let path = format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap());
+        let mut command = Command::new("sh");
+        command.args(["-ec", script]).current_dir(self.path(folder)).env("PATH", path).env_remove("MAKEFLAGS");
+        run(command.env("CFLAGS", "-O2 -pedantic -Werror").env("CARGO_NET_OFFLINE", "true"), code)
+    }
+}
+
+fn replace(file: &Path, old: &str, new: &str) {
+    let source = fs::read_to_string(file).unwrap();
+    assert!(source.contains(old), "{} has no {old}", file.display());
+    fs::write(file, source.replacen(old, new, 1)).unwrap();
+}
+
+fn insert(file: &Path, snippet: &str, above: &str) {
+    replace(file, above, &(fs::read_to_string(root().join("cli/tests/guide").join(snippet)).unwrap() + above));
+}
+
+#[test]
+fn each_snippet_comes_from_the_file_that_it_names() {
+    let snippets = [blocks("c"), blocks("rust")].concat();
+    assert!(snippets.len() > 5);
+    for (marker, code) in snippets {
+        let path = marker.strip_prefix("<!-- ").and_then(|it| it.strip_suffix(" -->")).expect(code);
+        assert!(fs::read_to_string(root().join(path)).unwrap().contains(code), "{path} no longer holds:\n{code}");
+    }
+}
+
+#[test]
+fn the_porting_tables_name_only_what_the_header_has() {
+    let header = fs::read_to_string(root().join("include/opdock_adapter.h")).unwrap();
+    let words: Vec<_> = header.split(|it: char| !it.is_alphanumeric() && it != '_').collect();
+    let rows = GUIDE.split("## Coming from DIPU").nth(1).unwrap().lines().filter_map(|line| line.split('|').nth(2));
+    let names: Vec<_> = rows.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
+    assert!(names.len() > 40);
+    assert_eq!(names.into_iter().find(|name| !words.contains(name)), None);
+}
+
+#[test]
+fn the_steps_in_c() {
+    let (shell, steps) = (Shell::new(), blocks("sh"));
+    let [(_, start), (_, check_memory), (_, check_kernel)] = steps[..] else { panic!("{steps:?}") };
+    let report = shell.run("", start, 0).stdout;
+    assert!(report.contains("acme:0 passed") && report.ends_with(" 0 failed\n"), "{report}");
+    let source = shell.path("acme/adapter.c");
+    assert!(fs::read_to_string(&source).unwrap().lines().count() < 150);
+    shell.run("acme", check_memory, 0);
+    shell.run(
+        "acme",
+        "opdock check ./libopdock_acme.so --case 'batch_norm_elemt/f32,-*dtypes' --require-native '*'",
+        0,
+    );
+    assert!(shell.run("acme", check_kernel, 1).stdout.contains("R34. "));
+
+    replace(&source, "#include <stdlib.h>", "#include <math.h>\n#include <stdlib.h>");
+    insert(&source, "stats.c", "opdock_status opdock_adapter_init");
+    insert(&source, "register.c", "    opdock_kernel_desc kernel");
+    insert(&source, "define.c", "    opdock_kernel_desc kernel");
+    shell.run("acme", check_kernel, 0);
+    assert!(shell.run("", "OPDOCK_ADAPTER_PATH=$PWD/acme opdock info acme", 0).stdout.contains("acme::rms_norm"));
+
+    replace(&source, " + tensor->byte_offset", "");
+    let report = shell.run("acme", check_kernel, 1).stdout;
+    assert!(report.contains(blocks("text")[0].1), "{report}");
+}
+
+#[test]
+fn the_steps_in_rust() {
+    let shell = Shell::new();
+    shell.run("", "opdock new acme --lang rust", 0);
+    let source = shell.path("acme/src/lib.rs");
+    let template = fs::read_to_string(&source).unwrap();
+    assert!(!template.split("fn batch_norm_elemt").nth(1).unwrap().split("\n}\n").next().unwrap().contains("unsafe"));
+    insert(&source, "stats.rs", "/// The device.");
+    insert(&source, "register.rs", "    registrar.kernel::<ops::BatchNormElemt>");
+    let build = shell.run("acme", "make", 0).stderr;
+    assert!(!build.contains("warning"), "{build}");
+    let check = "opdock check ./libopdock_acme.so --json --require-native batch_norm_stats,batch_norm_elemt/f32";
+    let report = shell.run("acme", check, 0).json();
+    assert_eq!(case(&report, "batch_norm_elemt/f16/contiguous")["message"], "batch_norm_elemt: the kernel declined");
+    assert!(cases(&report, "native").len() > 100);
+}
+
+#[test]
+fn the_name_reaches_the_library_and_the_device() {
+    let shell = Shell::new();
+    let written = shell.run("", "opdock new 2nd_chip --json", 0).json();
+    assert_eq!(written["library"], "libopdock_2nd_chip.so");
+    assert!(
+        written["files"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|it| shell.path("2nd_chip").join(it.as_str().unwrap()).is_file())
+    );
+    let info = shell.run("2nd_chip", "make >&2; opdock info libopdock_2nd_chip.so --json", 0).json();
+    assert_eq!((&info["adapters"][0]["name"], &info["devices"][0]["name"]), (&"2nd_chip".into(), &"2nd_chip:0".into()));
+}
+
+#[test]
+fn a_bad_name_or_an_existing_folder_is_refused_and_nothing_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["", "Acme", "a/b", "../up", "a\"b", "cpu", &"x".repeat(33)] {
+        assert!(run(opdock(&["new", name]).current_dir(&folder), 2).stderr.contains("name"));
+    }
+    fs::create_dir(folder.path().join("mine")).unwrap();
+    assert!(run(opdock(&["new", "mine"]).current_dir(&folder), 1).stderr.contains("File exists"));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    assert_eq!(folder.path().join("mine").read_dir().unwrap().count(), 0);
+}
