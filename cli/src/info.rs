@@ -1,7 +1,8 @@
 //! `opdock info`: what is loaded, and how each operator runs on each kind of device.
 
+use crate::Outcome;
 use crate::client::{self, Adapter, Device, Op, Table};
-use crate::{Outcome, output};
+use crate::output::Printer;
 use indicatif::BinaryBytes;
 use opdock::capi::*;
 use opdock_sdk::abi::*;
@@ -74,6 +75,7 @@ struct OperatorInfo {
 }
 
 pub fn main(arguments: Arguments) -> Outcome {
+    let printer = Printer::new(arguments.json)?;
     client::silence_warnings()?;
     let only = arguments.target.as_deref().map(Device::open).transpose()?;
     let mut devices = Device::all()?;
@@ -93,7 +95,7 @@ pub fn main(arguments: Arguments) -> Outcome {
         devices: devices.into_iter().map(describe_device).collect(),
         operators,
     };
-    output::print(arguments.json, &info, || info.to_string())?;
+    printer.print(&info, || info.to_string())?;
     Ok(ExitCode::SUCCESS)
 }
 

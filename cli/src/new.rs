@@ -1,6 +1,7 @@
 //! `opdock new`: writes the folder of a working adapter. The tool carries every file, so it needs no checkout.
 
-use crate::{Outcome, output};
+use crate::Outcome;
+use crate::output::Printer;
 use include_dir::{Dir, include_dir};
 use serde_json::json;
 use std::fs;
@@ -55,7 +56,7 @@ pub fn main(Arguments { name, lang, json }: Arguments) -> Outcome {
         return Err(format!("cannot write in the folder {name}: {cause}").into());
     }
     let (library, paths) = (format!("libopdock_{name}.so"), Vec::from_iter(files.iter().map(|file| &file.0)));
-    output::print(json, &json!({ "folder": name, "library": library, "files": paths }), || {
+    Printer::new(json)?.print(&json!({ "folder": name, "library": library, "files": paths }), || {
         let source = folder.join(paths[0]);
         format!("Wrote {} and its build. Next:\n\n  cd {name}\n  make\n  opdock check ./{library}\n", source.display())
     })?;

@@ -1,16 +1,37 @@
 //! What the subcommands share on the terminal: results, progress and filters.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
 use std::time::Duration;
 use wildmatch::WildMatch;
 
-/// Prints a result as JSON or as text. A reader that has seen enough, such as `head`, is no failure.
-pub fn print(as_json: bool, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> io::Result<()> {
-    let text = if as_json { serde_json::to_string_pretty(json)? + "\n" } else { text() };
-    io::stdout()
-        .write_all(text.as_bytes())
-        .or_else(|it| if it.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(it) })
+/// Where a subcommand's result goes: standard output, which then takes nothing else.
+pub struct Printer {
+    stdout: File,
+    as_json: bool,
+}
+
+impl Printer {
+    /// From now on, what an adapter or a child process prints goes to standard error.
+    pub fn new(as_json: bool) -> io::Result<Self> {
+        let stdout = io::stdout().as_fd().try_clone_to_owned()?.into();
+        // SAFETY: standard output stays open, and only leads elsewhere.
+        match unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(Self { stdout, as_json }),
+        }
+    }
+
+    /// A reader that has seen enough, such as `head`, is no failure.
+    pub fn print(mut self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> io::Result<()> {
+        let text = if self.as_json { serde_json::to_string_pretty(json)? + "\n" } else { text() };
+        match self.stdout.write_all(text.as_bytes()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            outcome => outcome,
+        }
+    }
 }
 
 /// A bar on standard error, if that is a terminal.

@@ -2,6 +2,7 @@
 
 use crate::Outcome;
 use crate::client::{Device, Replay};
+use crate::output::Printer;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -23,13 +24,13 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Outcome {
+    let printer = Printer::new(arguments.json)?;
     let device = arguments.device.as_deref().map(Device::open).transpose()?;
     let replay = Replay::run(&arguments.file, device.as_ref())?;
     let Replay { op, device, route, difference } = &replay;
-    match difference {
-        _ if arguments.json => println!("{}", serde_json::to_string_pretty(&replay)?),
-        Some(difference) => println!("{op} on {device} ({route}) differs from the host: {difference}"),
-        None => println!("{op} on {device} ({route}) matches the host"),
-    }
+    printer.print(&replay, || match difference {
+        Some(difference) => format!("{op} on {device} ({route}) differs from the host: {difference}\n"),
+        None => format!("{op} on {device} ({route}) matches the host\n"),
+    })?;
     Ok(if difference.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

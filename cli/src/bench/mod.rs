@@ -4,7 +4,7 @@ mod timing;
 mod workloads;
 
 use crate::client::{self, Buffer, Context, Device, Group, Op, Place, Table, Taken, Tally};
-use crate::output::{self, Patterns};
+use crate::output::{self, Patterns, Printer};
 use crate::{Outcome, ranks};
 use serde::Serialize;
 use std::fmt;
@@ -107,6 +107,7 @@ impl Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Outcome {
+    let printer = Printer::new(arguments.json)?;
     client::silence_warnings()?;
     let (chosen, device) = (arguments.chosen()?, Device::open(&arguments.target)?);
     let place = Place { job: fastrand::u64(..), rank: 0, ranks: arguments.ranks as usize };
@@ -128,14 +129,14 @@ pub fn main(arguments: Arguments) -> Outcome {
     peers.iter_mut().try_for_each(|peer| peer.wait().map(drop))?;
     let Device { name, description, .. } = device;
     let report = Report { device: name, description, ranks: arguments.ranks, copy_bytes_per_second, cases };
-    output::print(arguments.json, &report, || report.to_string())?;
+    printer.print(&report, || report.to_string())?;
     Ok(if report.cases.iter().any(|row| row.error.is_some()) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn start_peers(place: Place) -> std::io::Result<Vec<Child>> {
     let start = |rank| {
         let own_arguments = std::env::args_os().skip(2);
-        ranks::command("bench-rank", Place { rank, ..place })?.args(own_arguments).stdout(std::io::stderr()).spawn()
+        ranks::command("bench-rank", Place { rank, ..place })?.args(own_arguments).spawn()
     };
     (1..place.ranks).map(start).collect()
 }

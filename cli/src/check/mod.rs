@@ -12,7 +12,7 @@ mod verdict;
 pub mod worker;
 
 use crate::Outcome;
-use crate::output::{self, Patterns};
+use crate::output::{self, Patterns, Printer};
 use cases::Case;
 use report::Report;
 use requirement::{Failure, Requirement};
@@ -79,6 +79,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Outcome {
+    let printer = Printer::new(arguments.json)?;
     let is_chosen = |name: &str| arguments.cases.as_ref().is_none_or(|patterns| patterns.matches(name));
     let mut chosen = cases::all();
     let names = || chosen.iter().map(|case| case.name.as_str()).chain([LOAD_CASE]);
@@ -90,20 +91,20 @@ pub fn main(arguments: Arguments) -> Outcome {
     chosen.retain(|case| is_chosen(&case.name));
     let Some(target) = arguments.target.as_deref().filter(|_| !arguments.list) else {
         let names: Vec<_> = chosen.iter().map(|case| case.name.as_str()).collect();
-        output::print(arguments.json, &names, || names.iter().map(|name| format!("{name}\n")).collect())?;
+        printer.print(&names, || names.iter().map(|name| format!("{name}\n")).collect())?;
         return Ok(ExitCode::SUCCESS);
     };
     let create = |path: &PathBuf| File::create(path).map_err(|cause| format!("{}: {cause}", path.display()));
     let junit_file = arguments.junit.as_ref().map(create).transpose()?;
     let report = run(&arguments, target, &chosen)?;
     junit_file.map(|file| junit::write(&report, file)).transpose()?;
-    output::print(arguments.json, &report.to_json(), || report.to_string())?;
+    printer.print(&report.to_json(), || report.to_string())?;
     Ok(if report.has_failures() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn run(arguments: &Arguments, target: &str, cases: &[Case]) -> std::io::Result<Report> {
     let mut report = Report::new(target);
-    let repeat = |name: &str| arguments.command_for(target, name);
+    let repeat = |name: &str, verdict: &Verdict| arguments.command_for(target, name, verdict);
     let (start, mut first) = (Instant::now(), Team::spawn(arguments, target, 1)?);
     let verdict = first.greet().map(|subject| report.subject = Some(subject));
     report.add(LOAD_CASE, verdict.map_or_else(Verdict::Failed, |()| Verdict::Native), start, repeat);
@@ -158,12 +159,12 @@ impl Arguments {
     }
 
     /// The command that repeats one case.
-    fn command_for(&self, target: &str, name: &str) -> String {
+    fn command_for(&self, target: &str, name: &str, verdict: &Verdict) -> String {
         let program = std::env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
         let mut words = vec![program, "check".into(), target.into(), "--case".into(), name.into()];
-        let native = self.require_native.as_ref().filter(|patterns| patterns.matches(name));
+        let was_not_native = matches!(verdict, Verdict::Failed(Failure { requirement: Requirement::Native, .. }));
         let options = [
-            ("--require-native", native.map(|_| name.to_string())),
+            ("--require-native", was_not_native.then(|| name.to_string())),
             ("--ranks", (self.ranks != DEFAULT_RANKS).then(|| self.ranks.to_string())),
             ("--timeout", (self.timeout != DEFAULT_TIMEOUT).then(|| self.timeout.to_string())),
             ("--seed", (self.seed != 0).then(|| self.seed.to_string())),

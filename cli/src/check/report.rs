@@ -56,13 +56,9 @@ impl Report {
         Self { target: target.into(), subject: None, records: Vec::new() }
     }
 
-    pub fn add(&mut self, name: &str, verdict: Verdict, start: Instant, command: impl Fn(&str) -> String) {
-        self.records.push(Record {
-            name: name.into(),
-            verdict,
-            seconds: start.elapsed().as_secs_f64(),
-            command: command(name),
-        });
+    pub fn add(&mut self, name: &str, verdict: Verdict, start: Instant, repeat: impl Fn(&str, &Verdict) -> String) {
+        let (seconds, command) = (start.elapsed().as_secs_f64(), repeat(name, &verdict));
+        self.records.push(Record { name: name.into(), verdict, seconds, command });
     }
 
     fn failures(&self) -> impl Iterator<Item = (&Record, &Failure)> {

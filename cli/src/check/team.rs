@@ -33,8 +33,7 @@ impl Team {
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = crate::ranks::command("check-worker", Place { job, rank, ranks })?;
             command.arg(arguments.seed.to_string());
-            // What an adapter prints must not end up in the report.
-            let child = command.args(["--", target]).stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
+            let child = command.args(["--", target]).stdin(OwnedFd::from(theirs)).spawn()?;
             let (reader, sender) = (BufReader::new(ours.try_clone()?), sender.clone());
             team.workers.push((child, ours));
             std::thread::spawn(move || {
