@@ -45,10 +45,12 @@ fn three_functions_on_handles_pass_by_fallback() {
 }
 
 #[test]
-fn cuda_passes_on_its_stand_in_driver() {
+fn cuda_passes_on_its_stand_in_driver_with_nothing_on_the_host() {
+    let (build, messages) = (Path::new(TOOL).parent().unwrap(), tempfile::tempdir().unwrap());
     let mut command = Command::new(root().join("tests/cuda/stand_in/run"));
-    command.env("OPDOCK_BUILD", Path::new(TOOL).parent().unwrap()).args([TOOL, "check", "cuda", "--json"]);
-    run(command.args(["--ranks", "2", "--require-native", "*batch_norm*,embedding*,-*/ranks"]), 0);
+    command.env("OPDOCK_BUILD", build).env("LD_LIBRARY_PATH", build.join("cuda-stand-in/nccl"));
+    command.env("STAND_IN_NCCL_FOLDER", messages.path());
+    run(command.args([TOOL, "check", "cuda", "--json", "--ranks", "2", "--require-native", "*"]), 0);
 }
 
 #[test]
