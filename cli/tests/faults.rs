@@ -63,7 +63,7 @@ faults! {
     writes_the_output_in_two_steps in ELEMT => R23;
     launches_on_the_default_stream in ELEMT => R24;
     divides_by_a_count_of_zero in STATS => R25;
-    sums_squares in "batch_norm_stats/f32/contiguous,batch_norm_stats/f32/large_mean,batch_norm_stats/f32/constant" => R26;
+    sums_squares in "*_stats/f32/contiguous,*_stats/f32/large_mean,*_stats/f32/constant" => R26;
     keeps_a_biased_running_variance in GATHER => R27;
     clamps_nan_away in STATS => R28;
     checks_rows_against_the_largest_table in APPLY => R29;

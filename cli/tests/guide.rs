@@ -97,8 +97,9 @@ fn the_steps_in_c() {
     assert!(shell.run("", "OPDOCK_ADAPTER_PATH=$PWD/acme opdock info acme", 0).stdout.contains("acme::rms_norm"));
 
     replace(&source, " + tensor->byte_offset", "");
-    let report = shell.run("acme", check_kernel, 1).stdout;
-    assert!(report.contains(blocks("text")[0].1), "{report}");
+    let failure = blocks("text")[0].1;
+    let report = shell.run("acme", &format!("make; {}", failure.split_once("Repeat: ").unwrap().1), 1).stdout;
+    assert!(report.contains(failure), "{report}");
 }
 
 #[test]

@@ -22,11 +22,13 @@ pub struct Setup {
     pub group: Option<Group>,
 }
 
+type Build = Box<dyn Fn(&Setup) -> Result<Work>>;
+
 pub struct Workload {
     pub name: String,
     pub op: &'static str,
     pub needs_group: bool,
-    pub build: Box<dyn Fn(&Setup) -> Result<Work>>,
+    pub build: Build,
 }
 
 pub struct Work {
@@ -72,7 +74,7 @@ pub fn all() -> Vec<Workload> {
     all
 }
 
-fn boxed(build: impl Fn(&Setup) -> Result<Work> + 'static) -> Box<dyn Fn(&Setup) -> Result<Work>> {
+fn boxed(build: impl Fn(&Setup) -> Result<Work> + 'static) -> Build {
     Box::new(build)
 }
 

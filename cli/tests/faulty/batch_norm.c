@@ -45,7 +45,7 @@ static void run_stats(void *payload) {
         }
         float variance = has("sums_squares") ? squares / (float)count - mean * mean : m2 / (float)count;
         if (has("clamps_nan_away")) variance = fmaxf(variance, 0);
-        float invstd = has("adds_eps_after_the_root") ? 1 / (sqrtf(variance) + job->eps) : 1 / sqrtf(variance + job->eps);
+        float invstd = 1 / (has("adds_eps_after_the_root") ? sqrtf(variance) + job->eps : sqrtf(variance + job->eps));
         *at(&job->mean, channel) = mean;
         *at(&job->invstd, channel) = count || has("divides_by_a_count_of_zero") ? invstd : 0;
     }

@@ -68,11 +68,13 @@ static opdock_status collective(void *handle, const opdock_collective *call, voi
     }
     if (has("crashes_on_one_rank") && own->rank == 1 && call->count == 1) abort();
     sound.stream_synchronize(own->device, has("reduces_before_the_stream") ? NULL : stream);
-    void *send = sim_address(call->send, call->send_offset), *receive = sim_address(call->receive, call->receive_offset);
+    void *send = sim_address(call->send, call->send_offset);
+    void *receive = sim_address(call->receive, call->receive_offset);
     for (int64_t start = 0; start < call->count; start += SLOT) {
         int64_t count = call->count - start < SLOT ? call->count - start : SLOT;
+        int64_t first = has("resends_the_first_chunk") ? 0 : start;
         for (int64_t index = 0; index < count; index++) {
-            own->shared->slots[own->rank][index] = load(send, has("resends_the_first_chunk") ? index : start + index, is_bf16);
+            own->shared->slots[own->rank][index] = load(send, first + index, is_bf16);
         }
         pthread_barrier_wait(&own->shared->barrier);
         for (int64_t index = 0; index < count; index++) {
@@ -82,7 +84,8 @@ static opdock_status collective(void *handle, const opdock_collective *call, voi
                 store(receive, start + index, is_bf16, sum);
                 if (has("accumulates_in_bf16")) sum = load(receive, start + index, is_bf16);
             }
-            if (call->reduction == OPDOCK_REDUCE_AVERAGE) store(receive, start + index, is_bf16, sum / (float)own->size);
+            if (call->reduction == OPDOCK_REDUCE_AVERAGE) sum /= (float)own->size;
+            store(receive, start + index, is_bf16, sum);
         }
         pthread_barrier_wait(&own->shared->barrier);
     }

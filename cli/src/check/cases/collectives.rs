@@ -217,9 +217,9 @@ fn all_to_all(scenario: Scenario, place: Place, random: &mut Rng) -> Trial {
 fn send_receive(scenario: Scenario, place: Place, random: &mut Rng) -> Trial {
     let mut trial = Trial::new("send_receive");
     for messages in [messages(scenario, place, random), messages(Scenario { count: 3, ..scenario }, place, random)] {
-        for peer in 0..place.ranks {
-            trial.input("sends", &messages[place.rank][peer]);
-            receives(&mut trial, "receives", scenario.dtype, [&messages[peer][place.rank]]);
+        for (to_peer, from_peer) in messages[place.rank].iter().zip(&messages) {
+            trial.input("sends", to_peer);
+            receives(&mut trial, "receives", scenario.dtype, [&from_peer[place.rank]]);
         }
     }
     for name in ["send_peers", "receive_peers"] {
