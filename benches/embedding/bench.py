@@ -25,6 +25,7 @@ TARGETS = {"forward": 1.0, "step": 2.5, "variable step": 8.0}
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 # Runs take turns among this many batches, so that none finds its rows in the cache.
 BATCHES = 3
+MAX_TURNS, SECONDS_FOR_MORE_TURNS = 3, 0.6
 
 Run = Callable[[], object]
 
@@ -80,7 +81,8 @@ def run_fbgemm(tables: Any, batch: Batch, train: bool) -> Run:
 def milliseconds(*sides: list[Run]) -> list[float]:
     """Each side's median. The sides take turns, so that a slow spell of the machine falls on all."""
     times: list[list[float]] = [[] for _ in sides]
-    for _ in range(2):
+    deadline = time.perf_counter() + SECONDS_FOR_MORE_TURNS
+    for _ in range(MAX_TURNS):
         for runs, taken in zip(sides, times, strict=True):
             # Untimed, while the other side's threads stop spinning.
             runs[-1]()
@@ -88,6 +90,8 @@ def milliseconds(*sides: list[Run]) -> list[float]:
                 start = time.perf_counter()
                 run()
                 taken.append(time.perf_counter() - start)
+        if time.perf_counter() > deadline:
+            break
     return [1e3 * statistics.median(taken) for taken in times]
 
 
@@ -118,7 +122,7 @@ def measure(tables: Any, work: str, distribution: str, threads: int) -> tuple[fl
     return ours, theirs, f"{ours / limit:.2f} | {1e6 * ours / lookups:.1f} | {beside_fixed}"
 
 
-def rows(pattern: str) -> Iterator[tuple[str, float, str]]:
+def rows(pattern: str) -> Iterator[tuple[tuple[str, str], float, str]]:
     for width, dtype in itertools.product([64, 128], DTYPES):
         tables = None
         for work, distribution, threads in itertools.product(TARGETS, ["uniform", "zipf"], [1, 2]):
@@ -126,7 +130,8 @@ def rows(pattern: str) -> Iterator[tuple[str, float, str]]:
             if re.search(pattern, name):
                 tables = tables or make_tables([(ROWS, width)] * TABLES, DTYPES[dtype], learning_rate=LEARNING_RATE)
                 ours, theirs, rest = measure(tables, work, distribution, threads)
-                yield work, theirs / ours, f"| {name} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {rest} |"
+                line = f"| {name} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {rest} |"
+                yield (work, dtype), theirs / ours, line
 
 
 def main() -> None:
@@ -138,13 +143,13 @@ def main() -> None:
     print("The memory limit is a copy's time for the bytes of every row looked up: once forward, three times a step.\n")
     print("| Case | opdock, ms | FBGEMM, ms | Speed-up | Time / memory limit | ns per look-up | Time / fixed batch's |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
-    ratios: dict[str, list[float]] = {}
-    for work, ratio, line in rows(pattern):
-        ratios.setdefault(work, []).append(ratio)
+    ratios: dict[tuple[str, str], list[float]] = {}
+    for kind, ratio, line in rows(pattern):
+        ratios.setdefault(kind, []).append(ratio)
         print(line, flush=True)
     print("\n| Work | Geometric mean speed-up | Least | Target |\n| --- | --- | --- | --- |")
-    for work, values in ratios.items():
-        print(f"| {work} | {statistics.geometric_mean(values):.2f} | {min(values):.2f} | {TARGETS[work]} |")
+    for (work, dtype), values in ratios.items():
+        print(f"| {work}, {dtype} | {statistics.geometric_mean(values):.2f} | {min(values):.2f} | {TARGETS[work]} |")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ SCENARIO(embeddings_in_a_graph) {
     const Context context(device, stream);
     const Op forward("embedding_bags_forward"), update("embedding_bags_backward_apply");
     const Tensor table(context, OPDOCK_F32, {3, 1}, Floats{8, 16, 32}), output(context, OPDOCK_F32, {2, 1});
-    const Tensor indices(context, OPDOCK_I64, {3}, Integers{0, 1, 0}), offsets(context, OPDOCK_I64, {3}, Integers{0, 2, 3});
+    const Tensor indices(context, OPDOCK_I64, {3}, Integers{0, 1, 0});
+    const Tensor offsets(context, OPDOCK_I64, {3}, Integers{0, 2, 3});
     const std::vector<const opdock_tensor *> weights = {table.get()};
 
     push_primary_context(device);

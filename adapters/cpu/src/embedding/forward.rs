@@ -13,8 +13,11 @@ use std::ops::Range;
 /// Several tasks for each thread even out tables of different widths, and threads that start late.
 const TASKS_PER_THREAD: usize = 8;
 
-/// Calls `visit` for all bags, in parallel, with a row of scratch as wide as their table.
-fn for_each_part(call: &Call, lookups: &Lookups, visit: &(dyn Fn(&Span, Range<usize>, &mut [f32]) + Sync)) -> Result {
+/// Takes some bags of a span, and a row of scratch as wide as their table.
+type Visit<'a> = dyn Fn(&Span, Range<usize>, &mut [f32]) + Sync + 'a;
+
+/// Calls `visit` for all bags, in parallel.
+fn for_each_part(call: &Call, lookups: &Lookups, visit: &Visit) -> Result {
     let work_before = |bag: usize| bag + lookups.positions(0..bag).len();
     let work = work_before(lookups.bags());
     let first_bag_from = |work: usize| {

@@ -192,7 +192,8 @@ impl Kernel for Load {
                 (1, DType::F16) => convert::<S::F32, f16, f32>(first.cast(), to, width, early_scale),
                 (1, _) => convert::<S::F32, bf16, f32>(first.cast(), to, width, early_scale),
                 _ => with_element!(dtype, T => for column in 0..width {
-                    to.add(column).write(first.cast::<T>().offset(column as isize * stride).read().widen() * early_scale);
+                    let value = first.cast::<T>().offset(column as isize * stride).read();
+                    to.add(column).write(value.widen() * early_scale);
                 }),
             }
             if limit != 0.0 {
