@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 7, PAGE = 4096 };
+enum { BATCHES = 11, PAGE = 4096 };
 static const double BATCH_SECONDS = 0.004;
 
 typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, KINDS } kind;
