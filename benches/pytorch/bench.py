@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import opdock
 import torch
 import torch.distributed as dist
 from torch import nn
-
-import opdock
 
 ROUNDS, ROUND_SECONDS = 5, 0.03
 SIZES = [8**power for power in range(1, 9)] + [64 << 20]

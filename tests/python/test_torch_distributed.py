@@ -8,8 +8,9 @@ import pytest
 from launch import agent, output_of, torchrun
 
 
-def test_collectives_messages_metrics_and_faults():
-    assert torchrun("backend.py", ranks=3).count("all checks passed") == 3
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_collectives_messages_metrics_and_faults(device):
+    assert torchrun("backend.py", "--device", device, ranks=3).count("all checks passed") == 3
 
 
 def test_sync_batch_norm_over_opdock_and_gloo():

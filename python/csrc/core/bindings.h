@@ -6,6 +6,7 @@
 namespace opdock_torch {
 
 void bind_operator(pybind11::module_ &module);
+void bind_event(pybind11::module_ &module);
 void bind_metrics(pybind11::module_ &module);
 void bind_distributed(pybind11::module_ &module);
 

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._library import operator
+from .._library import checked_later, operator
 from ._embedding_table import EmbeddingTable
 
 # The values of OPDOCK_POOLING_* and OPDOCK_OPTIMIZER_*.
@@ -202,7 +202,8 @@ class _LookUp(torch.autograd.Function):
         ctx.save_for_backward(indices, offsets, per_sample_weights)
         arguments = _LookUp.shared_arguments(ctx, indices, offsets, per_sample_weights)
         output = indices.new_empty(shape, dtype=module.output_dtype)
-        operator("embedding_bags_forward")(output=output, **arguments)
+        with checked_later(output):
+            operator("embedding_bags_forward")(output=output, **arguments)
         if module.skip_bad_indices:
             module._skipped = arguments["skipped"][0] + torch.as_tensor(module._skipped, device=indices.device)
         return output
@@ -217,7 +218,8 @@ class _LookUp(torch.autograd.Function):
             grad_output=grad_output, max_gradient=module.max_gradient, grad_per_sample_weights=grad_factors
         )
         if module.fused:
-            module._update("embedding_bags_backward_apply", **arguments)
+            with checked_later(indices):
+                module._update("embedding_bags_backward_apply", **arguments)
             return (None,) * 5 + (grad_factors, None)
         return (None,) * 5 + (grad_factors, *_sparse_gradients(arguments))
 

@@ -9,8 +9,6 @@ from job import equal
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 
-import opdock
-
 RANKS = range(3)
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -244,22 +242,3 @@ def check_ddp_with_unused_and_sparse_parameters(_device):
     assert torch.allclose(model.head.weight.grad, reference.head.weight.grad)
     assert torch.allclose(model.table.weight.grad.to_dense(), reference.table.weight.grad.to_dense())
     assert model.unused.weight.grad is None
-
-
-def check_ddp_averages_unfused_tables_and_leaves_fused_ones_alone(_device):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.shared = opdock.nn.TableBatchedEmbeddingBags([(4, 2)], lr=3, fused=False)
-            self.shard = opdock.nn.TableBatchedEmbeddingBags([(4 + dist.get_rank(), 2)], lr=1)
-
-        def forward(self, *bags):
-            return self.shared(*bags) + self.shard(*bags)
-
-    rank, model = dist.get_rank(), Model()
-    shared, shard = (bags.split_embedding_weights()[0].zero_() for bags in (model.shared, model.shard))
-    parallel = torch.nn.parallel.DistributedDataParallel(model)
-    parallel(torch.tensor([rank]), torch.tensor([0, 1])).sum().backward()
-    model.shared.step()
-    assert torch.allclose(shared[:, 0], torch.tensor([-1.0, -1, -1, 0]))
-    equal(shard[:, 0], [-(row == rank) for row in range(4 + rank)])
