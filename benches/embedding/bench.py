@@ -25,7 +25,8 @@ TARGETS = {"forward": 1.0, "step": 2.5, "variable step": 8.0}
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 # Runs take turns among this many batches, so that none finds its rows in the cache.
 BATCHES = 3
-MAX_TURNS, SECONDS_FOR_MORE_TURNS = 3, 0.6
+# Slow cases get fewer runs.
+MAX_TURNS, SECONDS_FOR_MORE_TURNS, SECONDS_FOR_MORE_RUNS = 3, 0.5, 0.4
 
 Run = Callable[[], object]
 
@@ -90,6 +91,8 @@ def milliseconds(*sides: list[Run]) -> list[float]:
                 start = time.perf_counter()
                 run()
                 taken.append(time.perf_counter() - start)
+                if sum(taken) > SECONDS_FOR_MORE_RUNS:
+                    break
         if time.perf_counter() > deadline:
             break
     return [1e3 * statistics.median(taken) for taken in times]
