@@ -17,7 +17,9 @@ struct Pair {
     explicit Pair(double timeout_seconds) : self(timeout_seconds) {
         check(reduce());
         EXPECT(value.read<float>()[0] == 2);
-        self.meet();
+        // The first rank may end the group before the second has left this barrier.
+        const Context host(Device("cpu"));
+        EXPECT(API(barrier)(&host, self.group) == OPDOCK_OK || self.rank == 1);
     }
     opdock_status reduce() const {
         return API(all_reduce)(&self.context, self.group, value.get(), value.get(), OPDOCK_REDUCE_SUM);
@@ -76,8 +78,8 @@ SCENARIO(abort_ends_a_wait) {
 SCENARIO(abort_ends_a_graph) {
     const Pair pair(1e9);
     push_primary_context(pair.self.device);
-    const Graph graph(native(pair.self.stream), [&] { check(pair.reduce()); });
     if (pair.self.rank == 1) return stand_by(pair);
+    const Graph graph(native(pair.self.stream), [&] { check(pair.reduce()); });
     graph.launch();
     check(API(group_abort)(pair.self.group, "enough"));
     pair.expect_failure(OPDOCK_ABORTED, "enough");

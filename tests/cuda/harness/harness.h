@@ -67,8 +67,6 @@ struct Rank {
     explicit Rank(double timeout_seconds = 120);
     ~Rank() { leave(); }
     void leave() { check(API(group_destroy)(std::exchange(group, nullptr))); }
-    // A barrier that leaves the GPU alone.
-    void meet() const;
 
     Device device{std::getenv("DEVICE")};
     Stream stream{device};

@@ -86,11 +86,6 @@ Rank::Rank(double timeout_seconds) {
     std::fflush(stdout);
 }
 
-void Rank::meet() const {
-    const Context host(Device("cpu"));
-    check(API(barrier)(&host, group));
-}
-
 int main(int count, char **arguments) {
     EXPECT(count == 2 && scenarios().count(arguments[1]));
     try {
