@@ -44,6 +44,8 @@ $(STAND_IN)/nccl/libnccl.so.2: $(STAND_IN)/nccl.o $(STAND_IN)/libcuda.so
 	$(CXX) -shared -Wl,-z,defs,-soname,$(@F) $^ -o $@
 
 cuda-stand-in: $(addprefix $(STAND_IN)/,libcuda.so libnvidia-ml.so.1 nccl/libnccl.so.2)
+# The tool's tests check the adapter on it.
+test-rust: cuda-stand-in
 
 # Compiled as one file, since each would spend its time on the same headers.
 $(OUT)/cuda-harness: $(wildcard tests/cuda/harness/*) $(HEADERS) | $(STAND_IN)/nvidia
