@@ -10,6 +10,9 @@
 #ifndef NAME
 #define NAME "handles"
 #endif
+#ifndef DEVICES
+#define DEVICES 1
+#endif
 #ifndef MAJOR
 #define MAJOR OPDOCK_ABI_MAJOR
 #endif
@@ -32,7 +35,10 @@ static opdock_status allocate(void *user, uint64_t bytes, uint64_t alignment, in
     if (handle == MAX_HANDLES) return host->fail(OPDOCK_OUT_OF_MEMORY, "no handle is left");
     table[handle].bytes = malloc(bytes);
     table[handle].size = bytes;
-    if (!table[handle].bytes) abort();
+    if (!table[handle].bytes) {
+        __atomic_clear(&table[handle].taken, __ATOMIC_RELEASE);
+        return host->fail(OPDOCK_OUT_OF_MEMORY, "no memory is left");
+    }
     *out = (void *)handle;
     return OPDOCK_OK;
 }
@@ -75,7 +81,10 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
 #endif
     opdock_device_desc device = {
         .struct_size = sizeof device, .kind = NAME, .allocate = allocate, .free = release, .copy = copy};
-    opdock_status status = host->device_register(registrar, &device);
+    opdock_status status = OPDOCK_OK;
+    for (int index = 0; index < DEVICES && status == OPDOCK_OK; index++) {
+        status = host->device_register(registrar, &device);
+    }
 #ifdef FAILS_HALF_WAY
     opdock_op_desc op = {.struct_size = sizeof op, .schema = "half::way()"};
     host->op_define(registrar, &op);

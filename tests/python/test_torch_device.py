@@ -9,15 +9,15 @@ import pytest
 from launch import SCRIPTS, TIMEOUT_SECONDS, torchrun
 
 FOLDER = Path(__file__).parent / "device"
-INCLUDE = Path(__file__).parents[2] / "include"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    """What to give `register_device` for each name."""
+    """What to give `register_device` for each name. `bare` has only allocate, free and copy, over handles."""
     bare = tmp_path_factory.mktemp("adapters") / "libopdock_bare.so"
-    flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-    subprocess.run(["cc", *flags, "-I", INCLUDE, FOLDER / "bare.c", "-o", bare], check=True)
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", '-DNAME="bare"', "-DDEVICES=2"]
+    subprocess.run(["cc", *flags, "-I", ROOT / "include", ROOT / "tests/adapters/handles.c", "-o", bare], check=True)
     return {"cpu": "cpu", "sim": "sim", "bare": str(bare)}
 
 
@@ -41,6 +41,17 @@ def python(*arguments, **variables):
 def test_checks(adapters, name, checks):
     files = [FOLDER / f"check_{check}.py" for check in checks.split()]
     python("-m", "pytest", "-p", "no:cacheprovider", *files, OPDOCK_TEST_ADAPTER=adapters[name])
+
+
+def test_the_variable_forbids_torchs_operators_too():
+    program = """if True:
+        import opdock, pytest, torch
+        data = torch.ones(2).to(opdock.register_device("cpu"))
+        assert data.sum() == 2
+        with pytest.raises(NotImplementedError, match="aten::sin.out.*forbidden"):
+            data.sin()
+    """
+    python("-c", program, OPDOCK_FORBID_FALLBACK="aten::sin*")
 
 
 def test_torchs_operator_samples():

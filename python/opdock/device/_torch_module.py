@@ -2,14 +2,14 @@
 
 import contextlib
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from .. import _C
 from . import _catalog
 
-_Device = torch.device | str | int | None
+_Device: TypeAlias = torch.device | str | int | None
 
 # These are for the current accelerator, which this device becomes.
 Stream = torch.Stream

@@ -3,9 +3,8 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from torch.utils.data import DataLoader
-
 from opdock.lightning import OpdockAccelerator
+from torch.utils.data import DataLoader
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

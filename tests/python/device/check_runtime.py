@@ -91,7 +91,7 @@ def test_memory_statistics(device, adapter):
     torch.opdock.empty_cache()
     assert torch.opdock.memory_allocated(1) == before and torch.opdock.max_memory_allocated(1) == before + 12_000
     with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(1 << 45, device="opdock:1")
+        torch.empty(1 << 58, device="opdock:1")
     assert torch.opdock.memory_stats(1)["num_ooms"] == 1
     if adapter == "sim":
         free, total = torch.opdock.mem_get_info()

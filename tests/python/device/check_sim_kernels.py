@@ -1,11 +1,10 @@
 """The torch operators that sim takes over."""
 
+import opdock
 import pytest
 import torch
-from torch.testing import assert_close
-
-import opdock
 from opdock.device import _catalog
+from torch.testing import assert_close
 
 
 def in_place(first, second):

@@ -6,11 +6,10 @@ import struct
 import sys
 from pathlib import Path
 
+import opdock
 import pytest
 import torch
 import torch.nn.functional as F
-
-import opdock
 from opdock.device import _catalog, kernel_schema
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

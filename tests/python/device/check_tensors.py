@@ -5,11 +5,10 @@ import io
 import pickle
 import random
 
+import opdock
 import pytest
 import torch
 from torch.testing import assert_close
-
-import opdock
 
 
 def test_round_trip_of_every_dtype(device):

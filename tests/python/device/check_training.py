@@ -146,3 +146,22 @@ def test_gradient_scaler_skips_a_step_that_overflows(device):
         scaler.step(optimizer)
         scaler.update()
     assert (weight.item(), scaler.get_scale()) == (0.5, 4)
+
+
+def test_torchs_own_sync_batch_norm_runs(device):
+    """The function itself, since the layer does not synchronise a single rank."""
+    data = torch.randn(4, 3, 2)
+    leaves = [data.to(place, copy=True).requires_grad_() for place in (device, "cpu")]
+    layers = [nn.BatchNorm1d(3).to(leaf.device) for leaf in leaves]
+    torch.distributed.init_process_group("opdock", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        state = [getattr(layers[0], name) for name in ("weight", "bias", "running_mean", "running_var")]
+        synced = nn.modules._functions.SyncBatchNorm.apply(
+            leaves[0], *state, 1e-5, 0.1, torch.distributed.group.WORLD, 1
+        )
+        for output in synced, layers[1](leaves[1]):
+            output.sin().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    actual, expected = ([leaf.grad, it.weight.grad, it.running_var] for leaf, it in zip(leaves, layers, strict=True))
+    assert_close(actual, expected, check_device=False, atol=1e-4, rtol=1e-4)

@@ -9,10 +9,9 @@ import faulthandler
 import itertools
 import warnings
 
+import opdock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-
-import opdock
 
 # Their values are unspecified, so only shapes and dtypes are compared.
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}

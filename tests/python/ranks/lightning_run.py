@@ -8,13 +8,12 @@ import copy
 
 import job
 import lightning.pytorch as pl
+import opdock
 import torch
 import torch.nn.functional as F
+from opdock.lightning import OpdockDDPStrategy, OpdockSyncBatchNorm
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-import opdock
-from opdock.lightning import OpdockDDPStrategy, OpdockSyncBatchNorm
 
 SPLITS = [(3, 5), (7, 1), (4, 4)]
 TOTAL = 8
