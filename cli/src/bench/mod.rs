@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(long = "case", value_name = "PATTERNS", allow_hyphen_values = true)]
     cases: Option<Patterns>,
 
-    /// The size of each case's main tensor, and of the copy. Make it larger than the device's caches
+    /// The size of each case's main tensor or looked-up rows, and of the copy. Make it larger than the device's caches
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=4096))]
     mebibytes: u32,
 

@@ -141,10 +141,10 @@ fn batch_norm(setup: &Setup, op: &str, dtype: DType, channels_last: bool) -> Res
     Ok(work)
 }
 
-/// Uniform look-ups of a quarter as many rows as the tables hold, with sum pooling and SGD.
+/// Uniform look-ups of `setup.bytes` of rows, in tables that hold four times as much, with sum pooling and SGD.
 fn embedding(setup: &Setup, op: &str, dtype: DType) -> Result<Work> {
     let row_bytes = WIDTH * dtype.size() as i64;
-    let rows = setup.bytes / row_bytes / TABLES;
+    let rows = 4 * setup.bytes / row_bytes / TABLES;
     let (batch, mut random) = (rows / 4 / BAG, fastrand::Rng::with_seed(0));
     let indices: Vec<Vec<i64>> = (0..TABLES).map(|_| (0..batch * BAG).map(|_| random.i64(0..rows)).collect()).collect();
     let distinct = indices.iter().map(|rows| HashSet::<_>::from_iter(rows).len()).sum::<usize>();
