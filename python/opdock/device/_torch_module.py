@@ -31,6 +31,10 @@ _initialized = True
 _is_in_bad_fork = _C.device.in_forked_child
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 never counts the device as started, and `synchronize` returns at once."""
+
+
 def _index(device: _Device) -> int:
     if isinstance(device, str | torch.device):
         parsed = torch.device(device)
