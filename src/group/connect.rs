@@ -1,11 +1,12 @@
 //! Makes a group: the ranks meet, learn who shares a host, and connect the transports that this calls for.
 
+use super::hello::{Hello, agree};
 use super::hierarchy::Hierarchy;
 use super::hosts::Hosts;
 use super::loopback::Alone;
 use super::meeting::{self, Meeting, Plan, SocketVenue, StoreVenue, ThroughConnection, ThroughEngine, Venue};
 use super::options::{Options, Settings};
-use super::process::{self, Generation, Process};
+use super::process::Generation;
 use super::staging::{Stage, ThroughDevice};
 use super::transport::{GUARANTEES, Link};
 use super::{Attached, Group, Transport, launch};
@@ -21,34 +22,6 @@ use std::time::Duration;
 
 const NO_ENGINE_ADVICE: &str = "Start the job with an MPI launcher and load the mpi adapter (`make` builds it where \
     mpicc is found), or give opdock_group_create a store and an engine, as the PyTorch backend does";
-
-/// What each rank tells the others first.
-struct Hello {
-    size: String,
-    host: String,
-    nonce: String,
-    engine: String,
-    checking: bool,
-    process: Option<Process>,
-}
-
-impl Hello {
-    fn of_this_rank(size: usize, settings: &Settings) -> Result<Vec<u8>> {
-        let process = Process::current().map(|it| format!("{} {}", it.pid, it.started)).unwrap_or_default();
-        let engine = settings.engine.as_ref().map(|engine| engine.name.clone()).unwrap_or_default();
-        let checking = settings.checking.to_string();
-        Ok(meeting::pack([size.to_string(), process::host_identity()?, process::nonce()?, engine, checking, process]))
-    }
-
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        let mut fields = meeting::unpack(bytes)?.into_iter().map(String::from_utf8);
-        let mut next = || fields.next().and_then(|field| field.ok()).ok_or_else(meeting::damaged);
-        let (size, host, nonce, engine, checking) = (next()?, next()?, next()?, next()?, next()? == "true");
-        let parse =
-            |(pid, started): (&str, &str)| Some(Process { pid: pid.parse().ok()?, started: started.parse().ok()? });
-        Ok(Self { size, host, nonce, engine, checking, process: next()?.split_once(' ').and_then(parse) })
-    }
-}
 
 /// The venue of one rank.
 struct Nowhere;
@@ -149,8 +122,7 @@ impl Group {
         parent_ranks: Vec<usize>,
     ) -> Result<Self> {
         let (rank, size) = (meeting.rank(), meeting.size());
-        let hellos = meeting.all_gather(Hello::of_this_rank(size, settings))?;
-        let hellos: Vec<Hello> = hellos.iter().map(|bytes| Hello::parse(bytes)).collect::<Result<_>>()?;
+        let hellos = Hello::exchange(meeting, settings)?;
         let hosts = Hosts::new(hellos.iter().map(|hello| hello.host.as_str()));
         agree(&hellos, "group size", |hello| &hello.size)?;
         if hosts.count() > 1 {
@@ -166,13 +138,13 @@ impl Group {
         let host_link = host_link.or_else(through_device).ok_or_else(|| {
             let (count, other) = (hosts.count(), hosts.leaders()[1]);
             Error::unsupported(format!(
-                "the ranks are on {count} hosts (ranks 0 and {other} differ in machine, container or user), \
+                "the ranks are on {count} hosts (ranks 0 and {other} differ in machine, network namespace or user), \
                  and no engine connects them. {NO_ENGINE_ADVICE}"
             ))
         })?;
         let name = host_link.name.to_string_lossy();
         log(OPDOCK_LOG_INFO, &format!("rank {rank} of {size} joined; hosts: {}, transport: {name}", hosts.count()));
-        let is_near = |hello: &Hello| hello.host == hellos[rank].host;
+        let is_near = |hello: &Hello| hello.numbering == hellos[rank].numbering;
         Ok(Self {
             tag: Tag::Group,
             rank,
@@ -192,13 +164,6 @@ impl Group {
             settings: Settings { checking: hellos.iter().any(|hello| hello.checking), ..settings.clone() },
         })
     }
-}
-
-fn agree(hellos: &[Hello], what: &str, field: impl Fn(&Hello) -> &String) -> Result {
-    let first = field(&hellos[0]);
-    let Some(rank) = hellos.iter().position(|hello| field(hello) != first) else { return Ok(()) };
-    let message = format!("the {what} is {first:?} on rank 0, but {:?} on rank {rank}", field(&hellos[rank]));
-    Err(Error::new(OPDOCK_MISMATCH, message))
 }
 
 fn find_transport(test: impl Fn(&Transport) -> bool) -> Option<&'static Transport> {

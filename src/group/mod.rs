@@ -3,6 +3,7 @@
 mod checking;
 mod connect;
 mod descriptor;
+mod hello;
 mod hierarchy;
 mod hosts;
 mod launch;

@@ -75,15 +75,23 @@ pub fn user() -> libc::uid_t {
     unsafe { libc::geteuid() }
 }
 
-/// The same for processes that can share memory, sockets and process numbers.
-pub fn host_identity() -> Result<String> {
+fn identity(namespace: &str) -> Result<String> {
     let read = || {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let (network, processes) = (std::fs::read_link("/proc/self/ns/net")?, std::fs::read_link("/proc/self/ns/pid")?);
-        let chosen = std::env::var_os("OPDOCK_HOST_ID");
-        Ok(format!("{} {network:?} {processes:?} {} {chosen:?}", boot.trim(), user()))
+        let namespace = std::fs::read_link(format!("/proc/self/ns/{namespace}"))?;
+        Ok(format!("{} {namespace:?} {} {:?}", boot.trim(), user(), std::env::var_os("OPDOCK_HOST_ID")))
     };
     read().map_err(|cause| Error::system("identifying this host through /proc", cause))
+}
+
+/// The same for processes that can pass each other memory over a local socket.
+pub fn host_identity() -> Result<String> {
+    identity("net")
+}
+
+/// The same for processes that know each other by the same numbers.
+pub fn numbering_identity() -> Result<String> {
+    identity("pid")
 }
 
 /// Text that no other call gives.

@@ -1,0 +1,16 @@
+# The mpi adapter is built where MPI's compiler wrapper is found. `make MPICC=/path/to/mpicc` chooses another MPI.
+MPICC ?= mpicc
+
+ifneq ($(shell command -v $(MPICC)),)
+all: $(OUT)/libopdock_mpi.so
+endif
+
+$(OUT)/libopdock_mpi.so: $(wildcard adapters/mpi/*.[ch]) include/opdock_adapter.h
+	@mkdir -p $(ADAPTERS)
+	$(MPICC) -std=c99 -pedantic $(WARNINGS) $(CFLAGS) -Iinclude -shared -fPIC -fvisibility=hidden -pthread \
+		$(filter %.c,$^) $(LDFLAGS) -o $@
+	@ln -sf ../$(@F) $(ADAPTERS)
+
+# The tests of groups start ranks with torchrun and with both MPIs' launchers.
+test-rust: $(VENV)/.ready $(DEPS)/openmpi/.ready $(DEPS)/mpich/.ready
+test-rust: export OPDOCK_TEST_DEPS := $(DEPS)

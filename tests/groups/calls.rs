@@ -1,0 +1,167 @@
+//! Calls on each kind of route, their failures, and groups made from groups.
+
+use crate::job::*;
+use crate::support;
+
+#[test]
+fn one_rank_needs_no_transport() {
+    assert_eq!(Job::new("a", "values part=9").run(), reports("a", "none"));
+    assert_eq!(Job::new("a", "values part=9 device=sim").run(), reports("a", "none and staging"));
+}
+
+#[test]
+fn a_device_with_no_transport_is_staged() {
+    assert_eq!(Job::new("aaa", "values device=sim").run(), reports("aaa", "shm and staging"));
+}
+
+#[test]
+fn a_device_transport_runs_what_it_can_and_the_rest_is_staged() {
+    let job = Job::new("aa", "values part=9 device=sim device_transport=1 lacks_xor=1");
+    assert_eq!(job.run(), reports("aa", "shm and relay"));
+}
+
+#[test]
+fn all_ranks_are_staged_if_one_declines_its_device_transport() {
+    let job = Job::new("aaa", "join device=sim device_transport=1 declines=1").with("OPDOCK_LOG=off");
+    assert_eq!(job.run(), reports("aaa", "shm and staging"));
+}
+
+#[test]
+fn a_transport_that_fails_to_connect_fails_every_rank() {
+    assert_all_say(&Job::new("aaa", "join device=sim device_transport=1 breaks=1").run(), &["the relay is broken"]);
+    assert_all_say(&Job::new("abb", "join engine=1 breaks=2").run(), &["the relay is broken"]);
+}
+
+#[test]
+fn a_device_can_be_chosen_by_local_rank() {
+    assert_eq!(Job::new("aaa", "attach device_transport=1").run(), reports("aaa", "shm and relay"));
+}
+
+#[test]
+fn hosts_with_uneven_and_interleaved_ranks() {
+    assert_eq!(Job::new("abbcb", "values part=20001 engine=1").with_store().run(), reports("abbcb", "shm+relay"));
+    assert_eq!(Job::new("ab", "values part=9 engine=1").run(), reports("ab", "relay"));
+}
+
+#[test]
+fn a_device_is_staged_across_hosts_under_the_checking_round() {
+    let job = Job::new("aab", "values part=9 engine=1 device=sim").with("OPDOCK_CHECK_COLLECTIVES=1");
+    assert_eq!(job.run(), reports("aab", "shm+relay and staging"));
+}
+
+#[test]
+fn a_device_transport_alone_can_connect_hosts() {
+    let job = Job::new("aab", "values part=9 device=sim device_transport=1").with_store();
+    assert_eq!(job.run(), reports("aab", "relay and relay"));
+}
+
+#[test]
+fn several_hosts_with_no_engine_say_what_to_do() {
+    let advice = ["OPDOCK_UNSUPPORTED", "mpi adapter", "a store and an engine"];
+    let lines = Job::new("aab", "join").with_store().run();
+    assert_all_say(&lines, &advice);
+    assert_all_say(&lines, &["on 2 hosts (ranks 0 and 2 differ"]);
+    for (variables, named) in [
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE=3 and WORLD_SIZE=4"),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2", "SLURM_STEP_NUM_NODES=2"),
+    ] {
+        assert_all_say(&[start_rank(variables, "join").finish()], &[named, advice[0], advice[1]]);
+    }
+}
+
+#[test]
+fn a_refused_call_is_an_error_on_every_rank() {
+    for (hosts, extra) in [("aaa", ""), ("aaa", "device=sim"), ("aabb", "engine=1")] {
+        let mut lines = Job::new(hosts, &format!("fault how=refused victim=1 {extra}")).run();
+        assert_all_say(&[lines.remove(1)], &["OPDOCK_INVALID_ARGUMENT: all_reduce: argument 'reduction': 99"]);
+        assert_all_say(&lines, &["OPDOCK_PEER_FAILED", "'reduction': 99"]);
+    }
+    assert_all_say(&Job::new("aa", "fault how=split victim=0").run(), &["split: out is NULL"]);
+}
+
+#[test]
+fn the_checking_round_shows_both_calls_when_one_rank_asks_for_it() {
+    for (how, cause) in [
+        ("dtype", "rank 0 called all_reduce(3 x f32, sum), but rank 2 called all_reduce(3 x i32, sum)"),
+        ("counts", "rank 2 sends 0 elements to rank 0, which expects 1"),
+    ] {
+        let job = Job::new("aab", &format!("fault how={how} victim=2 engine=1"));
+        assert_all_say(&finish([job.start(0), job.start_with(1, "OPDOCK_CHECK_COLLECTIVES=1"), job.start(2)]), &[cause]);
+    }
+}
+
+#[test]
+fn staging_keeps_a_mismatch_visible() {
+    assert_all_say(&Job::new("aa", "fault how=dtype victim=1 device=sim").run(), &["OPDOCK_MISMATCH", "f32", "i32"]);
+}
+
+#[test]
+fn another_thread_can_abort_but_not_call() {
+    assert_all_say(&Job::new("aa", "threads aborts=1").run()[1..], &["OPDOCK_PEER_FAILED", "rank 0", "enough"]);
+    assert_all_say(&Job::new("aa", "threads").run(), &["serves one call at a time"]);
+}
+
+#[test]
+fn a_forked_child_cannot_use_or_harm_the_group() {
+    assert_eq!(Job::new("aa", "fork").run(), reports("aa", "shm"));
+}
+
+#[test]
+fn bad_descriptions_and_calls_are_refused_by_name() {
+    assert_eq!(support::run(support::valgrind(&RANK).arg("refusals").env("OPDOCK_JOB_ID", unique())), "all refused\n");
+}
+
+#[test]
+fn hierarchy_and_staging_are_clean_under_valgrind() {
+    let job = unique();
+    let start = |(rank, host): (usize, char)| {
+        let mut command = support::valgrind(&RANK);
+        command.args(["values", "part=30", "engine=1", "device=sim"]).env("OPDOCK_HOST_ID", host.to_string());
+        Running::start(command.args([format!("rank={rank}"), "size=3".into(), format!("name={job}")]))
+    };
+    assert_eq!(finish("aab".char_indices().map(start).collect::<Vec<_>>()), reports("aab", "shm+relay and staging"));
+}
+
+#[test]
+fn split_orders_by_key_and_finds_each_part_its_own_route() {
+    // Ranks 4, 2 and 0 lie on two hosts, and ranks 5 and 1 on one.
+    let (even, odd) = (reports("bba", "shm+relay"), reports("aa", "shm"));
+    let lines = Job::new("aabbba", "split part=9 victim=3 engine=1").run();
+    assert_eq!(lines, [&even[2], &odd[1], &even[1], "left out", &even[0], &odd[0]]);
+
+    let (pair, single) = (reports("aa", "shm and relay"), reports("a", "none and relay"));
+    let lines = Job::new("aaa", "split part=9 device=sim device_transport=1").run();
+    assert_eq!(lines, [&*pair[1], &single[0], &pair[0]]);
+}
+
+#[test]
+fn survivors_form_a_smaller_group_at_once() {
+    for victim in [0, 2] {
+        let mut lines = Job::new("aaaa", &format!("shrink victim={victim} wait=1000")).run();
+        assert_eq!(lines.remove(victim), "killed");
+        assert_eq!(lines, reports("aaa", "shm"));
+    }
+    assert_eq!(Job::new("aa", "shrink victim=0 wait=1000").run(), ["killed", &reports("a", "none")[0]]);
+}
+
+#[test]
+fn survivors_on_several_hosts_need_a_store() {
+    let mut lines = Job::new("aabb", "shrink victim=2 engine=1 wait=1000").with_store().run();
+    assert_eq!(lines.remove(2), "killed");
+    assert_eq!(lines, reports("aab", "shm+relay"));
+    assert_all_say(&Job::new("abb", "shrink victim=2 engine=1").run()[..2], &["OPDOCK_UNSUPPORTED", "need a store"]);
+}
+
+#[test]
+fn a_rank_that_shrinks_late_gets_an_error_and_no_group_of_its_own() {
+    let jobs = [Job::new("aa", "shrink victim=0 stalls=1 wait=1"), Job::new("aa", "shrink victim=0 stalls=1 wait=1").with_store()];
+    let mut jobs = jobs.each_ref().map(Job::start_all);
+    for ranks in &mut jobs {
+        assert_eq!(ranks[1].line(), reports("a", "none")[0]);
+        ranks[0].wait_for_state('T');
+        ranks[0].signal(libc::SIGCONT);
+    }
+    for ranks in &mut jobs {
+        assert_all_say(&[ranks[0].line()], &["OPDOCK_TIMEOUT", "went on without this one"]);
+    }
+}

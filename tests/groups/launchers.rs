@@ -1,0 +1,126 @@
+//! Each launcher's variables, and torchrun itself.
+
+use crate::job::*;
+use crate::support;
+use std::process::Command;
+
+fn join(variables: &str) -> String {
+    start_rank(variables, "join").finish()
+}
+
+#[test]
+fn no_launcher_is_one_rank() {
+    // A batch script has Slurm's variables too, but is not one of a step's tasks.
+    for variables in ["", "RANK= WORLD_SIZE=", "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=1"] {
+        assert_eq!([join(variables)], *reports("a", "none"));
+    }
+}
+
+#[test]
+fn the_innermost_launcher_wins() {
+    let families = [
+        "RANK=0 WORLD_SIZE=N",
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=N",
+        "PMI_RANK=0 PMI_SIZE=N",
+        "SLURM_PROCID=0 SLURM_NTASKS=N SLURM_STEP_NUM_TASKS=N",
+    ];
+    for inner in 0..families.len() {
+        let (own, outer) = (families[inner].replace("=N", "=1"), families[inner + 1..].join(" ").replace("=N", "=7"));
+        assert_eq!([join(&format!("{own} {outer} OPDOCK_TIMEOUT_SECONDS=1"))], *reports("a", "none"));
+    }
+}
+
+#[test]
+fn half_set_and_contradictory_variables_are_named() {
+    for (variables, cause) in [
+        ("RANK=0", "RANK is set but WORLD_SIZE is not"),
+        ("WORLD_SIZE=2 PMI_RANK=0 PMI_SIZE=1", "WORLD_SIZE is set but RANK is not"),
+        ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_RANK is set but OMPI_COMM_WORLD_SIZE is not"),
+        ("PMI_SIZE=2", "PMI_SIZE is set but PMI_RANK is not"),
+        ("SLURM_STEP_NUM_TASKS=2", "SLURM_STEP_NUM_TASKS is set but SLURM_PROCID is not"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2", "SLURM_STEP_NUM_TASKS=2 contradicts SLURM_NTASKS=4"),
+        ("RANK=2 WORLD_SIZE=2", "RANK=2 must be less than WORLD_SIZE=2"),
+        ("RANK=-1 WORLD_SIZE=2", "RANK must be a number from 0 to 65536, got \"-1\""),
+        ("RANK=0 WORLD_SIZE=99999999999", "WORLD_SIZE must be a number"),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE=3 must be from 1 to WORLD_SIZE=2"),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", "LOCAL_RANK=2 must be less than LOCAL_WORLD_SIZE=2"),
+        ("OPDOCK_TIMEOUT_SECONDS=soon", "OPDOCK_TIMEOUT_SECONDS must be a number"),
+        ("OPDOCK_CHECK_COLLECTIVES=yes", "OPDOCK_CHECK_COLLECTIVES must be 0 or 1"),
+    ] {
+        assert_all_say(&[join(variables)], &["OPDOCK_INVALID_ARGUMENT", cause]);
+    }
+}
+
+/// What a job of two prints when each rank has the token `token`.
+pub fn pair_with_token(token: i32) -> Vec<String> {
+    reports("aa", "shm").iter().map(|line| line.replace("sum 2", &format!("sum {}", 2 * token))).collect()
+}
+
+#[test]
+fn two_jobs_that_differ_in_one_variable_never_meet() {
+    let id = unique();
+    for template in [
+        format!("RANK=# WORLD_SIZE=2 OPDOCK_JOB_ID={id}% MASTER_PORT=29500"),
+        format!("RANK=# WORLD_SIZE=2 MASTER_PORT={id}% TORCHELASTIC_RUN_ID=none"),
+        format!("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={id}%"),
+        format!("SLURM_PROCID=# SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID={id} SLURM_STEP_ID=%"),
+    ] {
+        let start = |job: &str, rank: &str| start_rank(&template.replace('%', job).replace('#', rank), &format!("join token={job}"));
+        let (early, stranger) = (start("3", "0"), start("5", "1"));
+        [&early, &stranger].map(|rank| rank.wait_for_state('S'));
+        assert_eq!(finish([early, start("3", "1")]), pair_with_token(3));
+        assert_eq!(finish([start("5", "0"), stranger]), pair_with_token(5));
+    }
+}
+
+#[test]
+fn two_shell_loops_with_bare_variables_never_meet() {
+    // Each job's late rank is the other's early one, and `timeout` stands between the ranks and their shell.
+    let script = r#"RANK=$2 WORLD_SIZE=2 timeout 200 "$0" join token=$1 & sleep 0.3
+                    RANK=$3 WORLD_SIZE=2 timeout 200 "$0" join token=$1; wait"#;
+    let start = |values: [&str; 3]| Running::start(clean("sh", "").args(["-c", script]).arg(&*RANK).args(values));
+    let outputs = finish([start(["3", "0", "1"]), start(["5", "1", "0"])]);
+    assert_eq!([sorted_lines(&outputs[0]), sorted_lines(&outputs[1])], [pair_with_token(3), pair_with_token(5)]);
+}
+
+#[test]
+fn opdock_run_places_its_ranks() {
+    let mut command = clean(support::built("opdock"), "");
+    let output = support::run(command.args(["run", "-n", "3", "--"]).arg(&*RANK).arg("join"));
+    assert_eq!(sorted_lines(&output), reports("aaa", "shm"));
+}
+
+fn torchrun(options: &str) -> Command {
+    let mut command = clean(dependency("venv/bin/python"), "OMP_NUM_THREADS=1");
+    command.args(["-m", "torch.distributed.run", "--no-python", "--local-addr=127.0.0.1"]).args(options.split_whitespace());
+    command
+}
+
+#[test]
+fn torchrun_restarts_a_job_whose_rank_was_killed() {
+    let mut command = torchrun("--standalone --nproc-per-node=3 --max-restarts=1");
+    let output = support::run(command.arg(&*RANK).args(["elastic", "victim=1"]));
+    assert_eq!(sorted_lines(&output), [vec!["dying".into()], reports("aaa", "shm")].concat());
+}
+
+#[test]
+fn torchrun_restarts_a_job_at_another_size() {
+    let (id, store) = (unique(), tempfile::tempdir().unwrap());
+    let rendezvous = store.path().join("rendezvous");
+    // Two agents share the job until the second, which has no restarts left, loses its rank or its peers.
+    let agent = |ranks: u32, restarts: u32| {
+        let mut command = torchrun(&format!(
+            "--nnodes=1:2 --nproc-per-node={ranks} --max-restarts={restarts} --rdzv-backend=c10d --rdzv-id={id} \
+             --rdzv-conf=store_type=file,last_call_timeout=2,keep_alive_interval=2"
+        ));
+        command.arg("--rdzv-endpoint").arg(&rendezvous).arg(&*RANK).args(["elastic", "doomed_size=3", "victim=0"]);
+        command.arg(format!("gate={}", store.path().join("gate").display()));
+        Running::start(command.arg(format!("store={}", store.path().display())).stderr(std::process::Stdio::null()))
+    };
+    let mut lasting = agent(2, 9);
+    assert_eq!([lasting.line(), lasting.line()], ["waiting", "waiting"]);
+    let leaving = agent(1, 0);
+    let lines = sorted_lines(&lasting.finish());
+    drop(leaving);
+    assert_eq!(lines.into_iter().filter(|line| line.starts_with("rank")).collect::<Vec<_>>(), reports("aa", "shm"));
+}

@@ -1,0 +1,9 @@
+//! Groups, on real processes. `rank.c` is one rank; these tests start them and judge what they print.
+
+mod calls;
+mod job;
+mod launchers;
+mod meeting;
+mod mpi;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,207 @@
+//! Both MPIs' launchers, and the mpi adapter between two network namespaces.
+
+use crate::job::*;
+use crate::launchers::pair_with_token;
+use crate::support::{self, run};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+/// Two hosts, each a network namespace named by its address, joined by a veth pair and by nothing else.
+struct Network {
+    prefix: String,
+    folder: tempfile::TempDir,
+}
+
+const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
+
+impl Network {
+    fn new() -> Self {
+        let network = Self { prefix: format!("opdock-{}-", unique()), folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap() };
+        let ip = |arguments: String| run(Command::new("ip").args(arguments.split(' ')));
+        let names = ADDRESSES.map(|address| network.namespace(address));
+        names.iter().for_each(|name| _ = ip(format!("netns add {name}")));
+        ip(format!("link add wire netns {} type veth peer name wire netns {}", names[0], names[1]));
+        for (name, address) in names.iter().zip(ADDRESSES) {
+            ip(format!("-n {name} address add {address}/24 dev wire"));
+            ip(format!("-n {name} link set wire up"));
+            ip(format!("-n {name} link set lo up"));
+        }
+        // Stands in for ssh: runs a command on the named host, which also gets that host name.
+        let script = format!(
+            "#!/bin/sh\nhost=$1; shift\n\
+             exec ip netns exec {}$host unshare --uts sh -c \"hostname host${{host##*.}}; $*\"\n",
+            network.prefix
+        );
+        run(Command::new("sh").args(["-c", r#"printf %s "$1" > "$0""#]).arg(network.shell()).arg(script));
+        std::fs::set_permissions(network.shell(), std::fs::Permissions::from_mode(0o755)).unwrap();
+        network
+    }
+
+    fn namespace(&self, address: &str) -> String {
+        format!("{}{address}", self.prefix)
+    }
+
+    fn shell(&self) -> PathBuf {
+        self.folder.path().join("remote")
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        for address in ADDRESSES {
+            _ = Command::new("ip").args(["netns", "delete", &self.namespace(address)]).status();
+        }
+    }
+}
+
+struct Mpi {
+    name: &'static str,
+    variables: &'static str,
+    adapter: OnceLock<PathBuf>,
+}
+
+static OPEN_MPI: Mpi = Mpi {
+    name: "openmpi",
+    variables: "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
+                PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none",
+    adapter: OnceLock::new(),
+};
+static MPICH: Mpi = Mpi {
+    name: "mpich",
+    variables: "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp UCX_TLS=tcp,self",
+    adapter: OnceLock::new(),
+};
+
+impl Mpi {
+    fn flags(&self) -> [String; 4] {
+        let prefix = dependency(self.name).display().to_string();
+        [format!("-I{prefix}/include"), format!("-L{prefix}/lib"), format!("-Wl,-rpath,{prefix}/lib"), "-lmpi".into()]
+    }
+
+    /// Built by the project's own rule, with this MPI's compiler wrapper.
+    fn adapter(&self) -> &Path {
+        self.adapter.get_or_init(|| {
+            let out = format!("target/tmp/groups/{}", self.name);
+            let mut make = clean("make", "OMPI_CC=cc MPICH_CC=cc");
+            make.current_dir(support::root()).args([format!("{out}/libopdock_mpi.so"), format!("OUT={out}")]);
+            make.arg(format!("MPICC={}", dependency(&format!("{}/bin/mpicc", self.name)).display()));
+            run(make.arg(format!("LDFLAGS={}", self.flags()[2])));
+            support::root().join(out).join("libopdock_mpi.so")
+        })
+    }
+
+    fn launcher(&self) -> PathBuf {
+        dependency(&format!("{}/bin/mpiexec", self.name))
+    }
+
+    fn on_this_host(&self, ranks: usize, variables: &str) -> Command {
+        let mut command = clean(self.launcher(), &format!("{} {variables}", self.variables));
+        command.args(["-n", &ranks.to_string()]);
+        command
+    }
+
+    /// `hosts` is some `a`s and then some `b`s.
+    fn on_two_hosts(&self, network: &Network, hosts: &str, variables: &str) -> Command {
+        let mut command = clean("ip", &format!("{} {variables}", self.variables));
+        command.args(["netns", "exec", &network.namespace(ADDRESSES[0])]).arg(self.launcher());
+        let slots = format!("{}:{},{}:{}", ADDRESSES[0], hosts.matches('a').count(), ADDRESSES[1], hosts.matches('b').count());
+        match self.name {
+            "mpich" => command.args(["-iface", "wire", "-launcher", "rsh", "-launcher-exec"]),
+            _ => command.args(["--prtemca", "plm_ssh_agent"]),
+        };
+        command.arg(network.shell()).args(["-host", &slots, "-n", &hosts.len().to_string()]);
+        command
+    }
+
+    fn run_ranks(&self, mut launcher: Command, program: &Path, arguments: &str) -> Running {
+        launcher.arg(program).args(arguments.split_whitespace()).arg(format!("adapter={}", self.adapter().display()));
+        Running::start(&mut launcher)
+    }
+
+    fn run_across(&self, hosts: &str, program: &Path, arguments: &str) -> Vec<String> {
+        sorted_lines(&self.run_ranks(self.on_two_hosts(&Network::new(), hosts, ""), program, arguments).finish())
+    }
+
+    /// The lines of ranks that fail, and would then be ended by the launcher.
+    fn fail_across(&self, hosts: &str, variables: &str, arguments: &str) -> Vec<String> {
+        let network = Network::new();
+        let mut launcher = self.on_two_hosts(&network, hosts, variables);
+        launcher.stderr(std::process::Stdio::null());
+        let mut job = self.run_ranks(launcher, &RANK, &format!("{arguments} linger=1"));
+        sorted_lines(&hosts.chars().map(|_| job.line() + "\n").collect::<String>())
+    }
+}
+
+macro_rules! with_each_mpi {
+    ($($test:ident),* $(,)?) => {
+        $(mod $test {
+            #[test]
+            fn open_mpi() {
+                super::$test(&super::OPEN_MPI);
+            }
+
+            #[test]
+            fn mpich() {
+                super::$test(&super::MPICH);
+            }
+        })*
+    };
+}
+
+with_each_mpi! {
+    two_jobs_on_one_host_need_no_adapter,
+    every_collective_crosses_hosts_with_uneven_ranks,
+    a_program_that_runs_mpi_itself_can_split,
+    counts_pass_32_bits,
+    failures_cross_hosts,
+    a_silent_rank_is_a_timeout,
+    ranks_that_mpi_did_not_start_are_told_so,
+}
+
+fn two_jobs_on_one_host_need_no_adapter(mpi: &Mpi) {
+    // Through a wrapper, so that a rank's parent is not the launcher.
+    let start = |token| Running::start(mpi.on_this_host(2, "").args(["timeout", "200"]).arg(&*RANK).args(["join", token]));
+    let outputs = finish([start("token=3"), start("token=5")]);
+    assert_eq!([sorted_lines(&outputs[0]), sorted_lines(&outputs[1])], [pair_with_token(3), pair_with_token(5)]);
+}
+
+fn every_collective_crosses_hosts_with_uneven_ranks(mpi: &Mpi) {
+    assert_eq!(mpi.run_across("aabbb", &RANK, "values"), reports("aabbb", "shm+mpi"));
+}
+
+fn a_program_that_runs_mpi_itself_can_split(mpi: &Mpi) {
+    let flags = mpi.flags();
+    let flags = [&["-DOWN_MPI", "-Wl,--allow-shlib-undefined"], &flags.each_ref().map(String::as_str)[..]].concat();
+    let program = build_rank(&format!("rank_{}", mpi.name), &flags);
+    let wanted = [reports("ba", "mpi and staging"), reports("b", "none and staging")].concat();
+    assert_eq!(mpi.run_across("abb", &program, "split part=9 device=sim"), sorted_lines(&wanted.join("\n")));
+}
+
+fn counts_pass_32_bits(mpi: &Mpi) {
+    // One at a time, since each takes 4 GiB.
+    static MEMORY: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _held = MEMORY.lock();
+    assert_eq!(mpi.run_across("ab", &RANK, "huge"), reports("ab", "mpi"));
+}
+
+fn failures_cross_hosts(mpi: &Mpi) {
+    let lines = mpi.fail_across("aabb", "", "fault how=refused victim=3");
+    assert_all_say(&lines, &["'reduction': 99"]);
+    assert_all_say(&lines[1..], &["OPDOCK_PEER_FAILED", "rank 3 failed"]);
+    let lines = mpi.fail_across("aab", "OPDOCK_CHECK_COLLECTIVES=1", "fault how=dtype victim=2");
+    assert_all_say(&lines, &["OPDOCK_MISMATCH", "but rank 2 called all_reduce(3 x i32, sum)"]);
+    assert_all_say(&mpi.fail_across("ab", "", "misfit expected=5"), &["OPDOCK_MISMATCH", "rank 0 sent 4 elements"]);
+    assert_all_say(&mpi.fail_across("ab", "", "misfit sent=5"), &["OPDOCK_MISMATCH", "sent more than this one expects"]);
+}
+
+fn a_silent_rank_is_a_timeout(mpi: &Mpi) {
+    let lines = mpi.fail_across("ab", "OPDOCK_TIMEOUT_SECONDS=3", "fault how=silent victim=1");
+    assert_eq!(lines, ["OPDOCK_TIMEOUT: all_reduce: not every rank arrived within 3 s", "silent"]);
+}
+
+fn ranks_that_mpi_did_not_start_are_told_so(mpi: &Mpi) {
+    let launcher = mpi.on_this_host(1, "RANK=0 WORLD_SIZE=2 OPDOCK_ENGINE=mpi");
+    assert_all_say(&[mpi.run_ranks(launcher, &RANK, "join").finish()], &["MPI makes this rank 0 of 1, not 0 of 2"]);
+}

@@ -1,0 +1,109 @@
+// Joins a group as the options say, runs a scenario, and checks that nothing is left open.
+
+#include "rank.h"
+
+#include <dirent.h>
+#ifdef OWN_MPI
+#include <mpi.h>
+#endif
+
+opdock_context context;
+static char **options;
+
+const char *option(const char *name) {
+    for (char **text = options; *text; text++) {
+        if (strncmp(*text, name, strlen(name)) == 0 && (*text)[strlen(name)] == '=') return *text + strlen(name) + 1;
+    }
+    return NULL;
+}
+
+int64_t number(const char *name, int64_t otherwise) { return option(name) ? atoll(option(name)) : otherwise; }
+
+opdock_group_info describe(const opdock_group *group) {
+    opdock_group_info info = {.struct_size = sizeof info};
+    OK(opdock_group_describe(group, &info));
+    return info;
+}
+
+opdock_context context_of(const char *device) {
+    opdock_context made = {.struct_size = sizeof made};
+    OK(opdock_device_find(device, &made.device));
+    return made;
+}
+
+void report_failure(opdock_status status) {
+    REQUIRE(status != OPDOCK_OK);
+    printf("%s: %s\n", opdock_status_name(status), opdock_last_error());
+}
+
+static int open_descriptors(void) {
+    DIR *folder = opendir("/proc/self/fd");
+    int count = 0;
+    while (readdir(folder)) count++;
+    closedir(folder);
+    return count;
+}
+
+static opdock_status register_relay(void *user, const opdock_host *host, opdock_registrar *registrar) {
+    (void)user;
+    opdock_transport_desc desc = relay("sim");
+    unreleased--;  // what is registered is kept
+    OK(host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "relay"));
+    return host->transport_register(registrar, &desc);
+}
+
+static opdock_status join(opdock_group **group) {
+    opdock_group_desc desc = {.struct_size = sizeof desc, .rank = number("rank", 0), .size = number("size", 0)};
+    opdock_store store;
+    opdock_transport_desc engine;
+    desc.name = option("name");
+    desc.device = option("device") ? context.device : NULL;
+    if (option("store")) {
+        store = folder_store(option("store"));
+        desc.store = &store;
+    }
+    if (option("engine")) {
+        engine = relay("cpu");
+        desc.engine = &engine;
+    }
+    return opdock_group_create(&desc, group);
+}
+
+int main(int argc, char **argv) {
+    REQUIRE(argc >= 2);
+    alarm(300);
+    options = argv + 2;
+    static char line[BUFSIZ];
+    setvbuf(stdout, line, _IOLBF, sizeof line);
+#ifdef OWN_MPI
+    MPI_Init(NULL, NULL);
+#endif
+    if (option("adapter")) OK(opdock_adapter_load(option("adapter"), NULL));
+    if (option("device_transport")) OK(opdock_adapter_register(register_relay, NULL));
+    context = context_of(option("device") ? option("device") : "cpu");
+    int descriptors = open_descriptors();
+    if (strcmp(argv[1], "refusals") == 0) {
+        check_refusals();
+    } else {
+        for (int64_t round = 0; round < number("rounds", 1); round++) {
+            opdock_group *group = NULL;
+            opdock_status status = join(&group);
+            if (status == OPDOCK_OK) {
+                run_scenario(argv[1], &group);
+            } else {
+                report_failure(status);
+            }
+            OK(opdock_group_destroy(group));
+        }
+    }
+    REQUIRE(unreleased == 0);
+    // MPI keeps its own until it is finalised.
+    REQUIRE(option("adapter") || open_descriptors() == descriptors);
+#ifdef OWN_MPI
+    REQUIRE(MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS);
+    MPI_Finalize();
+#endif
+    // An MPI launcher ends the job when the first failed rank exits, so tests of failure stop it themselves.
+    while (option("linger")) pause();
+    return 0;
+}

@@ -1,0 +1,80 @@
+// One rank of a test job: `rank SCENARIO [OPTION=VALUE]...`. It prints one line, which says what happened.
+
+#ifndef RANK_H
+#define RANK_H
+
+#define _GNU_SOURCE
+#include <opdock.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define REQUIRE(condition)                                                                                \
+    do {                                                                                                  \
+        if (!(condition)) {                                                                               \
+            fprintf(stderr, "%s:%d: not %s; last error: %s\n", __FILE__, __LINE__, #condition, opdock_last_error()); \
+            exit(1);                                                                                      \
+        }                                                                                                 \
+    } while (0)
+#define OK(call) REQUIRE((call) == OPDOCK_OK)
+#define FAILS(call, status, text) REQUIRE((call) == (status) && strstr(opdock_last_error(), text))
+#define LIST(count, items) (&(opdock_list){sizeof(opdock_list), count, items})
+
+// rank.c
+
+// On the device that the option `device` names, or else on `cpu`.
+extern opdock_context context;
+
+// The value of an option, or NULL.
+const char *option(const char *name);
+int64_t number(const char *name, int64_t otherwise);
+opdock_group_info describe(const opdock_group *group);
+opdock_context context_of(const char *device);
+
+// Prints this rank's line for a call that must fail.
+void report_failure(opdock_status status);
+
+// values.c
+
+// A tensor on the context's device.
+typedef struct array {
+    opdock_tensor tensor;
+    int64_t count;
+} array;
+
+// Holds `values`, or else 77s.
+array *array_new(opdock_dtype dtype, int64_t count, const double *values);
+// Requires the array to hold `values`.
+void array_expect(const array *self, const double *values);
+void array_free(array *self);
+
+// The group's sum of one small integer from each rank.
+opdock_status sum_of(opdock_group *group, int64_t *value);
+void check_all_values(opdock_group *group);
+void check_huge_counts(opdock_group *group);
+
+// refusals.c
+
+void check_refusals(void);
+
+// mocks.c
+
+// Counts the tables that opdock has yet to release.
+extern int unreleased;
+// Counts the calls that reached a relay.
+extern int relayed;
+
+// A store with a file for each key.
+opdock_store folder_store(const char *folder);
+// A transport between hosts that passes its calls to a group of its own, and insists on the rules for engines.
+opdock_transport_desc relay(const char *device_kind);
+
+// scenarios.c
+
+// It may replace the group.
+void run_scenario(const char *name, opdock_group **group);
+
+#endif

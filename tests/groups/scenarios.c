@@ -1,0 +1,223 @@
+// What a rank does with its group. The option `victim` names the rank that misbehaves.
+
+#include "rank.h"
+
+#include <pthread.h>
+#include <sys/wait.h>
+
+static bool is_victim(const opdock_group *group) { return describe(group).rank == number("victim", -1); }
+
+// Prints the rank's place, and the sum of every rank's `token`.
+static void report(opdock_group *group) {
+    opdock_group_info info = describe(group);
+    int64_t sum = number("token", 1);
+    OK(sum_of(group, &sum));
+    printf("rank %d/%d local %d/%d host %d/%d on %s", (int)info.rank, (int)info.size, (int)info.local_rank,
+           (int)info.local_size, (int)info.host, (int)info.hosts, info.transport);
+    if (info.device) printf(" and %s", info.device_transport ? info.device_transport : "staging");
+    printf(" sum %d\n", (int)sum);
+}
+
+static void values(opdock_group *group) {
+    check_all_values(group);
+    if (describe(group).device_transport) {
+        REQUIRE(relayed > 100);
+        context = context_of("cpu");
+        check_all_values(group);
+    }
+}
+
+// The odd and the even ranks, in reverse, less the victim.
+static void split(opdock_group *group) {
+    opdock_group_info whole = describe(group);
+    opdock_group *half = group;
+    OK(opdock_group_split(group, is_victim(group) ? -1 : whole.rank % 2, -whole.rank, &half));
+    REQUIRE(!half == is_victim(group));
+    if (half) {
+        opdock_group_info info = describe(half);
+        int64_t next = 0;
+        for (int64_t rank = whole.size - 1; rank >= 0; rank--) {
+            if (rank % 2 == whole.rank % 2 && rank != number("victim", -1)) REQUIRE(info.parent_ranks[next++] == rank);
+        }
+        REQUIRE(info.size == next && info.parent_ranks[info.rank] == whole.rank && info.device == whole.device);
+        check_all_values(half);
+        report(half);
+    } else {
+        puts("left out");
+    }
+    // A half fails on its own.
+    OK(opdock_barrier(&context, group));
+    if (half) OK(opdock_group_abort(half, NULL));
+    OK(opdock_barrier(&context, group));
+    OK(opdock_group_destroy(half));
+}
+
+// The victim dies, or stops until the test resumes it.
+static void shrink(opdock_group **group) {
+    opdock_group *smaller = NULL;
+    int64_t old_rank = describe(*group).rank, one = 1;
+    bool stalls = option("stalls");
+    if (is_victim(*group)) raise(stalls ? SIGSTOP : SIGKILL);
+    if (!stalls) REQUIRE(sum_of(*group, &one) == OPDOCK_PEER_FAILED);
+    opdock_status status = opdock_group_shrink(*group, (double)number("wait", 0), &smaller);
+    if (status != OPDOCK_OK) {
+        report_failure(status);
+        return;
+    }
+    REQUIRE(opdock_group_check(*group) != OPDOCK_OK);
+    OK(opdock_group_destroy(*group));
+    *group = smaller;
+    REQUIRE(describe(smaller).parent_ranks[describe(smaller).rank] == old_rank);
+    report(smaller);
+    if (stalls) raise(SIGSTOP);
+}
+
+// The victim's call is refused, differs from the others', or never comes.
+static void fault(opdock_group *group) {
+    const char *how = option("how");
+    bool victim = is_victim(group);
+    int64_t size = describe(group).size, rank = describe(group).rank, counts[] = {1, 1, 1, 1, 1, 1, 1, 1};
+    array *data = array_new(victim && strcmp(how, "dtype") == 0 ? OPDOCK_I32 : OPDOCK_F32, size, NULL);
+    opdock_tensor *tensor = &data->tensor;
+    opdock_status status;
+    OK(opdock_barrier(&context, group));
+    // Sends to the victim show that all have left the barrier, which its failure could otherwise interrupt.
+    for (int64_t peer = 0; peer < size; peer++) {
+        const int64_t to = number("victim", -1);
+        if (peer == rank && !victim) OK(opdock_send_receive(&context, group, LIST(1, &tensor), LIST(1, &to), NULL, NULL, NULL, NULL));
+        if (peer == rank || !victim) continue;
+        array *note = array_new(OPDOCK_F32, size, NULL);
+        OK(opdock_send_receive(&context, group, NULL, NULL, NULL, LIST(1, &(opdock_tensor *){&note->tensor}), LIST(1, &peer), NULL));
+        array_free(note);
+    }
+    if (victim && strcmp(how, "silent") == 0) {
+        puts("silent");
+        for (;;) pause();
+    } else if (victim && strcmp(how, "split") == 0) {
+        status = opdock_group_split(group, 0, 0, NULL);
+    } else if (strcmp(how, "counts") == 0) {
+        const int64_t skewed[] = {victim ? 0 : 1, victim ? 2 : 1, 1, 1, 1, 1, 1, 1};
+        array *output = array_new(OPDOCK_F32, size, NULL);
+        status = opdock_all_to_all(&context, group, tensor, &output->tensor, LIST(size, skewed), LIST(size, counts));
+        array_free(output);
+    } else {
+        status = opdock_all_reduce(&context, group, tensor, tensor, victim && strcmp(how, "refused") == 0 ? 99 : 1);
+    }
+    report_failure(status);
+    REQUIRE(opdock_group_check(group) == status);
+    FAILS(opdock_barrier(&context, group), status, "the group failed earlier");
+    array_free(data);
+}
+
+// Rank 1 expects fewer elements than rank 0 sends.
+static void misfit(opdock_group *group) {
+    int64_t rank = describe(group).rank, peer = 1 - rank;
+    array *data = array_new(OPDOCK_F32, number("sent", 4) * peer + number("expected", 4) * rank, NULL);
+    const opdock_list *tensors = LIST(1, &(opdock_tensor *){&data->tensor}), *peers = LIST(1, &peer);
+    opdock_status status = rank == 0 ? opdock_send_receive(&context, group, tensors, peers, NULL, NULL, NULL, NULL)
+                                     : opdock_send_receive(&context, group, NULL, NULL, NULL, tensors, peers, NULL);
+    report_failure(status == OPDOCK_OK ? opdock_barrier(&context, group) : status);
+    array_free(data);
+}
+
+static void *wait_at_barrier(void *group) {
+    opdock_status status = opdock_barrier(&context, group);
+    if (status != OPDOCK_OK && !strstr(opdock_last_error(), "failed earlier")) report_failure(status);
+    return NULL;
+}
+
+// A second thread of rank 0 aborts its call, or makes one too. The other ranks make none.
+static void threads(opdock_group *group) {
+    if (describe(group).rank != 0) {
+        while (opdock_group_check(group) == OPDOCK_OK) usleep(1000);
+        report_failure(opdock_group_check(group));
+        return;
+    }
+    pthread_t thread;
+    pthread_create(&thread, NULL, wait_at_barrier, group);
+    if (option("aborts")) {
+        usleep(100000);
+        OK(opdock_group_abort(group, "enough"));
+    } else {
+        wait_at_barrier(group);
+    }
+    pthread_join(thread, NULL);
+}
+
+static void forked(opdock_group *group) {
+    opdock_group *other = NULL;
+    int status = 1;
+    pid_t child = fork();
+    if (child == 0) {
+        FAILS(opdock_barrier(&context, group), OPDOCK_INVALID_ARGUMENT, "forked process");
+        FAILS(opdock_group_abort(group, NULL), OPDOCK_INVALID_ARGUMENT, "forked process");
+        FAILS(opdock_group_shrink(group, 0, &other), OPDOCK_INVALID_ARGUMENT, "forked process");
+        OK(opdock_group_destroy(group));
+        OK(opdock_group_create(&(opdock_group_desc){.struct_size = sizeof(opdock_group_desc), .size = 1}, &other));
+        OK(opdock_barrier(&context, other));
+        _exit(0);
+    }
+    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+}
+
+// Each rank takes the device that its local rank points to.
+static void attach(opdock_group *group) {
+    char name[32];
+    snprintf(name, sizeof name, "sim:%d", (int)describe(group).local_rank % 2);
+    context = context_of(name);
+    OK(opdock_group_attach(group, context.device));
+    OK(opdock_group_attach(group, context.device));
+    REQUIRE(describe(group).device == context.device);
+    report(group);
+    REQUIRE(relayed == 1);
+    // In a group of its own, so that the refusal cannot reach a peer.
+    opdock_group *alone = NULL;
+    OK(opdock_group_split(group, describe(group).rank, 0, &alone));
+    context = context_of(describe(group).local_rank % 2 ? "sim:0" : "sim:1");
+    FAILS(sum_of(alone, &(int64_t){1}), OPDOCK_INVALID_ARGUMENT, "the group is attached to sim:");
+    OK(opdock_group_destroy(alone));
+}
+
+// In a group of `doomed_size`, or on the first attempt, the victim dies and the others fail. Until that has made the
+// file `gate`, other groups wait to be restarted.
+static void elastic(opdock_group *group) {
+    const char *restarts = getenv("TORCHELASTIC_RESTART_COUNT");
+    bool doomed = option("doomed_size") ? describe(group).size == number("doomed_size", 0) : strcmp(restarts, "0") == 0;
+    if (!doomed && option("gate") && access(option("gate"), F_OK) != 0) {
+        puts("waiting");
+        for (;;) pause();
+    }
+    if (!doomed) return;
+    if (option("gate")) fclose(fopen(option("gate"), "w"));
+    if (is_victim(group)) {
+        puts("dying");
+        raise(SIGKILL);
+    }
+    REQUIRE(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
+    exit(3);
+}
+
+void run_scenario(const char *name, opdock_group **handle) {
+    opdock_group *group = *handle;
+#define IS(text) (strcmp(name, text) == 0)
+    if (IS("split")) {
+        split(group);
+    } else if (IS("shrink")) {
+        shrink(handle);
+    } else if (IS("fault")) {
+        fault(group);
+    } else if (IS("misfit")) {
+        misfit(group);
+    } else if (IS("threads")) {
+        threads(group);
+    } else if (IS("attach")) {
+        attach(group);
+    } else {
+        if (IS("values")) values(group);
+        if (IS("huge")) check_huge_counts(group);
+        if (IS("fork")) forked(group);
+        if (IS("elastic")) elastic(group);
+        REQUIRE(IS("join") || IS("values") || IS("huge") || IS("fork") || IS("elastic"));
+        report(group);
+    }
+}
