@@ -211,7 +211,7 @@ fn all_gather<T: Copy>(group: Option<&Group>, own: T) -> Result<Vec<T>> {
     let call = collective(OPDOCK_COLLECTIVE_ALL_GATHER, DType::U8, size_of::<T>(), send, receive);
     let host = Context { raw: &Context::plain(registry::cpu()), device: registry::cpu(), stream: std::ptr::null_mut() };
     // SAFETY: `all` has room for every rank's value, and any bytes make a `T`.
-    unsafe { group.collective(&host, &call) }.inspect_err(|error| group.fail(error))?;
+    unsafe { group.collective(None, &host, &call) }.inspect_err(|error| group.fail(error))?;
     Ok(all)
 }
 

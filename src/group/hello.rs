@@ -38,7 +38,8 @@ impl Hello {
     fn decode(bytes: &[u8]) -> Result<Self> {
         let mut fields = unpack(bytes)?.into_iter().map(String::from_utf8);
         let mut next = || fields.next().and_then(|field| field.ok()).ok_or_else(damaged);
-        let process = |(pid, started): (&str, &str)| Some(Process { pid: pid.parse().ok()?, started: started.parse().ok()? });
+        let process =
+            |(pid, started): (&str, &str)| Some(Process { pid: pid.parse().ok()?, started: started.parse().ok()? });
         Ok(Self {
             size: next()?,
             host: next()?,

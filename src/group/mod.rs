@@ -25,15 +25,17 @@ use crate::capi::boundary::Tag;
 use crate::context::Context;
 use crate::device::Device;
 use crate::dispatch::Routes;
+use crate::op::Op;
 use hosts::Hosts;
 use opdock_sdk::abi::*;
-use opdock_sdk::{DType, Error, Result};
+use opdock_sdk::{Connection, DType, Error, Result};
 use options::Settings;
 use process::{Generation, Process};
-use staging::Stage;
+use staging::{Crossing, Stage};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 use transport::Link;
 
 #[repr(C)]
@@ -94,17 +96,19 @@ impl Group {
         link.flags | if self.settings.checking { OPDOCK_TRANSPORT_DETECTS_MISMATCH } else { 0 }
     }
 
+    /// `op` is the operator whose fallback counters take a staged call.
+    ///
     /// # Safety
     /// The buffers are on the context's device, and as `collective` describes them.
     #[inline]
-    pub unsafe fn collective(&self, context: &Context, collective: &opdock_collective) -> Result {
+    pub unsafe fn collective(&self, op: Option<&Op>, context: &Context, collective: &opdock_collective) -> Result {
         let _turn = self.take_turn()?;
         // SAFETY: the caller's promise, and this call has the turn.
         unsafe {
             if context.device.is_cpu() && !self.settings.checking {
                 self.host_link.connection.collective(collective, null_mut())
             } else {
-                self.route_collective(context, collective)
+                self.route_collective(op, context, collective)
             }
         }
     }
@@ -112,7 +116,7 @@ impl Group {
     /// # Safety
     /// As for `collective`, with the turn taken.
     #[inline(never)]
-    unsafe fn route_collective(&self, context: &Context, collective: &opdock_collective) -> Result {
+    unsafe fn route_collective(&self, op: Option<&Op>, context: &Context, collective: &opdock_collective) -> Result {
         let (device, stream, link) = (context.device, context.stream, self.link_of(context.device)?);
         // SAFETY: the caller's promise.
         unsafe {
@@ -130,7 +134,7 @@ impl Group {
             if self.size == 1 {
                 return loopback::collective(device, stream, collective);
             }
-            self.stage.crossing(device, stream).collective(&*self.host_link.connection, collective)
+            self.staged(op, context, |crossing, host| crossing.collective(host, collective))
         }
     }
 
@@ -151,7 +155,7 @@ impl Group {
 
     /// # Safety
     /// The buffers are on the context's device, and as `messages` describe them.
-    pub unsafe fn send_receive(&self, context: &Context, messages: &[opdock_message]) -> Result {
+    pub unsafe fn send_receive(&self, op: Option<&Op>, context: &Context, messages: &[opdock_message]) -> Result {
         let _turn = self.take_turn()?;
         let (device, stream, link) = (context.device, context.stream, self.link_of(context.device)?);
         // SAFETY: the caller's promise, and this call has the turn.
@@ -161,9 +165,26 @@ impl Group {
                 _ if others.is_empty() => Ok(()),
                 Some(link) => link.connection.send_receive(&others, stream),
                 None if device.is_cpu() => self.host_link.connection.send_receive(&others, null_mut()),
-                None => self.stage.crossing(device, stream).send_receive(&*self.host_link.connection, &others),
+                None => self.staged(op, context, |crossing, host| crossing.send_receive(host, &others)),
             }
         }
+    }
+
+    fn staged(
+        &self,
+        op: Option<&Op>,
+        context: &Context,
+        run: impl FnOnce(Crossing, &dyn Connection) -> Result,
+    ) -> Result {
+        // The device's earlier work is not this call's cost.
+        context.synchronize()?;
+        let start = Instant::now();
+        let outcome = run(self.stage.crossing(context.device, context.stream), &*self.host_link.connection);
+        if let Some(counters) = op.map(|op| op.counters(context.device.kind)) {
+            counters.fallback.fetch_add(1, Ordering::Relaxed);
+            counters.fallback_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        }
+        outcome
     }
 
     /// The transport that moves the memory of `device` directly, if it has one.

@@ -3,6 +3,7 @@
 use crate::capi::boundary::Handle;
 use crate::context::Context;
 use crate::group::{Group, collective, reduction_name};
+use crate::op::Op;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Call, DType, Error, List, Registrar, Result, Tensor, ensure, ops};
 
@@ -234,9 +235,15 @@ fn between(kind: i32, input: &Tensor, output: Option<&Tensor>, count: usize) -> 
 }
 
 #[inline(always)]
+fn op_of(call: &Call) -> Option<&Op> {
+    // SAFETY: dispatch passes the handle of the operator that it runs.
+    unsafe { call.raw().op.as_ref() }.map(Op::from_validated)
+}
+
+#[inline(always)]
 fn run(call: &Call, group: &opdock_group, collective: &opdock_collective) -> Result {
     // SAFETY: the buffers are those of validated tensors on the call's device.
-    unsafe { Group::from_validated(group).collective(&Context::of(call), collective) }
+    unsafe { Group::from_validated(group).collective(op_of(call), &Context::of(call), collective) }
 }
 
 fn all_reduce(call: &Call, args: &opdock_all_reduce_args) -> Result {
@@ -292,5 +299,5 @@ fn send_receive(call: &Call, args: &opdock_send_receive_args) -> Result {
         }));
     }
     // SAFETY: the buffers are those of validated tensors on the call's device.
-    unsafe { Group::from_validated(args.group).send_receive(&Context::of(call), &messages) }
+    unsafe { Group::from_validated(args.group).send_receive(op_of(call), &Context::of(call), &messages) }
 }

@@ -86,7 +86,10 @@ fn the_checking_round_shows_both_calls_when_one_rank_asks_for_it() {
         ("counts", "rank 2 sends 0 elements to rank 0, which expects 1"),
     ] {
         let job = Job::new("aab", &format!("fault how={how} victim=2 engine=1"));
-        assert_all_say(&finish([job.start(0), job.start_with(1, "OPDOCK_CHECK_COLLECTIVES=1"), job.start(2)]), &[cause]);
+        assert_all_say(
+            &finish([job.start(0), job.start_with(1, "OPDOCK_CHECK_COLLECTIVES=1"), job.start(2)]),
+            &[cause],
+        );
     }
 }
 
@@ -154,7 +157,10 @@ fn survivors_on_several_hosts_need_a_store() {
 
 #[test]
 fn a_rank_that_shrinks_late_gets_an_error_and_no_group_of_its_own() {
-    let jobs = [Job::new("aa", "shrink victim=0 stalls=1 wait=1"), Job::new("aa", "shrink victim=0 stalls=1 wait=1").with_store()];
+    let jobs = [
+        Job::new("aa", "shrink victim=0 stalls=1 wait=1"),
+        Job::new("aa", "shrink victim=0 stalls=1 wait=1").with_store(),
+    ];
     let mut jobs = jobs.each_ref().map(Job::start_all);
     for ranks in &mut jobs {
         assert_eq!(ranks[1].line(), reports("a", "none")[0]);

@@ -79,7 +79,7 @@ impl Running {
 
     pub fn line(&mut self) -> String {
         let mut line = String::new();
-        self.output.read_line(&mut line).unwrap();
+        assert_ne!(self.output.read_line(&mut line).unwrap(), 0, "the process has ended");
         line.trim_end().into()
     }
 
@@ -141,7 +141,8 @@ impl Job {
 
     /// `variables` override the job's.
     pub fn start_with(&self, rank: usize, variables: &str) -> Running {
-        let variables = format!("{} RANK={rank} OPDOCK_HOST_ID={} {variables}", self.variables, &self.hosts[rank..=rank]);
+        let variables =
+            format!("{} RANK={rank} OPDOCK_HOST_ID={} {variables}", self.variables, &self.hosts[rank..=rank]);
         let store = self.store.as_ref().map(|folder| format!("store={}", folder.path().display()));
         Running::start(clean(&*RANK, &variables).args(self.arguments.split_whitespace()).args(store))
     }
@@ -185,5 +186,8 @@ pub fn reports(hosts: &str, transport: &str) -> Vec<String> {
 #[track_caller]
 pub fn assert_all_say(lines: &[String], parts: &[&str]) {
     assert!(!lines.is_empty());
-    assert!(lines.iter().all(|line| parts.iter().all(|part| line.contains(part))), "{parts:?} is not in all of {lines:#?}");
+    assert!(
+        lines.iter().all(|line| parts.iter().all(|part| line.contains(part))),
+        "{parts:?} is not in all of {lines:#?}"
+    );
 }

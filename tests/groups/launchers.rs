@@ -65,9 +65,12 @@ fn two_jobs_that_differ_in_one_variable_never_meet() {
         format!("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={id}%"),
         format!("SLURM_PROCID=# SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID={id} SLURM_STEP_ID=%"),
     ] {
-        let start = |job: &str, rank: &str| start_rank(&template.replace('%', job).replace('#', rank), &format!("join token={job}"));
+        let start = |job: &str, rank: &str| {
+            start_rank(&template.replace('%', job).replace('#', rank), &format!("join token={job}"))
+        };
         let (early, stranger) = (start("3", "0"), start("5", "1"));
-        [&early, &stranger].map(|rank| rank.wait_for_state('S'));
+        early.wait_for_state('S');
+        stranger.wait_for_state('S');
         assert_eq!(finish([early, start("3", "1")]), pair_with_token(3));
         assert_eq!(finish([start("5", "0"), stranger]), pair_with_token(5));
     }
@@ -92,35 +95,36 @@ fn opdock_run_places_its_ranks() {
 
 fn torchrun(options: &str) -> Command {
     let mut command = clean(dependency("venv/bin/python"), "OMP_NUM_THREADS=1");
-    command.args(["-m", "torch.distributed.run", "--no-python", "--local-addr=127.0.0.1"]).args(options.split_whitespace());
+    command
+        .args(["-m", "torch.distributed.run", "--no-python", "--local-addr=127.0.0.1"])
+        .args(options.split_whitespace());
     command
 }
 
 #[test]
 fn torchrun_restarts_a_job_whose_rank_was_killed() {
     let mut command = torchrun("--standalone --nproc-per-node=3 --max-restarts=1");
-    let output = support::run(command.arg(&*RANK).args(["elastic", "victim=1"]));
+    let output = support::run(command.arg(&*RANK).args(["restart", "victim=1"]));
     assert_eq!(sorted_lines(&output), [vec!["dying".into()], reports("aaa", "shm")].concat());
 }
 
 #[test]
-fn torchrun_restarts_a_job_at_another_size() {
-    let (id, store) = (unique(), tempfile::tempdir().unwrap());
-    let rendezvous = store.path().join("rendezvous");
-    // Two agents share the job until the second, which has no restarts left, loses its rank or its peers.
-    let agent = |ranks: u32, restarts: u32| {
+fn torchrun_restarts_a_job_at_another_size_when_an_agent_comes_and_dies() {
+    let folder = tempfile::tempdir().unwrap();
+    let (id, path) = (unique(), folder.path().display());
+    let agent = |ranks: u32, arguments: &[&str]| {
         let mut command = torchrun(&format!(
-            "--nnodes=1:2 --nproc-per-node={ranks} --max-restarts={restarts} --rdzv-backend=c10d --rdzv-id={id} \
-             --rdzv-conf=store_type=file,last_call_timeout=2,keep_alive_interval=2"
+            "--nnodes=1:2 --nproc-per-node={ranks} --max-restarts=9 --rdzv-backend=c10d --rdzv-id={id} \
+             --rdzv-conf=store_type=file,last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
         ));
-        command.arg("--rdzv-endpoint").arg(&rendezvous).arg(&*RANK).args(["elastic", "doomed_size=3", "victim=0"]);
-        command.arg(format!("gate={}", store.path().join("gate").display()));
-        Running::start(command.arg(format!("store={}", store.path().display())).stderr(std::process::Stdio::null()))
+        command.arg(format!("--rdzv-endpoint={path}/rendezvous")).arg(&*RANK).arg("resize").args(arguments);
+        command.args([format!("gate={path}/gate"), format!("store={path}")]).env("TMPDIR", folder.path());
+        Running::start(command.stderr(std::process::Stdio::null()))
     };
-    let mut lasting = agent(2, 9);
-    assert_eq!([lasting.line(), lasting.line()], ["waiting", "waiting"]);
-    let leaving = agent(1, 0);
-    let lines = sorted_lines(&lasting.finish());
-    drop(leaving);
-    assert_eq!(lines.into_iter().filter(|line| line.starts_with("rank")).collect::<Vec<_>>(), reports("aa", "shm"));
+    let mut lasting = agent(2, &[]);
+    assert_eq!([lasting.line(), lasting.line()], ["waiting in a group of 2"; 2]);
+    let mut doomed = agent(1, &["doomed=1"]);
+    while !doomed.line().ends_with('3') {}
+    doomed.signal(libc::SIGKILL);
+    assert_eq!(sorted_lines(&lasting.finish())[..2], reports("aa", "shm"));
 }

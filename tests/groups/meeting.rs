@@ -109,7 +109,7 @@ fn ranks_that_contradict_each_other_all_get_the_error() {
         assert_all_say(&finish(ranks), &["OPDOCK_MISMATCH", cause]);
     }
     let job = Job::new("aa", "join").with_store();
-    assert_all_say(&finish([job.start(0), job.start_with(1, "WORLD_SIZE=3")]), &["rank 0 has a group of 2 ranks"]);
+    assert_all_say(&finish([job.start(0), job.start_with(1, "WORLD_SIZE=3")]), &["OPDOCK_MISMATCH", "rank 1"]);
 }
 
 #[test]

@@ -18,7 +18,10 @@ const ADDRESSES: [&str; 2] = ["10.0.0.1", "10.0.0.2"];
 
 impl Network {
     fn new() -> Self {
-        let network = Self { prefix: format!("opdock-{}-", unique()), folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap() };
+        let network = Self {
+            prefix: format!("opdock-{}-", unique()),
+            folder: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+        };
         let ip = |arguments: String| run(Command::new("ip").args(arguments.split(' ')));
         let names = ADDRESSES.map(|address| network.namespace(address));
         names.iter().for_each(|name| _ = ip(format!("netns add {name}")));
@@ -27,6 +30,10 @@ impl Network {
             ip(format!("-n {name} address add {address}/24 dev wire"));
             ip(format!("-n {name} link set wire up"));
             ip(format!("-n {name} link set lo up"));
+        }
+        // MPI passes over a link that has no carrier yet.
+        for name in &names {
+            eventually(|| ip(format!("-n {name} link show wire")).contains("state UP").then_some(()));
         }
         // Stands in for ssh: runs a command on the named host, which also gets that host name.
         let script = format!(
@@ -65,14 +72,11 @@ struct Mpi {
 static OPEN_MPI: Mpi = Mpi {
     name: "openmpi",
     variables: "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
-                PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none",
+                PRTE_MCA_rmaps_default_mapping_policy=slot:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none",
     adapter: OnceLock::new(),
 };
-static MPICH: Mpi = Mpi {
-    name: "mpich",
-    variables: "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp UCX_TLS=tcp,self",
-    adapter: OnceLock::new(),
-};
+static MPICH: Mpi =
+    Mpi { name: "mpich", variables: "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp", adapter: OnceLock::new() };
 
 impl Mpi {
     fn flags(&self) -> [String; 4] {
@@ -104,9 +108,10 @@ impl Mpi {
 
     /// `hosts` is some `a`s and then some `b`s.
     fn on_two_hosts(&self, network: &Network, hosts: &str, variables: &str) -> Command {
-        let mut command = clean("ip", &format!("{} {variables}", self.variables));
+        let mut command = clean("ip", &format!("{} FI_TCP_IFACE=wire {variables}", self.variables));
         command.args(["netns", "exec", &network.namespace(ADDRESSES[0])]).arg(self.launcher());
-        let slots = format!("{}:{},{}:{}", ADDRESSES[0], hosts.matches('a').count(), ADDRESSES[1], hosts.matches('b').count());
+        let slots =
+            format!("{}:{},{}:{}", ADDRESSES[0], hosts.matches('a').count(), ADDRESSES[1], hosts.matches('b').count());
         match self.name {
             "mpich" => command.args(["-iface", "wire", "-launcher", "rsh", "-launcher-exec"]),
             _ => command.args(["--prtemca", "plm_ssh_agent"]),
@@ -162,7 +167,8 @@ with_each_mpi! {
 
 fn two_jobs_on_one_host_need_no_adapter(mpi: &Mpi) {
     // Through a wrapper, so that a rank's parent is not the launcher.
-    let start = |token| Running::start(mpi.on_this_host(2, "").args(["timeout", "200"]).arg(&*RANK).args(["join", token]));
+    let start =
+        |token| Running::start(mpi.on_this_host(2, "").args(["timeout", "200"]).arg(&*RANK).args(["join", token]));
     let outputs = finish([start("token=3"), start("token=5")]);
     assert_eq!([sorted_lines(&outputs[0]), sorted_lines(&outputs[1])], [pair_with_token(3), pair_with_token(5)]);
 }
@@ -193,7 +199,10 @@ fn failures_cross_hosts(mpi: &Mpi) {
     let lines = mpi.fail_across("aab", "OPDOCK_CHECK_COLLECTIVES=1", "fault how=dtype victim=2");
     assert_all_say(&lines, &["OPDOCK_MISMATCH", "but rank 2 called all_reduce(3 x i32, sum)"]);
     assert_all_say(&mpi.fail_across("ab", "", "misfit expected=5"), &["OPDOCK_MISMATCH", "rank 0 sent 4 elements"]);
-    assert_all_say(&mpi.fail_across("ab", "", "misfit sent=5"), &["OPDOCK_MISMATCH", "sent more than this one expects"]);
+    assert_all_say(
+        &mpi.fail_across("ab", "", "misfit sent=5"),
+        &["OPDOCK_MISMATCH", "sent more than this one expects"],
+    );
 }
 
 fn a_silent_rank_is_a_timeout(mpi: &Mpi) {

@@ -79,7 +79,7 @@ int main(int argc, char **argv) {
     MPI_Init(NULL, NULL);
 #endif
     if (option("adapter")) OK(opdock_adapter_load(option("adapter"), NULL));
-    if (option("device_transport")) OK(opdock_adapter_register(register_relay, NULL));
+    if (option("device_transport")) OK(opdock_adapter_register(register_relay, NULL, NULL));
     context = context_of(option("device") ? option("device") : "cpu");
     int descriptors = open_descriptors();
     if (strcmp(argv[1], "refusals") == 0) {

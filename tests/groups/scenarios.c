@@ -3,6 +3,7 @@
 #include "rank.h"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 static bool is_victim(const opdock_group *group) { return describe(group).rank == number("victim", -1); }
@@ -20,7 +21,15 @@ static void report(opdock_group *group) {
 
 static void values(opdock_group *group) {
     check_all_values(group);
-    if (describe(group).device_transport) {
+    opdock_group_info info = describe(group);
+    opdock_route_info route = {.struct_size = sizeof route};
+    const opdock_op *op;
+    OK(opdock_op_find("all_reduce", &op));
+    OK(opdock_op_route(op, context.device, &route));
+    bool staged = info.device && info.size > 1;
+    // The calls of a relay's own group are staged too.
+    REQUIRE((route.fallback_calls > 0) == staged || info.device_transport);
+    if (info.device_transport) {
         REQUIRE(relayed > 100);
         context = context_of("cpu");
         check_all_values(group);
@@ -178,23 +187,31 @@ static void attach(opdock_group *group) {
     OK(opdock_group_destroy(alone));
 }
 
-// In a group of `doomed_size`, or on the first attempt, the victim dies and the others fail. Until that has made the
-// file `gate`, other groups wait to be restarted.
-static void elastic(opdock_group *group) {
-    const char *restarts = getenv("TORCHELASTIC_RESTART_COUNT");
-    bool doomed = option("doomed_size") ? describe(group).size == number("doomed_size", 0) : strcmp(restarts, "0") == 0;
-    if (!doomed && option("gate") && access(option("gate"), F_OK) != 0) {
-        puts("waiting");
-        for (;;) pause();
-    }
-    if (!doomed) return;
-    if (option("gate")) fclose(fopen(option("gate"), "w"));
+// On torchrun's first attempt the victim dies, and the others fail.
+static void restart(opdock_group *group) {
+    if (strcmp(getenv("TORCHELASTIC_RESTART_COUNT"), "0") != 0) return;
     if (is_victim(group)) {
         puts("dying");
         raise(SIGKILL);
     }
     REQUIRE(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
     exit(3);
+}
+
+// Two ranks wait for a third, which dies with its agent. They finish once that has made the file `gate`.
+static void resize(opdock_group *group) {
+    if (describe(group).size == 3 && !option("doomed")) {
+        REQUIRE(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
+        exit(3);
+    }
+    if (describe(group).size == 3) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        fclose(fopen(option("gate"), "w"));
+    } else if (!option("doomed") && access(option("gate"), F_OK) == 0) {
+        return;
+    }
+    printf("waiting in a group of %d\n", (int)describe(group).size);
+    for (;;) pause();
 }
 
 void run_scenario(const char *name, opdock_group **handle) {
@@ -216,8 +233,9 @@ void run_scenario(const char *name, opdock_group **handle) {
         if (IS("values")) values(group);
         if (IS("huge")) check_huge_counts(group);
         if (IS("fork")) forked(group);
-        if (IS("elastic")) elastic(group);
-        REQUIRE(IS("join") || IS("values") || IS("huge") || IS("fork") || IS("elastic"));
+        if (IS("restart")) restart(group);
+        if (IS("resize")) resize(group);
+        REQUIRE(IS("join") || IS("values") || IS("huge") || IS("fork") || IS("restart") || IS("resize"));
         report(group);
     }
 }
