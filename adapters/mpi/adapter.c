@@ -21,9 +21,9 @@ opdock_status engine_result(const char *call, int code) {
     if (code == MPI_SUCCESS) return OPDOCK_OK;
     char text[MPI_MAX_ERROR_STRING] = "";
     int length = 0, kind = 0;
-    MPI_Error_string(code, text, &length);
     MPI_Error_class(code, &kind);
-    if (kind == MPI_ERR_TRUNCATE) return engine_fail(OPDOCK_MISMATCH, "a rank sent more than this one expects: %s", text);
+    if (kind == MPI_ERR_TRUNCATE) return engine_fail(OPDOCK_MISMATCH, "a rank sent more than its receiver expects");
+    MPI_Error_string(code, text, &length);
     return engine_fail(OPDOCK_SYSTEM_ERROR, "%.*s: %s", (int)strcspn(call, "("), call, text);
 }
 

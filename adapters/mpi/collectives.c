@@ -7,10 +7,10 @@
 
 #include "engine.h"
 
-#define RUN(connection, call)                                                    \
-    do {                                                                         \
-        MPI_Request request;                                                     \
-        TRY_MPI(call);                                                           \
+#define RUN(connection, call)                                                      \
+    do {                                                                           \
+        MPI_Request request;                                                       \
+        TRY_MPI(call);                                                             \
         TRY(engine_wait(connection, &request, (connection)->timeout_seconds, -1)); \
     } while (0)
 
@@ -124,19 +124,12 @@ opdock_status engine_collective(void *connection, const opdock_collective *call,
     TRY(engine_check(self));
     switch (call->kind) {
     case OPDOCK_COLLECTIVE_ALL_REDUCE:
-    case OPDOCK_COLLECTIVE_REDUCE:
-        return reduce(self, call);
-    case OPDOCK_COLLECTIVE_BROADCAST:
-        return broadcast(self, call);
-    case OPDOCK_COLLECTIVE_ALL_GATHER:
-        return all_gather(self, call);
-    case OPDOCK_COLLECTIVE_ALL_TO_ALL:
-        return all_to_all(self, call);
-    case OPDOCK_COLLECTIVE_BARRIER:
-        RUN(self, MPI_Ibarrier(self->comm, &request));
-        return OPDOCK_OK;
-    default:
-        return engine_fail(OPDOCK_UNSUPPORTED, "an engine has no collective of kind %d", call->kind);
+    case OPDOCK_COLLECTIVE_REDUCE: return reduce(self, call);
+    case OPDOCK_COLLECTIVE_BROADCAST: return broadcast(self, call);
+    case OPDOCK_COLLECTIVE_ALL_GATHER: return all_gather(self, call);
+    case OPDOCK_COLLECTIVE_ALL_TO_ALL: return all_to_all(self, call);
+    case OPDOCK_COLLECTIVE_BARRIER: RUN(self, MPI_Ibarrier(self->comm, &request)); return OPDOCK_OK;
+    default: return engine_fail(OPDOCK_UNSUPPORTED, "an engine has no collective of kind %d", call->kind);
     }
 }
 
@@ -149,7 +142,8 @@ opdock_status engine_meet(void *user, int64_t rank, int64_t size, double timeout
     TRY_MPI(MPI_Comm_size(MPI_COMM_WORLD, &world_size));
     if (world_rank != rank || world_size != size) {
         return engine_fail(OPDOCK_INVALID_ARGUMENT,
-                           "MPI makes this rank %d of %d, not %" PRId64 " of %" PRId64 "; start the job with the "
+                           "MPI makes this rank %d of %d, not %" PRId64 " of %" PRId64
+                           "; start the job with the "
                            "launcher of the MPI that this adapter was built with, or give the group a store and an "
                            "engine",
                            world_rank, world_size, rank, size);

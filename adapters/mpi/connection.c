@@ -45,7 +45,8 @@ static opdock_status make_communicator(const opdock_transport_setup *setup, int 
     for (int64_t rank = 0; rank < setup->size; rank++) {
         if (world_ranks[rank] >= world_size || (world_ranks[rank] == own && rank != setup->rank)) {
             return engine_fail(OPDOCK_INVALID_ARGUMENT,
-                               "ranks %" PRId64 " and %" PRId64 " are not in one MPI job; start them with the launcher "
+                               "ranks %" PRId64 " and %" PRId64
+                               " are not in one MPI job; start them with the launcher "
                                "of the MPI that this adapter was built with",
                                setup->group_ranks[setup->rank], setup->group_ranks[rank]);
         }

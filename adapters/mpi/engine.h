@@ -17,9 +17,9 @@
 #define PIECE_BYTES ((size_t)4 << 20)
 
 // Returns from the calling function unless the call succeeds.
-#define TRY(call)                           \
-    do {                                    \
-        opdock_status tried = (call);       \
+#define TRY(call)                             \
+    do {                                      \
+        opdock_status tried = (call);         \
         if (tried != OPDOCK_OK) return tried; \
     } while (0)
 #define TRY_MPI(call) TRY(engine_result(#call, call))

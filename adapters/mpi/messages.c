@@ -53,7 +53,8 @@ static opdock_status check_label(const label *got, const opdock_message *message
     label wanted = label_of(message);
     if (memcmp(got, &wanted, sizeof wanted) == 0) return OPDOCK_OK;
     return engine_fail(OPDOCK_MISMATCH,
-                       "rank %" PRId64 " sent %" PRId64 " elements (type code %d, %d bits) with tag %d, but this rank "
+                       "rank %" PRId64 " sent %" PRId64
+                       " elements (type code %d, %d bits) with tag %d, but this rank "
                        "expects %" PRId64 " (type code %d, %d bits) with tag %d",
                        peer, got->count, got->dtype.code, got->dtype.bits, got->tag, wanted.count, wanted.dtype.code,
                        wanted.dtype.bits, wanted.tag);
@@ -73,7 +74,8 @@ static opdock_status complete(engine_connection *self, const opdock_message *mes
     return OPDOCK_OK;
 }
 
-opdock_status engine_send_receive(void *connection, const opdock_message *const *messages, int64_t count, void *stream) {
+opdock_status engine_send_receive(void *connection, const opdock_message *const *messages, int64_t count,
+                                  void *stream) {
     (void)stream;
     TRY(engine_enter());
     TRY(engine_check(connection));
@@ -87,7 +89,8 @@ opdock_status engine_send_receive(void *connection, const opdock_message *const 
     const int32_t directions[] = {OPDOCK_MESSAGE_RECEIVE, OPDOCK_MESSAGE_SEND};
     for (int64_t step = 0; step < 2 * count && status == OPDOCK_OK; step++) {
         const opdock_message *message = messages[step % count];
-        if (message->direction == directions[step / count]) status = complete(connection, message, &parcels[step % count]);
+        if (message->direction == directions[step / count])
+            status = complete(connection, message, &parcels[step % count]);
     }
     free(parcels);
     return status;

@@ -5,10 +5,10 @@
 #include "engine.h"
 
 // MPI_MIN and MPI_MAX drop a NaN or keep it depending on the rank it is on. These keep it.
-#define KEEP_NAN(type, wins)                                        \
-    for (int index = 0; index < *count; index++) {                  \
+#define KEEP_NAN(type, wins)                                                  \
+    for (int index = 0; index < *count; index++) {                            \
         type other = ((const type *)in)[index], *own = (type *)inout + index; \
-        if (other != other || other wins * own) *own = other;       \
+        if (other != other || other wins * own) *own = other;                 \
     }
 
 static void float_min(void *in, void *inout, int *count, MPI_Datatype *type) {
@@ -27,11 +27,18 @@ static void float_max(void *in, void *inout, int *count, MPI_Datatype *type) {
     }
 }
 
-static MPI_Op float_min_op, float_max_op;
+// Open MPI's vector code saturates a sum of 8-bit integers, and its scalar code wraps.
+static void byte_sum(void *in, void *inout, int *count, MPI_Datatype *type) {
+    (void)type;
+    for (int index = 0; index < *count; index++) ((uint8_t *)inout)[index] += ((const uint8_t *)in)[index];
+}
+
+static MPI_Op float_min_op, float_max_op, byte_sum_op;
 
 static void create_ops(void) {
     MPI_Op_create(float_min, true, &float_min_op);
     MPI_Op_create(float_max, true, &float_max_op);
+    MPI_Op_create(byte_sum, true, &byte_sum_op);
 }
 
 opdock_status engine_reduction(opdock_dtype dtype, int64_t reduction, MPI_Datatype *type, MPI_Op *op) {
@@ -45,7 +52,7 @@ opdock_status engine_reduction(opdock_dtype dtype, int64_t reduction, MPI_Dataty
             : opdock_dtype_equal(dtype, OPDOCK_I32) ? MPI_INT32_T
             : opdock_dtype_equal(dtype, OPDOCK_I64) ? MPI_INT64_T
                                                     : MPI_DATATYPE_NULL;
-    *op = reduction == OPDOCK_REDUCE_SUM       ? MPI_SUM
+    *op = reduction == OPDOCK_REDUCE_SUM       ? (dtype.bits == 8 ? byte_sum_op : MPI_SUM)
           : reduction == OPDOCK_REDUCE_PRODUCT ? MPI_PROD
           : reduction == OPDOCK_REDUCE_MIN     ? (is_float ? float_min_op : MPI_MIN)
           : reduction == OPDOCK_REDUCE_MAX     ? (is_float ? float_max_op : MPI_MAX)

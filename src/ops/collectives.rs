@@ -27,9 +27,23 @@ pub fn register(registrar: &mut Registrar) -> Result {
     registrar.composite::<ops::SendReceive>(send_receive)
 }
 
+/// The number of elements, with no loop for a flat tensor.
+#[inline(always)]
+fn length(tensor: &Tensor) -> usize {
+    if let &[count] = tensor.shape() { count as usize } else { tensor.len() }
+}
+
 /// The number of elements of a tensor that must be contiguous.
-#[inline]
+#[inline(always)]
 fn dense(name: &str, tensor: &Tensor) -> Result<usize> {
+    match (tensor.shape(), tensor.strides()) {
+        (&[count], [1]) => Ok(count as usize),
+        _ => dense_of_any_shape(name, tensor),
+    }
+}
+
+#[inline(never)]
+fn dense_of_any_shape(name: &str, tensor: &Tensor) -> Result<usize> {
     ensure!(
         tensor.is_contiguous(),
         "argument '{name}': expected a contiguous tensor, got {tensor} with strides {:?}",
@@ -38,17 +52,27 @@ fn dense(name: &str, tensor: &Tensor) -> Result<usize> {
     Ok(tensor.len())
 }
 
-#[inline]
+#[inline(always)]
 fn expect_output(output: &Tensor, dtype: DType, elements: usize) -> Result {
-    ensure!(
-        dense("output", output)? == elements && output.dtype() == dtype,
-        "argument 'output': expected {elements} elements of {dtype}, got {output}"
-    );
-    Ok(())
+    #[cold]
+    fn refuse(output: &Tensor, dtype: DType, elements: usize) -> Result {
+        Err(Error::invalid(format!("argument 'output': expected {elements} elements of {dtype}, got {output}")))
+    }
+    if dense("output", output)? == elements && output.dtype() == dtype {
+        Ok(())
+    } else {
+        refuse(output, dtype, elements)
+    }
 }
 
-#[inline]
+#[inline(always)]
 fn expect_reduction(reduction: i64, dtype: DType) -> Result {
+    let is_usual = (OPDOCK_REDUCE_SUM..=OPDOCK_REDUCE_MAX).contains(&reduction) && dtype.is_float();
+    if is_usual { Ok(()) } else { expect_any_reduction(reduction, dtype) }
+}
+
+#[inline(never)]
+fn expect_any_reduction(reduction: i64, dtype: DType) -> Result {
     let is_integer = matches!(dtype, DType::I8 | DType::U8 | DType::I32 | DType::I64 | DType::BOOL);
     let (fits, wanted) = match reduction {
         OPDOCK_REDUCE_SUM | OPDOCK_REDUCE_PRODUCT | OPDOCK_REDUCE_MIN | OPDOCK_REDUCE_MAX => {
@@ -87,7 +111,7 @@ fn expect_apart_or_in_place(call: &Call, part: &Tensor, whole: &Tensor, skipped:
     let element = part.dtype().size();
     let (part_start, whole_start) = (part.address::<u8>() as usize, whole.address::<u8>() as usize);
     let meet =
-        part_start.max(whole_start) < (part_start + part.len() * element).min(whole_start + whole.len() * element);
+        part_start.max(whole_start) < (part_start + length(part) * element).min(whole_start + length(whole) * element);
     ensure!(
         !meet
             || part_start == whole_start + skipped * element
@@ -247,18 +271,18 @@ fn run(call: &Call, group: &opdock_group, collective: &opdock_collective) -> Res
 }
 
 fn all_reduce(call: &Call, args: &opdock_all_reduce_args) -> Result {
-    let buffers = between(OPDOCK_COLLECTIVE_ALL_REDUCE, args.input, Some(args.output), args.input.len());
+    let buffers = between(OPDOCK_COLLECTIVE_ALL_REDUCE, args.input, Some(args.output), length(args.input));
     run(call, args.group, &opdock_collective { reduction: args.reduction, ..buffers })
 }
 
 fn reduce(call: &Call, args: &opdock_reduce_args) -> Result {
     let output = args.output.filter(|_| args.root == Group::from_validated(args.group).rank as i64);
-    let buffers = between(OPDOCK_COLLECTIVE_REDUCE, args.input, output, args.input.len());
+    let buffers = between(OPDOCK_COLLECTIVE_REDUCE, args.input, output, length(args.input));
     run(call, args.group, &opdock_collective { reduction: args.reduction, root: args.root, ..buffers })
 }
 
 fn broadcast(call: &Call, args: &opdock_broadcast_args) -> Result {
-    let buffers = between(OPDOCK_COLLECTIVE_BROADCAST, args.data, Some(args.data), args.data.len());
+    let buffers = between(OPDOCK_COLLECTIVE_BROADCAST, args.data, Some(args.data), length(args.data));
     run(call, args.group, &opdock_collective { root: args.root, ..buffers })
 }
 
@@ -267,18 +291,19 @@ fn counts_pointer(counts: Option<&List>) -> *const i64 {
 }
 
 fn all_gather(call: &Call, args: &opdock_all_gather_args) -> Result {
-    let count = if args.counts.is_some() { 0 } else { args.input.len() };
+    let count = if args.counts.is_some() { 0 } else { length(args.input) };
     let buffers = between(OPDOCK_COLLECTIVE_ALL_GATHER, args.input, Some(args.output), count);
     run(call, args.group, &opdock_collective { receive_counts: counts_pointer(args.counts), ..buffers })
 }
 
 fn reduce_scatter(call: &Call, args: &opdock_reduce_scatter_args) -> Result {
-    let buffers = between(OPDOCK_COLLECTIVE_REDUCE_SCATTER, args.input, Some(args.output), args.output.len());
+    let buffers = between(OPDOCK_COLLECTIVE_REDUCE_SCATTER, args.input, Some(args.output), length(args.output));
     run(call, args.group, &opdock_collective { reduction: args.reduction, ..buffers })
 }
 
 fn all_to_all(call: &Call, args: &opdock_all_to_all_args) -> Result {
-    let count = if args.send_counts.is_some() { 0 } else { args.input.len() / Group::from_validated(args.group).size };
+    let count =
+        if args.send_counts.is_some() { 0 } else { length(args.input) / Group::from_validated(args.group).size };
     let buffers = between(OPDOCK_COLLECTIVE_ALL_TO_ALL, args.input, Some(args.output), count);
     let (send_counts, receive_counts) = (counts_pointer(args.send_counts), counts_pointer(args.receive_counts));
     run(call, args.group, &opdock_collective { send_counts, receive_counts, ..buffers })

@@ -22,7 +22,7 @@ static opdock_status store_set(void *folder, const char *key, const void *value,
     snprintf(draft, sizeof draft, "%s/draft%d", (char *)folder, (int)getpid());
     FILE *file = fopen(draft, "w");
     if (!file) return opdock_fail(OPDOCK_SYSTEM_ERROR, "the folder is gone");
-    REQUIRE(fwrite(value, 1, bytes, file) == bytes && fclose(file) == 0 && rename(draft, path) == 0);
+    CHECK(fwrite(value, 1, bytes, file) == bytes && fclose(file) == 0 && rename(draft, path) == 0);
     return OPDOCK_OK;
 }
 
@@ -34,7 +34,7 @@ static opdock_status store_get(void *folder, const char *key, void *value, uint6
     fseek(file, 0, SEEK_END);
     *bytes = (uint64_t)ftell(file);
     rewind(file);
-    REQUIRE(*bytes > capacity || fread(value, 1, *bytes, file) == *bytes);
+    CHECK(*bytes > capacity || fread(value, 1, *bytes, file) == *bytes);
     fclose(file);
     return OPDOCK_OK;
 }
@@ -63,7 +63,7 @@ static opdock_status relay_connect(void *device_kind, const opdock_transport_set
 
     connection *self = calloc(1, sizeof *self);
     opdock_device_info device = {.struct_size = sizeof device};
-    self->context = strcmp(device_kind, "cpu") == 0 ? context_of("cpu") : context;
+    self->context = strcmp(device_kind, "cpu") == 0 ? context_on("cpu") : context;
     OK(opdock_device_describe(self->context.device, &device));
     self->location = device.location;
     opdock_group_desc desc = {.struct_size = sizeof desc, .name = names[0], .timeout_seconds = setup->timeout_seconds};
@@ -88,10 +88,10 @@ static int64_t total(const connection *self, const int64_t *counts, int64_t coun
 static opdock_status relay_collective(void *handle, const opdock_collective *call, void *stream) {
     const connection *self = handle;
     const opdock_context *on = &self->context;
-    REQUIRE(!stream);
+    CHECK(!stream);
     if (self->location.device_type == OPDOCK_LOCATION_HOST) {
-        REQUIRE(call->kind != OPDOCK_COLLECTIVE_REDUCE_SCATTER && call->reduction != OPDOCK_REDUCE_AVERAGE);
-        REQUIRE(!call->reduction || (call->dtype.bits != 16 && call->dtype.code != OPDOCK_DTYPE_BOOL));
+        CHECK(call->kind != OPDOCK_COLLECTIVE_REDUCE_SCATTER && call->reduction != OPDOCK_REDUCE_AVERAGE);
+        CHECK(!call->reduction || (call->dtype.bits != 16 && call->dtype.code != OPDOCK_DTYPE_BOOL));
     } else if (option("lacks_xor") && call->reduction == OPDOCK_REDUCE_XOR) {
         return opdock_fail(OPDOCK_UNSUPPORTED, "the relay has no xor");
     }
@@ -102,13 +102,13 @@ static opdock_status relay_collective(void *handle, const opdock_collective *cal
     const opdock_list *sends = call->send_counts ? LIST(self->size, call->send_counts) : NULL;
     const opdock_list *receives = call->receive_counts ? LIST(self->size, call->receive_counts) : NULL;
     switch (call->kind) {
-    case OPDOCK_COLLECTIVE_ALL_REDUCE:
-        return opdock_all_reduce(on, self->inner, &input, &output, call->reduction);
+    case OPDOCK_COLLECTIVE_ALL_REDUCE: return opdock_all_reduce(on, self->inner, &input, &output, call->reduction);
     case OPDOCK_COLLECTIVE_REDUCE:
-        REQUIRE(call->root == self->rank || !call->receive);
-        return opdock_reduce(on, self->inner, &input, call->root == self->rank ? &output : NULL, call->reduction, call->root);
+        CHECK(call->root == self->rank || !call->receive);
+        return opdock_reduce(on, self->inner, &input, call->root == self->rank ? &output : NULL, call->reduction,
+                             call->root);
     case OPDOCK_COLLECTIVE_BROADCAST:
-        REQUIRE(call->send == call->receive && call->send_offset == call->receive_offset);
+        CHECK(call->send == call->receive && call->send_offset == call->receive_offset);
         return opdock_broadcast(on, self->inner, &output, call->root);
     case OPDOCK_COLLECTIVE_ALL_GATHER:
         sent = receives ? call->receive_counts[self->rank] : sent;
@@ -121,14 +121,14 @@ static opdock_status relay_collective(void *handle, const opdock_collective *cal
         sent = total(self, call->send_counts, call->count);
         received = total(self, call->receive_counts, call->count);
         return opdock_all_to_all(on, self->inner, &input, &output, sends, receives);
-    default:
-        return opdock_barrier(on, self->inner);
+    default: return opdock_barrier(on, self->inner);
     }
 }
 
-static opdock_status relay_send_receive(void *handle, const opdock_message *const *messages, int64_t count, void *stream) {
+static opdock_status relay_send_receive(void *handle, const opdock_message *const *messages, int64_t count,
+                                        void *stream) {
     const connection *self = handle;
-    REQUIRE(!stream && count <= 32);
+    CHECK(!stream && count <= 32);
     relayed++;
     opdock_tensor tensors[32];
     const opdock_tensor *lists[2][32];
@@ -136,7 +136,7 @@ static opdock_status relay_send_receive(void *handle, const opdock_message *cons
     for (int64_t index = 0; index < count; index++) {
         const opdock_message *it = messages[index];
         int side = it->direction == OPDOCK_MESSAGE_RECEIVE;
-        REQUIRE(it->peer != self->rank);
+        CHECK(it->peer != self->rank);
         tensors[index] = (opdock_tensor){it->data, self->location, 1, it->dtype, &it->count, NULL, it->offset};
         lists[side][used[side]] = &tensors[index];
         peers[side][used[side]] = it->peer;

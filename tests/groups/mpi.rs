@@ -201,7 +201,7 @@ fn failures_cross_hosts(mpi: &Mpi) {
     assert_all_say(&mpi.fail_across("ab", "", "misfit expected=5"), &["OPDOCK_MISMATCH", "rank 0 sent 4 elements"]);
     assert_all_say(
         &mpi.fail_across("ab", "", "misfit sent=5"),
-        &["OPDOCK_MISMATCH", "sent more than this one expects"],
+        &["OPDOCK_MISMATCH", "sent more than its receiver expects"],
     );
 }
 

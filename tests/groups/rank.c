@@ -25,14 +25,8 @@ opdock_group_info describe(const opdock_group *group) {
     return info;
 }
 
-opdock_context context_of(const char *device) {
-    opdock_context made = {.struct_size = sizeof made};
-    OK(opdock_device_find(device, &made.device));
-    return made;
-}
-
 void report_failure(opdock_status status) {
-    REQUIRE(status != OPDOCK_OK);
+    CHECK(status != OPDOCK_OK);
     printf("%s: %s\n", opdock_status_name(status), opdock_last_error());
 }
 
@@ -70,7 +64,7 @@ static opdock_status join(opdock_group **group) {
 }
 
 int main(int argc, char **argv) {
-    REQUIRE(argc >= 2);
+    CHECK(argc >= 2);
     alarm(300);
     options = argv + 2;
     static char line[BUFSIZ];
@@ -80,7 +74,7 @@ int main(int argc, char **argv) {
 #endif
     if (option("adapter")) OK(opdock_adapter_load(option("adapter"), NULL));
     if (option("device_transport")) OK(opdock_adapter_register(register_relay, NULL, NULL));
-    context = context_of(option("device") ? option("device") : "cpu");
+    context = context_on(option("device") ? option("device") : "cpu");
     int descriptors = open_descriptors();
     if (strcmp(argv[1], "refusals") == 0) {
         check_refusals();
@@ -96,11 +90,11 @@ int main(int argc, char **argv) {
             OK(opdock_group_destroy(group));
         }
     }
-    REQUIRE(unreleased == 0);
+    CHECK(unreleased == 0);
     // MPI keeps its own until it is finalised.
-    REQUIRE(option("adapter") || open_descriptors() == descriptors);
+    CHECK(option("adapter") || open_descriptors() == descriptors);
 #ifdef OWN_MPI
-    REQUIRE(MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS);
+    CHECK(MPI_Barrier(MPI_COMM_WORLD) == MPI_SUCCESS);
     MPI_Finalize();
 #endif
     // An MPI launcher ends the job when the first failed rank exits, so tests of failure stop it themselves.

@@ -4,23 +4,12 @@
 #define RANK_H
 
 #define _GNU_SOURCE
-#include <opdock.h>
 #include <signal.h>
 #include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-#define REQUIRE(condition)                                                                                \
-    do {                                                                                                  \
-        if (!(condition)) {                                                                               \
-            fprintf(stderr, "%s:%d: not %s; last error: %s\n", __FILE__, __LINE__, #condition, opdock_last_error()); \
-            exit(1);                                                                                      \
-        }                                                                                                 \
-    } while (0)
-#define OK(call) REQUIRE((call) == OPDOCK_OK)
-#define FAILS(call, status, text) REQUIRE((call) == (status) && strstr(opdock_last_error(), text))
+#include "../c/check.h"
+
 #define LIST(count, items) (&(opdock_list){sizeof(opdock_list), count, items})
 
 // rank.c
@@ -32,7 +21,6 @@ extern opdock_context context;
 const char *option(const char *name);
 int64_t number(const char *name, int64_t otherwise);
 opdock_group_info describe(const opdock_group *group);
-opdock_context context_of(const char *device);
 
 // Prints this rank's line for a call that must fail.
 void report_failure(opdock_status status);

@@ -6,7 +6,6 @@
 #include <pthread.h>
 
 #define DESC(...) (&(opdock_group_desc){.struct_size = sizeof(opdock_group_desc), __VA_ARGS__})
-#define REFUSED(call, text) FAILS(call, OPDOCK_INVALID_ARGUMENT, text)
 
 static void check_descriptions(void) {
     opdock_group *group = NULL;
@@ -17,7 +16,8 @@ static void check_descriptions(void) {
     REFUSED(opdock_group_create(DESC(.size = OPDOCK_MAX_RANKS + 1), &group), "desc.size must be");
     REFUSED(opdock_group_create(DESC(.timeout_seconds = NAN), &group), "desc.timeout_seconds");
     REFUSED(opdock_group_create(DESC(.flags = 2), &group), "unknown flags 0x2");
-    FAILS(opdock_group_create(DESC(.engine_name = "pigeon"), &group), OPDOCK_NOT_FOUND, "no engine is named \"pigeon\"");
+    FAILS(opdock_group_create(DESC(.engine_name = "pigeon"), &group), OPDOCK_NOT_FOUND,
+          "no engine is named \"pigeon\"");
 
     opdock_store store = folder_store("unused");
     opdock_transport_desc engine = relay("cpu");
@@ -28,7 +28,7 @@ static void check_descriptions(void) {
     engine = relay("cpu");
     engine.collective = NULL;
     REFUSED(opdock_group_create(DESC(.engine = &engine), &group), "'collective' is NULL");
-    REQUIRE(!group && unreleased == 0);
+    CHECK(!group && unreleased == 0);
 
     REFUSED(opdock_group_check(NULL), "group is NULL");
     REFUSED(opdock_barrier(&context, (opdock_group *)context.device), "not an opdock_group");
@@ -65,12 +65,14 @@ static opdock_group *fresh(void) {
 static void check_calls(void) {
     float memory[32], before[32];
     for (int index = 0; index < 32; index++) memory[index] = before[index] = (float)index;
-    opdock_tensor *integers = VIEW(0, OPDOCK_I32, 4, 1), *shorts = VIEW(0, opdock_dtype_make(OPDOCK_DTYPE_INT, 16), 4, 1);
+    opdock_tensor *integers = VIEW(0, OPDOCK_I32, 4, 1),
+                  *shorts = VIEW(0, opdock_dtype_make(OPDOCK_DTYPE_INT, 16), 4, 1);
     REFUSED(CALL(all_reduce, F32(0, 4), F32(8, 4), 0), "all_reduce: argument 'reduction': 0 is no");
     REFUSED(CALL(all_reduce, F32(0, 4), F32(8, 3), 1), "expected 4 elements of f32, got f32[3]");
     REFUSED(CALL(all_reduce, F32(8, 4), integers, 1), "expected 4 elements of f32, got i32[4]");
     REFUSED(CALL(all_reduce, F32(0, 4), F32(1, 4), 1), "overlap");
-    REFUSED(CALL(all_reduce, F32(0, 4), F32(0, 4), OPDOCK_REDUCE_XOR), "reduction 'xor' takes i8, u8, i32, i64 or bool");
+    REFUSED(CALL(all_reduce, F32(0, 4), F32(0, 4), OPDOCK_REDUCE_XOR),
+            "reduction 'xor' takes i8, u8, i32, i64 or bool");
     REFUSED(CALL(all_reduce, integers, integers, OPDOCK_REDUCE_AVERAGE), "reduction 'average' takes f16");
     REFUSED(CALL(all_reduce, shorts, shorts, 1), "got i16");
     REFUSED(CALL(all_reduce, VIEW(0, OPDOCK_F32, 4, 2), F32(8, 4), 1), "'input': expected a contiguous tensor");
@@ -94,7 +96,7 @@ static void check_calls(void) {
           "sends itself 4 elements");
     REFUSED(opdock_group_attach(fresh(), NULL), "device is NULL");
     FAILS(opdock_group_check(pair[1]), OPDOCK_PEER_FAILED, "device is NULL");
-    REQUIRE(memcmp(memory, before, sizeof memory) == 0);
+    CHECK(memcmp(memory, before, sizeof memory) == 0);
     for (int rank = 0; rank < 2; rank++) OK(opdock_group_destroy(pair[rank]));
 }
 

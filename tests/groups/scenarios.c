@@ -22,16 +22,14 @@ static void report(opdock_group *group) {
 static void values(opdock_group *group) {
     check_all_values(group);
     opdock_group_info info = describe(group);
-    opdock_route_info route = {.struct_size = sizeof route};
     const opdock_op *op;
     OK(opdock_op_find("all_reduce", &op));
-    OK(opdock_op_route(op, context.device, &route));
     bool staged = info.device && info.size > 1;
     // The calls of a relay's own group are staged too.
-    REQUIRE((route.fallback_calls > 0) == staged || info.device_transport);
+    CHECK((route_of(op, &context).fallback_calls > 0) == staged || info.device_transport);
     if (info.device_transport) {
-        REQUIRE(relayed > 100);
-        context = context_of("cpu");
+        CHECK(relayed > 100);
+        context = context_on("cpu");
         check_all_values(group);
     }
 }
@@ -41,14 +39,14 @@ static void split(opdock_group *group) {
     opdock_group_info whole = describe(group);
     opdock_group *half = group;
     OK(opdock_group_split(group, is_victim(group) ? -1 : whole.rank % 2, -whole.rank, &half));
-    REQUIRE(!half == is_victim(group));
+    CHECK(!half == is_victim(group));
     if (half) {
         opdock_group_info info = describe(half);
         int64_t next = 0;
         for (int64_t rank = whole.size - 1; rank >= 0; rank--) {
-            if (rank % 2 == whole.rank % 2 && rank != number("victim", -1)) REQUIRE(info.parent_ranks[next++] == rank);
+            if (rank % 2 == whole.rank % 2 && rank != number("victim", -1)) CHECK(info.parent_ranks[next++] == rank);
         }
-        REQUIRE(info.size == next && info.parent_ranks[info.rank] == whole.rank && info.device == whole.device);
+        CHECK(info.size == next && info.parent_ranks[info.rank] == whole.rank && info.device == whole.device);
         check_all_values(half);
         report(half);
     } else {
@@ -67,16 +65,16 @@ static void shrink(opdock_group **group) {
     int64_t old_rank = describe(*group).rank, one = 1;
     bool stalls = option("stalls");
     if (is_victim(*group)) raise(stalls ? SIGSTOP : SIGKILL);
-    if (!stalls) REQUIRE(sum_of(*group, &one) == OPDOCK_PEER_FAILED);
+    if (!stalls) CHECK(sum_of(*group, &one) == OPDOCK_PEER_FAILED);
     opdock_status status = opdock_group_shrink(*group, (double)number("wait", 0), &smaller);
     if (status != OPDOCK_OK) {
         report_failure(status);
         return;
     }
-    REQUIRE(opdock_group_check(*group) != OPDOCK_OK);
+    CHECK(opdock_group_check(*group) != OPDOCK_OK);
     OK(opdock_group_destroy(*group));
     *group = smaller;
-    REQUIRE(describe(smaller).parent_ranks[describe(smaller).rank] == old_rank);
+    CHECK(describe(smaller).parent_ranks[describe(smaller).rank] == old_rank);
     report(smaller);
     if (stalls) raise(SIGSTOP);
 }
@@ -93,10 +91,12 @@ static void fault(opdock_group *group) {
     // Sends to the victim show that all have left the barrier, which its failure could otherwise interrupt.
     for (int64_t peer = 0; peer < size; peer++) {
         const int64_t to = number("victim", -1);
-        if (peer == rank && !victim) OK(opdock_send_receive(&context, group, LIST(1, &tensor), LIST(1, &to), NULL, NULL, NULL, NULL));
+        if (peer == rank && !victim)
+            OK(opdock_send_receive(&context, group, LIST(1, &tensor), LIST(1, &to), NULL, NULL, NULL, NULL));
         if (peer == rank || !victim) continue;
         array *note = array_new(OPDOCK_F32, size, NULL);
-        OK(opdock_send_receive(&context, group, NULL, NULL, NULL, LIST(1, &(opdock_tensor *){&note->tensor}), LIST(1, &peer), NULL));
+        OK(opdock_send_receive(&context, group, NULL, NULL, NULL, LIST(1, &(opdock_tensor *){&note->tensor}),
+                               LIST(1, &peer), NULL));
         array_free(note);
     }
     if (victim && strcmp(how, "silent") == 0) {
@@ -113,7 +113,7 @@ static void fault(opdock_group *group) {
         status = opdock_all_reduce(&context, group, tensor, tensor, victim && strcmp(how, "refused") == 0 ? 99 : 1);
     }
     report_failure(status);
-    REQUIRE(opdock_group_check(group) == status);
+    CHECK(opdock_group_check(group) == status);
     FAILS(opdock_barrier(&context, group), status, "the group failed earlier");
     array_free(data);
 }
@@ -166,23 +166,23 @@ static void forked(opdock_group *group) {
         OK(opdock_barrier(&context, other));
         _exit(0);
     }
-    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
 // Each rank takes the device that its local rank points to.
 static void attach(opdock_group *group) {
     char name[32];
     snprintf(name, sizeof name, "sim:%d", (int)describe(group).local_rank % 2);
-    context = context_of(name);
+    context = context_on(name);
     OK(opdock_group_attach(group, context.device));
     OK(opdock_group_attach(group, context.device));
-    REQUIRE(describe(group).device == context.device);
+    CHECK(describe(group).device == context.device);
     report(group);
-    REQUIRE(relayed == 1);
+    CHECK(relayed == 1);
     // In a group of its own, so that the refusal cannot reach a peer.
     opdock_group *alone = NULL;
     OK(opdock_group_split(group, describe(group).rank, 0, &alone));
-    context = context_of(describe(group).local_rank % 2 ? "sim:0" : "sim:1");
+    context = context_on(describe(group).local_rank % 2 ? "sim:0" : "sim:1");
     FAILS(sum_of(alone, &(int64_t){1}), OPDOCK_INVALID_ARGUMENT, "the group is attached to sim:");
     OK(opdock_group_destroy(alone));
 }
@@ -194,14 +194,14 @@ static void restart(opdock_group *group) {
         puts("dying");
         raise(SIGKILL);
     }
-    REQUIRE(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
+    CHECK(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
     exit(3);
 }
 
 // Two ranks wait for a third, which dies with its agent. They finish once that has made the file `gate`.
 static void resize(opdock_group *group) {
     if (describe(group).size == 3 && !option("doomed")) {
-        REQUIRE(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
+        CHECK(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
         exit(3);
     }
     if (describe(group).size == 3) {
@@ -235,7 +235,7 @@ void run_scenario(const char *name, opdock_group **handle) {
         if (IS("fork")) forked(group);
         if (IS("restart")) restart(group);
         if (IS("resize")) resize(group);
-        REQUIRE(IS("join") || IS("values") || IS("huge") || IS("fork") || IS("restart") || IS("resize"));
+        CHECK(IS("join") || IS("values") || IS("huge") || IS("fork") || IS("restart") || IS("resize"));
         report(group);
     }
 }

@@ -52,7 +52,7 @@ static void download(const array *self, void *to) {
 void array_expect(const array *self, const double *values) {
     char *wanted = encode_all(self, values), *got = malloc(bytes_of(self) + 1);
     download(self, got);
-    REQUIRE(memcmp(got, wanted, bytes_of(self)) == 0);
+    CHECK(memcmp(got, wanted, bytes_of(self)) == 0);
     free(wanted);
     free(got);
 }
@@ -83,7 +83,9 @@ opdock_status sum_of(opdock_group *group, int64_t *value) {
     return status;
 }
 
-static bool is_float(opdock_dtype dtype) { return dtype.code == OPDOCK_DTYPE_FLOAT || dtype.code == OPDOCK_DTYPE_BFLOAT; }
+static bool is_float(opdock_dtype dtype) {
+    return dtype.code == OPDOCK_DTYPE_FLOAT || dtype.code == OPDOCK_DTYPE_BFLOAT;
+}
 
 // Floats stay exact, and 8-bit integers overflow.
 static double input_at(opdock_dtype dtype, int64_t rank, int64_t index) {
@@ -197,7 +199,8 @@ static void check_moves(opdock_group *group, opdock_dtype dtype, int64_t part, b
         received += receives[peer] = fill_between(wanted + received, dtype, peer, 0, part, uneven);
     }
     for (int in_place = 0; in_place < 2; in_place++) {
-        for (int64_t at = 0; at < received; at++) mine[at] = at >= own_start && at < own_start + receives[rank] ? wanted[at] : 77;
+        for (int64_t at = 0; at < received; at++)
+            mine[at] = at >= own_start && at < own_start + receives[rank] ? wanted[at] : 77;
         input = array_new(dtype, received, mine);
         output = in_place ? input : array_new(dtype, received, NULL);
         opdock_tensor own = part_of(input, own_start, &receives[rank]);
@@ -226,7 +229,7 @@ static void check_special_values(opdock_group *group) {
         data = array_new(OPDOCK_F32, 2, (double[]){rank == 0 ? NAN : 1, rank == size - 1 ? NAN : 1});
         OK(opdock_all_reduce(&context, group, &data->tensor, &data->tensor, reduction));
         download(data, got);
-        REQUIRE(isnan(got[0]) && isnan(got[1]));
+        CHECK(isnan(got[0]) && isnan(got[1]));
         array_free(data);
     }
 }
@@ -235,7 +238,7 @@ void check_all_values(opdock_group *group) {
     const opdock_dtype dtypes[] = {OPDOCK_F16, OPDOCK_BF16, OPDOCK_F32, OPDOCK_F64, OPDOCK_I8,
                                    OPDOCK_U8,  OPDOCK_I32,  OPDOCK_I64, OPDOCK_BOOL};
     int64_t size = describe(group).size, root = 0;
-    REQUIRE(size <= 5);  // so that products stay exact
+    CHECK(size <= 5);  // so that products stay exact
     for (size_t which = 0; which < sizeof dtypes / sizeof *dtypes; which++) {
         for (int64_t reduction = OPDOCK_REDUCE_SUM; reduction <= OPDOCK_REDUCE_XOR; reduction++) {
             if (is_float(dtypes[which]) ? reduction >= OPDOCK_REDUCE_AND : reduction == OPDOCK_REDUCE_AVERAGE) continue;
@@ -259,17 +262,17 @@ void check_all_values(opdock_group *group) {
 void check_huge_counts(opdock_group *group) {
     const int64_t count = ((int64_t)1 << 31) + 5, step = 1000003, rank = describe(group).rank;
     uint8_t *bytes = calloc((size_t)count, 1);
-    REQUIRE(bytes);
+    CHECK(bytes);
     opdock_tensor data = {bytes, {OPDOCK_LOCATION_HOST, 0}, 1, OPDOCK_U8, &count, NULL, 0};
     for (int64_t at = count - 1; at >= 0; at -= step) bytes[at] = (uint8_t)(at % 50 + rank);
     OK(opdock_all_reduce(&context, group, &data, &data, OPDOCK_REDUCE_SUM));
-    for (int64_t at = count - 1; at >= 0; at -= step) REQUIRE(bytes[at] == 2 * (at % 50) + 1);
+    for (int64_t at = count - 1; at >= 0; at -= step) CHECK(bytes[at] == 2 * (at % 50) + 1);
 
     // Rank 1 has all but three elements, so both its count and the total pass 2^31.
     const int64_t counts[] = {3, count - 3};
     opdock_tensor own = {bytes + 3 * rank, data.device, 1, OPDOCK_U8, &counts[rank], NULL, 0};
     for (int64_t at = count - 1; at >= 3; at -= step) bytes[at] = (uint8_t)(rank * (at % 199 + 1));
     OK(opdock_all_gather(&context, group, &own, &data, LIST(2, counts)));
-    for (int64_t at = count - 1; at >= 3; at -= step) REQUIRE(bytes[at] == at % 199 + 1);
+    for (int64_t at = count - 1; at >= 3; at -= step) CHECK(bytes[at] == at % 199 + 1);
     free(bytes);
 }
