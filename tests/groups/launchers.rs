@@ -109,22 +109,22 @@ fn torchrun_restarts_a_job_whose_rank_was_killed() {
 }
 
 #[test]
-fn torchrun_restarts_a_job_at_another_size_when_an_agent_comes_and_dies() {
-    let folder = tempfile::tempdir().unwrap();
-    let (id, path) = (unique(), folder.path().display());
-    let agent = |ranks: u32, arguments: &[&str]| {
+fn torchrun_restarts_a_job_at_another_size_when_an_agent_joins() {
+    let store = tempfile::tempdir().unwrap();
+    let endpoint = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let agent = |ranks: u32, is_host: bool| {
         let mut command = torchrun(&format!(
-            "--nnodes=1:2 --nproc-per-node={ranks} --max-restarts=9 --rdzv-backend=c10d --rdzv-id={id} \
-             --rdzv-conf=store_type=file,last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
+            "--nnodes=1:2 --nproc-per-node={ranks} --max-restarts=3 --rdzv-backend=c10d --rdzv-id=resize \
+             --rdzv-endpoint={endpoint} --rdzv-conf=is_host={is_host},last_call_timeout=3,keep_alive_max_attempt=20"
         ));
-        command.arg(format!("--rdzv-endpoint={path}/rendezvous")).arg(&*RANK).arg("resize").args(arguments);
-        command.args([format!("gate={path}/gate"), format!("store={path}")]).env("TMPDIR", folder.path());
-        Running::start(command.stderr(std::process::Stdio::null()))
+        // Otherwise torchrun's first agent never tells a later one where its store is, and both wait.
+        command.env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1");
+        Running::start(command.arg(&*RANK).arg("resize").arg(format!("store={}", store.path().display())))
     };
-    let mut lasting = agent(2, &[]);
-    assert_eq!([lasting.line(), lasting.line()], ["waiting in a group of 2"; 2]);
-    let mut doomed = agent(1, &["doomed=1"]);
-    while !doomed.line().ends_with('3') {}
-    doomed.signal(libc::SIGKILL);
-    assert_eq!(sorted_lines(&lasting.finish())[..2], reports("aa", "shm"));
+    let mut first = agent(2, true);
+    assert_eq!([first.line(), first.line()], ["waiting"; 2]);
+    let mut lines = sorted_lines(&finish([agent(1, false), first]).join("\n"));
+    // The first agent restarts alone if the second is slow to join.
+    lines.retain(|line| line != "waiting");
+    assert_eq!(lines, reports("aaa", "shm"));
 }

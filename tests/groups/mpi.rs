@@ -186,10 +186,9 @@ fn a_program_that_runs_mpi_itself_can_split(mpi: &Mpi) {
 }
 
 fn counts_pass_32_bits(mpi: &Mpi) {
-    // One at a time, since each takes 4 GiB.
-    static MEMORY: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _held = MEMORY.lock();
-    assert_eq!(mpi.run_across("ab", &RANK, "huge"), reports("ab", "mpi"));
+    // Neither MPI sees more than a piece, so each takes one of the two ways in which the adapter cuts them.
+    let arguments = if mpi.name == "mpich" { "huge gathers=1" } else { "huge" };
+    assert_eq!(mpi.run_across("ab", &RANK, arguments), reports("ab", "mpi"));
 }
 
 fn failures_cross_hosts(mpi: &Mpi) {

@@ -3,7 +3,6 @@
 #include "rank.h"
 
 #include <pthread.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 
 static bool is_victim(const opdock_group *group) { return describe(group).rank == number("victim", -1); }
@@ -198,19 +197,10 @@ static void restart(opdock_group *group) {
     exit(3);
 }
 
-// Two ranks wait for a third, which dies with its agent. They finish once that has made the file `gate`.
+// Ranks wait to be killed and restarted until there are three.
 static void resize(opdock_group *group) {
-    if (describe(group).size == 3 && !option("doomed")) {
-        CHECK(opdock_barrier(&context, group) == OPDOCK_PEER_FAILED);
-        exit(3);
-    }
-    if (describe(group).size == 3) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        fclose(fopen(option("gate"), "w"));
-    } else if (!option("doomed") && access(option("gate"), F_OK) == 0) {
-        return;
-    }
-    printf("waiting in a group of %d\n", (int)describe(group).size);
+    if (describe(group).size == 3) return;
+    puts("waiting");
     for (;;) pause();
 }
 

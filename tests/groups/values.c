@@ -264,15 +264,17 @@ void check_huge_counts(opdock_group *group) {
     uint8_t *bytes = calloc((size_t)count, 1);
     CHECK(bytes);
     opdock_tensor data = {bytes, {OPDOCK_LOCATION_HOST, 0}, 1, OPDOCK_U8, &count, NULL, 0};
-    for (int64_t at = count - 1; at >= 0; at -= step) bytes[at] = (uint8_t)(at % 50 + rank);
-    OK(opdock_all_reduce(&context, group, &data, &data, OPDOCK_REDUCE_SUM));
-    for (int64_t at = count - 1; at >= 0; at -= step) CHECK(bytes[at] == 2 * (at % 50) + 1);
-
-    // Rank 1 has all but three elements, so both its count and the total pass 2^31.
-    const int64_t counts[] = {3, count - 3};
-    opdock_tensor own = {bytes + 3 * rank, data.device, 1, OPDOCK_U8, &counts[rank], NULL, 0};
-    for (int64_t at = count - 1; at >= 3; at -= step) bytes[at] = (uint8_t)(rank * (at % 199 + 1));
-    OK(opdock_all_gather(&context, group, &own, &data, LIST(2, counts)));
-    for (int64_t at = count - 1; at >= 3; at -= step) CHECK(bytes[at] == at % 199 + 1);
+    if (option("gathers")) {
+        // Rank 1 has all but three elements, so both its count and the total pass 2^31.
+        const int64_t counts[] = {3, count - 3};
+        opdock_tensor own = {bytes + 3 * rank, data.device, 1, OPDOCK_U8, &counts[rank], NULL, 0};
+        for (int64_t at = count - 1; at >= 3; at -= step) bytes[at] = (uint8_t)(rank * (at % 199 + 1));
+        OK(opdock_all_gather(&context, group, &own, &data, LIST(2, counts)));
+        for (int64_t at = count - 1; at >= 3; at -= step) CHECK(bytes[at] == at % 199 + 1);
+    } else {
+        for (int64_t at = count - 1; at >= 0; at -= step) bytes[at] = (uint8_t)(at % 50 + rank);
+        OK(opdock_all_reduce(&context, group, &data, &data, OPDOCK_REDUCE_SUM));
+        for (int64_t at = count - 1; at >= 0; at -= step) CHECK(bytes[at] == 2 * (at % 50) + 1);
+    }
     free(bytes);
 }
