@@ -69,7 +69,9 @@ def header(*names: str) -> None:
     row(*["---"] * len(names))
 
 
-def summary(name: str, ratios: Iterable[float], combine: Callable[[list[float]], float], sign: str, goal: float) -> None:
+def summary(
+    name: str, ratios: Iterable[float], combine: Callable[[list[float]], float], sign: str, goal: float
+) -> None:
     if values := list(ratios):
         value = combine(values)
         row(name, value, f"{sign} {goal}", "met" if (value >= goal if sign == ">=" else value <= goal) else "MISSED")
@@ -114,7 +116,9 @@ def several_ranks(cases: list[Case], group: c.c_void_p) -> None:
         return statistics.median(filter(None, times[2:]))
 
     if speaks:
-        print(f"\nOn {os.environ['WORLD_SIZE']} ranks at once: sync batch norm beside torch's unsynchronised one, in ms.")
+        print(
+            f"\nOn {os.environ['WORLD_SIZE']} ranks at once: sync batch norm beside torch's unsynchronised one, in ms."
+        )
         header("case, per rank", "opdock", "torch", "torch / opdock")
     for case in cases:
         sides = Contenders(case)

@@ -2,6 +2,7 @@
 
 import pytest
 from batch_norm_cases import *  # noqa: F403
+from batch_norm_rank_cases import *  # noqa: F403
 from opdock_ctypes import Device
 
 

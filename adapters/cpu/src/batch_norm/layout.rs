@@ -4,6 +4,7 @@
 
 use super::staging::{self, Staging};
 use super::tile::{self, Affine, GRADIENT, INPUT, JOINED_ROWS, OUTPUT, Operand, Orientation, Sums, Tile};
+use crate::simd::CACHE_LINE;
 use opdock_sdk::{DType, Tensor};
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -12,6 +13,8 @@ use std::ops::Range;
 const FEW_CHANNELS: usize = 16;
 /// Bounds the chain of additions in a tile of very short runs.
 const MAX_OUTER_SUMMED: usize = 256;
+
+const UNCACHED_OUTPUT_BYTES: usize = 6 << 20;
 
 #[derive(Clone, Copy)]
 struct Dimension {
@@ -74,7 +77,7 @@ impl<'a> Layout<'a> {
         }
     }
 
-    fn is_staged(&self) -> bool {
+    pub fn is_staged(&self) -> bool {
         self.operands.iter().any(|operand| !self.orientation.suits(operand, self.dtype.size()))
     }
 
@@ -82,6 +85,19 @@ impl<'a> Layout<'a> {
         self.orientation == Orientation::Columns
             && self.dimensions[1].size == 1
             && tile::can_join_rows(&self.operands, self.channels, self.dtype)
+    }
+
+    /// An output that would push itself out of the cache is better written past it, unless it was just read.
+    fn bypasses_cache(&self) -> bool {
+        let (output, size) = (&self.operands[OUTPUT], self.dtype.size());
+        self.channels * self.positions >= UNCACHED_OUTPUT_BYTES / size
+            && self.orientation.suits(output, size)
+            && self.operands[..OUTPUT].iter().all(|operand| operand.address != output.address)
+    }
+
+    /// The fewest channels that are a whole number of cache lines of the input.
+    pub fn channels_per_line(&self) -> usize {
+        CACHE_LINE >> (self.operands[INPUT].channel | CACHE_LINE as isize).trailing_zeros()
     }
 
     /// The most channels that `reduce` and `map` take at once.
@@ -123,10 +139,11 @@ impl<'a> Layout<'a> {
     /// # Safety
     /// The layout has an output, and no other thread uses these elements of it.
     pub unsafe fn map(&self, first_channel: usize, positions: Range<usize>, affines: &[Affine]) {
+        let bypass_cache = self.bypasses_cache();
         let mut staging = Staging::default();
         for tile in self.tiles(first_channel, affines.len(), positions, (usize::MAX, usize::MAX)) {
             // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
-            unsafe { staging.run(&tile, |tile| tile::map(tile, affines)) };
+            unsafe { staging.run(&Tile { bypass_cache, ..tile }, |tile| tile::map(tile, affines)) };
         }
     }
 
@@ -168,7 +185,7 @@ impl<'a> Layout<'a> {
             0 if inner <= limit => ((limit / inner).min(outer - indices[1]).min(max_outer), inner),
             index => (1, (inner - index).min(limit)),
         };
-        Tile { dtype: self.dtype, orientation: self.orientation, channels, outer, inner, operands }
+        Tile { dtype: self.dtype, orientation: self.orientation, channels, outer, inner, operands, bypass_cache: false }
     }
 }
 

@@ -7,7 +7,12 @@ use opdock_sdk::{DType, Error, Result, Tensor, ensure};
 #[inline]
 pub unsafe fn read(dtype: DType, address: *const u8) -> f64 {
     // SAFETY: the caller's promise.
-    dtype.decode(unsafe { std::slice::from_raw_parts(address, dtype.size()) }).expect("a validated dtype")
+    unsafe {
+        match dtype {
+            DType::F32 => address.cast::<f32>().read().into(),
+            _ => dtype.decode(std::slice::from_raw_parts(address, dtype.size())).expect("a validated dtype"),
+        }
+    }
 }
 
 #[inline]
@@ -31,8 +36,14 @@ pub fn get<const N: usize>(tensor: &Tensor, index: [usize; N]) -> f64 {
 pub fn set<'a, const N: usize>(tensor: impl Into<Option<&'a Tensor>>, index: [usize; N], value: f64) {
     if let Some(tensor) = tensor.into() {
         // SAFETY: the index is checked, and validation keeps outputs apart.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(address(tensor, &index), tensor.dtype().size()) };
-        tensor.dtype().encode(value, bytes).expect("a validated dtype");
+        unsafe {
+            match (tensor.dtype(), address(tensor, &index)) {
+                (DType::F32, address) => address.cast::<f32>().write(value as f32),
+                (dtype, address) => dtype
+                    .encode(value, std::slice::from_raw_parts_mut(address, dtype.size()))
+                    .expect("a validated dtype"),
+            }
+        }
     }
 }
 

@@ -68,9 +68,13 @@ impl<'a> Schedule<'a> {
         let worthwhile_tasks = (layout.channel_bytes().saturating_mul(channels) / MIN_TASK_BYTES).max(1);
         let threads = Threads::of(call).at_most(worthwhile_tasks);
         let (stripes, min_block) = match layout.orientation {
-            Orientation::Planes => ((MAX_STRIPES / channels.max(1)).min(layout.channel_bytes() / MIN_TASK_BYTES), 1),
+            Orientation::Planes => (
+                (MAX_STRIPES / channels.max(1)).min(layout.channel_bytes() / MIN_TASK_BYTES),
+                layout.channels_per_line(),
+            ),
             Orientation::Columns => (MAX_STRIPES.min(positions / MIN_STRIPE_ROWS), MIN_BLOCK_COLUMNS),
         };
+        let min_block = if layout.is_staged() { layout.max_channels() } else { min_block };
         let stripes = stripes.clamp(1, worthwhile_tasks);
         let blocks = (4 * threads.count() - 3).div_ceil(stripes);
         let block = channels.div_ceil(blocks).max(1).next_multiple_of(min_block).min(layout.max_channels());
@@ -128,8 +132,9 @@ impl<'a> Schedule<'a> {
             self.reduce(center, &|channel, sums| _ = affines[channel].set(finish(channel, sums)))?;
             return self.map(&|channel| *affines[channel].get().expect("every channel is finished"));
         }
-        if grid.layout.orientation == Orientation::Planes {
-            grid.block = grid.block.min(CACHED_BYTES / grid.layout.channel_bytes().max(1)).max(1);
+        if grid.layout.orientation == Orientation::Planes && !grid.layout.is_staged() {
+            let cached = (CACHED_BYTES / grid.layout.channel_bytes().max(1)).max(1);
+            grid.block = grid.block.min(cached.next_multiple_of(grid.layout.channels_per_line()));
         }
         threads.parallel_for(grid.blocks(), &|block| {
             let channels = grid.channels(block);

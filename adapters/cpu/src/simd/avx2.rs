@@ -22,11 +22,11 @@ pub fn run<K: Kernel>(kernel: K) -> K::Output {
 
 register_vector! {
     F32(__m256), [f32; 8],
-    _mm256_set1_ps, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_fmadd_ps, sum_ps
+    _mm256_set1_ps, _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_fmadd_ps, _mm256_blendv_ps, sum_ps
 }
 register_vector! {
     F64(__m256d), [f64; 4],
-    _mm256_set1_pd, _mm256_add_pd, _mm256_sub_pd, _mm256_mul_pd, _mm256_fmadd_pd, sum_pd
+    _mm256_set1_pd, _mm256_add_pd, _mm256_sub_pd, _mm256_mul_pd, _mm256_fmadd_pd, _mm256_blendv_pd, sum_pd
 }
 
 #[inline]
@@ -85,6 +85,27 @@ fn round_to_bf16(value: __m256) -> __m256i {
     _mm256_or_si256(rounded, _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(value, value)))
 }
 
+/// Rounds all sixteen at once, as 16-bit halves.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn narrow_pair_to_bf16([even, odd]: [F32; 2]) -> __m256i {
+    let (even, odd) = (_mm256_castps_si256(even.0), _mm256_castps_si256(odd.0));
+    let upper = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
+    let lower = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
+    // An odd upper half tips a tie over the middle.
+    let tipped = _mm256_or_si256(lower, _mm256_and_si256(upper, _mm256_set1_epi16(1)));
+    let past_middle = _mm256_subs_epu16(tipped, _mm256_set1_epi16(i16::MIN));
+    let carry = _mm256_min_epu16(past_middle, _mm256_set1_epi16(1));
+    // The NaNs 0x7fff and 0xffff must not wrap around to 0.
+    _mm256_max_epu16(_mm256_adds_epi16(upper, carry), upper)
+}
+
+#[inline]
+#[target_feature(enable = "f16c")]
+fn narrow_to_f16(value: __m256) -> __m128i {
+    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)
+}
+
 impl Memory<f64> for F64 {
     #[inline(always)]
     unsafe fn load(from: *const f64) -> Self {
@@ -102,6 +123,15 @@ impl Memory<f64> for F64 {
     unsafe fn load_first(from: *const f64, count: usize) -> Self {
         // SAFETY: the caller's promise.
         unsafe { Self(_mm256_maskload_pd(from, first_lanes(2 * count))) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f64) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm256_stream_pd(to, pair[0].0);
+            _mm256_stream_pd(to.add(Self::LANES), pair[1].0);
+        }
     }
 }
 
@@ -123,6 +153,15 @@ impl Memory<f32> for F32 {
         // SAFETY: the caller's promise.
         unsafe { Self(_mm256_maskload_ps(from, first_lanes(count))) }
     }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm256_stream_ps(to, pair[0].0);
+            _mm256_stream_ps(to.add(Self::LANES), pair[1].0);
+        }
+    }
 }
 
 impl Memory<f16> for F32 {
@@ -135,13 +174,19 @@ impl Memory<f16> for F32 {
     #[inline(always)]
     unsafe fn store(self, to: *mut f16) {
         // SAFETY: the caller's promise.
-        unsafe { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+        unsafe { _mm_storeu_si128(to.cast(), narrow_to_f16(self.0)) }
     }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f16, count: usize) -> Self {
         // SAFETY: the caller's promise.
         unsafe { Self(_mm256_cvtph_ps(load_first_halves(from.cast(), count))) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_stream_si256(to.cast(), _mm256_setr_m128i(narrow_to_f16(pair[0].0), narrow_to_f16(pair[1].0))) }
     }
 }
 
@@ -181,11 +226,14 @@ impl Memory<bf16> for F32 {
     }
 
     #[inline(always)]
-    unsafe fn store_pair([even, odd]: [Self; 2], to: *mut bf16) {
+    unsafe fn store_pair(pair: [Self; 2], to: *mut bf16) {
         // SAFETY: the caller's promise.
-        unsafe {
-            let even = _mm256_srli_epi32::<16>(round_to_bf16(even.0));
-            _mm256_storeu_si256(to.cast(), _mm256_blend_epi16::<0xaa>(even, round_to_bf16(odd.0)))
-        }
+        unsafe { _mm256_storeu_si256(to.cast(), narrow_pair_to_bf16(pair)) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_stream_si256(to.cast(), narrow_pair_to_bf16(pair)) }
     }
 }

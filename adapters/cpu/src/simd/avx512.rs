@@ -22,11 +22,11 @@ pub fn run<K: Kernel>(kernel: K) -> K::Output {
 
 register_vector! {
     F32(__m512), [f32; 16],
-    _mm512_set1_ps, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_fmadd_ps, _mm512_reduce_add_ps
+    _mm512_set1_ps, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_fmadd_ps, blendv_ps, _mm512_reduce_add_ps
 }
 register_vector! {
     F64(__m512d), [f64; 8],
-    _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_fmadd_pd, _mm512_reduce_add_pd
+    _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_fmadd_pd, blendv_pd, _mm512_reduce_add_pd
 }
 
 #[inline(always)]
@@ -63,6 +63,24 @@ fn narrow_to_f16(value: __m512) -> __m256i {
     _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)
 }
 
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn narrow_pair_to_bf16([even, odd]: [F32; 2]) -> __m512i {
+    _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(round_to_bf16(even.0)), round_to_bf16(odd.0))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn blendv_ps(otherwise: __m512, then: __m512, signs: __m512) -> __m512 {
+    _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(signs, _mm512_setzero_ps()), otherwise, then)
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn blendv_pd(otherwise: __m512d, then: __m512d, signs: __m512d) -> __m512d {
+    _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_LT_OQ>(signs, _mm512_setzero_pd()), otherwise, then)
+}
+
 impl Memory<f64> for F64 {
     #[inline(always)]
     unsafe fn load(from: *const f64) -> Self {
@@ -86,6 +104,15 @@ impl Memory<f64> for F64 {
     unsafe fn store_first(self, to: *mut f64, count: usize) {
         // SAFETY: the caller's promise.
         unsafe { _mm512_mask_storeu_pd(to, first_lanes(count) as __mmask8, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f64) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm512_stream_pd(to, pair[0].0);
+            _mm512_stream_pd(to.add(Self::LANES), pair[1].0);
+        }
     }
 }
 
@@ -113,6 +140,15 @@ impl Memory<f32> for F32 {
         // SAFETY: the caller's promise.
         unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
     }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm512_stream_ps(to, pair[0].0);
+            _mm512_stream_ps(to.add(Self::LANES), pair[1].0);
+        }
+    }
 }
 
 impl Memory<f16> for F32 {
@@ -138,6 +174,15 @@ impl Memory<f16> for F32 {
     unsafe fn store_first(self, to: *mut f16, count: usize) {
         // SAFETY: the caller's promise.
         unsafe { _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), narrow_to_f16(self.0)) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut f16) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm256_stream_si256(to.cast(), narrow_to_f16(pair[0].0));
+            _mm256_stream_si256(to.add(Self::LANES).cast(), narrow_to_f16(pair[1].0));
+        }
     }
 }
 
@@ -179,11 +224,14 @@ impl Memory<bf16> for F32 {
     }
 
     #[inline(always)]
-    unsafe fn store_pair([even, odd]: [Self; 2], to: *mut bf16) {
+    unsafe fn store_pair(pair: [Self; 2], to: *mut bf16) {
         // SAFETY: the caller's promise.
-        unsafe {
-            let even = _mm512_srli_epi32::<16>(round_to_bf16(even.0));
-            _mm512_storeu_si512(to.cast(), _mm512_mask_blend_epi16(0xaaaa_aaaa, even, round_to_bf16(odd.0)))
-        }
+        unsafe { _mm512_storeu_si512(to.cast(), narrow_pair_to_bf16(pair)) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut bf16) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_stream_si512(to.cast(), narrow_pair_to_bf16(pair)) }
     }
 }

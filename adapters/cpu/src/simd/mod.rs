@@ -18,12 +18,15 @@ mod tests;
 
 pub use element::{Element, Real};
 pub use isa::{Isa, run};
+#[cfg(test)]
+pub use portable::Portable;
 
 use half::{bf16, f16};
 use std::ops::{Add, Mul, Sub};
 
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
+pub const CACHE_LINE: usize = 64;
 
 /// Code to compile once for each instruction set. Mark `run` as `#[inline(always)]`.
 pub trait Kernel {
@@ -45,6 +48,9 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
 
     /// `self * factor + addend`, rounded once where the instruction set can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// Takes each lane from `then` where `self` is below 0, and from `otherwise` where it is +0 or above.
+    fn if_negative(self, then: Self, otherwise: Self) -> Self;
 
     /// The sum of the lanes, in a fixed order.
     fn sum(self) -> Self::Scalar;
@@ -104,6 +110,8 @@ pub trait Memory<T: Element>: Vector<Scalar = T::Scalar> {
         unsafe { [Self::load(from), Self::load(from.add(Self::LANES))] }
     }
 
+    /// Only a quiet NaN, which is what arithmetic makes, is sure to stay a NaN.
+    ///
     /// # Safety
     /// `2 * LANES` elements at `to` are writable.
     #[inline(always)]
@@ -113,6 +121,17 @@ pub trait Memory<T: Element>: Vector<Scalar = T::Scalar> {
             pair[0].store(to);
             pair[1].store(to.add(Self::LANES));
         }
+    }
+
+    /// As `store_pair`, but straight to memory where the processor can. That saves reading the line first.
+    ///
+    /// # Safety
+    /// As for `store_pair`; `to` is aligned to the size of the pair or to a cache line; and this thread calls
+    /// [`finish_streaming`] before anything else uses that memory.
+    #[inline(always)]
+    unsafe fn stream_pair(pair: [Self; 2], to: *mut T) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::store_pair(pair, to) }
     }
 
     /// Whether a pair holds the even elements and then the odd ones, rather than two halves.
@@ -134,6 +153,16 @@ unsafe fn copy_few<T>(from: *const T, to: *mut T, count: usize) {
     }
 }
 
+/// Orders this thread's [`Memory::stream_pair`] stores before its later ones.
+#[inline(always)]
+pub fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
+}
+
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
@@ -150,7 +179,8 @@ pub fn prefetch<T>(address: *const T) {
 #[cfg(target_arch = "x86_64")]
 macro_rules! register_vector {
     ($name:ident($register:ty), [$scalar:ty; $lanes:literal],
-     $splat:ident, $add:ident, $sub:ident, $mul:ident, $mul_add:ident, $sum:ident) => {
+     $splat:ident, $add:ident, $sub:ident, $mul:ident, $mul_add:ident,
+     $if_negative:ident, $sum:ident) => {
         #[derive(Clone, Copy)]
         pub struct $name($register);
 
@@ -172,6 +202,12 @@ macro_rules! register_vector {
             fn mul_add(self, factor: Self, addend: Self) -> Self {
                 // SAFETY: as in `splat`.
                 Self(unsafe { $mul_add(self.0, factor.0, addend.0) })
+            }
+
+            #[inline(always)]
+            fn if_negative(self, then: Self, otherwise: Self) -> Self {
+                // SAFETY: as in `splat`.
+                Self(unsafe { $if_negative(otherwise.0, then.0, self.0) })
             }
 
             #[inline(always)]

@@ -48,6 +48,11 @@ impl<R: Real, const N: usize> Vector for Lanes<R, N> {
     }
 
     #[inline]
+    fn if_negative(self, then: Self, otherwise: Self) -> Self {
+        Self(std::array::from_fn(|lane| if self.0[lane].into() < 0.0 { then.0[lane] } else { otherwise.0[lane] }))
+    }
+
+    #[inline]
     fn sum(self) -> R {
         self.0.into_iter().fold(R::default(), R::add)
     }

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 fn on_every_isa(kernel: impl Kernel<Output = ()> + Copy) {
     Isa::available().into_iter().for_each(|isa| isa.run(kernel));
+    kernel.run::<Portable<16, 8>>();
 }
 
 fn assert_same<T: Element>(actual: &[T], expected: &[T]) {
@@ -58,7 +59,8 @@ fn stores_round_to_nearest_even_and_keep_nan() {
     // Every upper half, with lower halves on and beside the ties of both types.
     let lower_halves = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000, 0xffff];
     let bits = (0..=0xffff).flat_map(|upper| lower_halves.map(|lower| upper << 16 | lower));
-    let values: Vec<f32> = bits.map(f32::from_bits).collect();
+    // Arithmetic makes a NaN quiet.
+    let values: Vec<f32> = bits.map(|bits| f32::from_bits(bits) * std::hint::black_box(1.0)).collect();
     on_every_isa(Conversions::<bf16>(&values, PhantomData));
     on_every_isa(Conversions::<f16>(&values, PhantomData));
 }

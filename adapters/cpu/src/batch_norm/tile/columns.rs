@@ -1,11 +1,9 @@
 //! Kernels whose vectors run across channels. A row is all the channels at one position.
 //!
-//! What belongs to a channel is kept in a [`Table`]. Rows are taken several at a time, to share the trip there.
+//! What belongs to a channel is kept in a [`Table`]. A reduction takes several rows on each trip there.
 
-use super::{Affine, INPUT, Orientation, Run, Sums, Tile};
+use super::{Affine, INPUT, Orientation, Run, STREAMS, Sums, Tile, lookahead};
 use crate::simd::{Element, Memory, Real};
-
-const ROWS: usize = 4;
 
 /// `N` values for each channel, in the order of the lanes that the channel is loaded into.
 #[repr(align(64))]
@@ -54,13 +52,14 @@ fn slot<T: Element, V: Memory<T>>(channel: usize, channels: usize) -> usize {
     if is_shuffled { channel - within + within / 2 + within % 2 * V::LANES } else { channel }
 }
 
+/// One row from each of `N` equal parts of the inner positions.
 #[inline(always)]
 fn rows<T: Element, const BACKWARD: bool, const N: usize>(
     tile: &Tile,
     outer: usize,
     inner: usize,
 ) -> [Run<T, BACKWARD>; N] {
-    std::array::from_fn(|row| Run::at(tile, 0, outer, inner + row))
+    std::array::from_fn(|row| Run::at(tile, 0, outer, inner + row * (tile.inner / N)))
 }
 
 /// # Safety
@@ -73,22 +72,29 @@ pub unsafe fn reduce<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWAR
     let channels = tile.channels;
     let sums = &mut sums[..channels];
     let (mut centers, mut totals) = (Table::new(), Table::new());
-    for (channel, sums) in sums.iter().enumerate() {
-        centers.0[0][slot::<T, V>(channel, channels)] = if BACKWARD {
-            Real::from_f64(sums.center)
-        } else {
-            // SAFETY: this is in the tile's first row.
-            unsafe { tile.operands[INPUT].at::<T>(channel, 0, 0).read() }.widen()
-        };
+    if BACKWARD {
+        for (channel, sums) in sums.iter().enumerate() {
+            centers.0[0][slot::<T, V>(channel, channels)] = Real::from_f64(sums.center);
+        }
+    } else {
+        // The mean of a few rows, from their sum about 0.
+        let sampled = tile.inner.min(STREAMS);
+        for inner in (0..sampled).map(|row| row * (tile.inner / sampled)) {
+            // SAFETY: the row lies in the tile.
+            unsafe { reduce_rows::<T, V, false, 1>(rows(tile, 0, inner), channels, &centers, &mut totals) };
+        }
+        let weight: T::Scalar = Real::from_f64(1.0 / sampled as f64);
+        centers.0[0].iter_mut().zip(&totals.0[0][..channels]).for_each(|(center, &sum)| *center = sum * weight);
+        totals.0.iter_mut().for_each(|values| values[..channels].fill(T::Scalar::default()));
     }
-    let grouped = tile.inner - tile.inner % ROWS;
+    let groups = tile.inner / STREAMS;
     for outer in 0..tile.outer {
         // SAFETY: the rows lie in the tile.
         unsafe {
-            for inner in (0..grouped).step_by(ROWS) {
-                reduce_rows::<T, V, BACKWARD, ROWS>(rows(tile, outer, inner), channels, &centers, &mut totals);
+            for inner in 0..groups {
+                reduce_rows::<T, V, BACKWARD, STREAMS>(rows(tile, outer, inner), channels, &centers, &mut totals);
             }
-            for inner in grouped..tile.inner {
+            for inner in STREAMS * groups..tile.inner {
                 reduce_rows::<T, V, BACKWARD, 1>(rows(tile, outer, inner), channels, &centers, &mut totals);
             }
         }
@@ -145,51 +151,47 @@ pub unsafe fn map<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: 
     let mut table = Table::new();
     for (channel, affine) in affines[..channels].iter().enumerate() {
         let slot = slot::<T, V>(channel, channels);
-        for (values, value) in
-            table.0.iter_mut().zip([affine.center, affine.scale, affine.shift, affine.gradient_scale])
-        {
+        for (values, value) in table.0.iter_mut().zip(affine.fields()) {
             values[slot] = Real::from_f64(value);
         }
     }
-    let grouped = tile.inner - tile.inner % ROWS;
+    let bypass_cache = tile.bypass_cache && paired::<T, V>(channels) == channels;
+    let ahead = lookahead(channels * size_of::<T>(), tile.operands[INPUT].inner);
     for outer in 0..tile.outer {
-        // SAFETY: the rows lie in the tile.
-        unsafe {
-            for inner in (0..grouped).step_by(ROWS) {
-                map_rows::<T, V, BACKWARD, ROWS>(rows(tile, outer, inner), channels, &table);
-            }
-            for inner in grouped..tile.inner {
-                map_rows::<T, V, BACKWARD, 1>(rows(tile, outer, inner), channels, &table);
+        for inner in 0..tile.inner {
+            let row = Run::<T, BACKWARD>::at(tile, 0, outer, inner);
+            // SAFETY: the row lies in the tile.
+            unsafe {
+                if bypass_cache && row.is_output_aligned() {
+                    map_row::<T, V, BACKWARD>(row, channels, &table, ahead, true);
+                } else {
+                    map_row::<T, V, BACKWARD>(row, channels, &table, ahead, false);
+                }
             }
         }
     }
 }
 
 /// # Safety
-/// As for `reduce_rows`.
+/// As for `reduce_rows`, and the output is aligned if it is to bypass the cache.
 #[inline(always)]
-unsafe fn map_rows<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool, const N: usize>(
-    rows: [Run<T, BACKWARD>; N],
+unsafe fn map_row<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool>(
+    row: Run<T, BACKWARD>,
     channels: usize,
     affines: &Table<T::Scalar, 4>,
+    ahead: isize,
+    bypass_cache: bool,
 ) {
     let paired = paired::<T, V>(channels);
     let mut start = 0;
-    // SAFETY: every access to a row ends within its channels.
+    // SAFETY: every access to the row ends within its channels.
     unsafe {
         while start < paired {
-            let (first, second) = (affines.load::<V>(start), affines.load::<V>(start + V::LANES));
-            for row in &rows {
-                let pair = row.load_pair(start);
-                V::store_pair([pair[0].apply(first), pair[1].apply(second)], row.output.add(start));
-            }
+            row.map_pair(start, [affines.load::<V>(start), affines.load::<V>(start + V::LANES)], ahead, bypass_cache);
             start += 2 * V::LANES;
         }
         while start < channels {
-            let affine = affines.load::<V>(start);
-            for row in &rows {
-                row.store(start, channels - start, row.load(start, channels - start).apply(affine));
-            }
+            row.map_single(start, channels - start, affines.load::<V>(start));
             start += V::LANES;
         }
     }

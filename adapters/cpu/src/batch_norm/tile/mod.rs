@@ -8,7 +8,7 @@ mod planes;
 mod tests;
 mod widen;
 
-use crate::simd::{self, Element, Kernel, Memory, Simd};
+use crate::simd::{self, CACHE_LINE, Element, Kernel, Memory, Simd};
 use half::{bf16, f16};
 use opdock_sdk::DType;
 use std::marker::PhantomData;
@@ -19,6 +19,9 @@ pub use widen::{JOINED_ROWS, can_join_rows};
 pub const INPUT: usize = 0;
 pub const GRADIENT: usize = 1;
 pub const OUTPUT: usize = 2;
+
+/// How many distant runs a reduction works on at once. One stream alone does not get a core's full memory bandwidth.
+const STREAMS: usize = 4;
 
 /// Which direction has a stride of one element, and so runs along vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +43,7 @@ impl Orientation {
     /// The most positions to sum in the precision of the statistics. See [`Sums`].
     pub const fn max_summed(self) -> usize {
         match self {
-            Self::Planes => 4096,
+            Self::Planes => 16384,
             Self::Columns => 512,
         }
     }
@@ -77,6 +80,17 @@ pub struct Tile {
     pub outer: usize,
     pub inner: usize,
     pub operands: [Operand; 3],
+    /// Write the output straight to memory, where it is aligned.
+    pub bypass_cache: bool,
+}
+
+impl Tile {
+    /// Whether each channel's inner positions directly follow the previous channel's.
+    #[inline(always)]
+    fn has_adjacent_planes(&self) -> bool {
+        let plane_bytes = (self.inner * self.dtype.size()) as isize;
+        self.operands.iter().all(|operand| !operand.is_present() || operand.channel == plane_bytes)
+    }
 }
 
 /// One channel's running sums. With `d = x - center`, they are `Σd` and `Σd²` forward, and `Σdy` and `Σdy·d` backward.
@@ -120,6 +134,13 @@ pub struct Affine {
     pub scale: f64,
     pub shift: f64,
     pub gradient_scale: f64,
+}
+
+impl Affine {
+    #[inline(always)]
+    fn fields(&self) -> [f64; 4] {
+        [self.center, self.scale, self.shift, self.gradient_scale]
+    }
 }
 
 /// Adds the tile to `sums`, which has an entry for each of its channels.
@@ -191,7 +212,20 @@ impl<T: Element, const BACKWARD: bool> Kernel for Work<'_, T, BACKWARD> {
                 (Orientation::Columns, Pass::Map(affines)) => columns::map::<T, T::Vector<S>, BACKWARD>(tile, affines),
             }
         }
+        if tile.bypass_cache {
+            simd::finish_streaming();
+        }
     }
+}
+
+/// How far from a load a map prefetches, when it goes through runs of `run_bytes` that start `stride` apart.
+///
+/// A map follows one stream, unlike a reduction: on AMD a load waits for any earlier store past the cache to the same
+/// offset in a page, and rows of a tensor are usually whole pages apart.
+#[inline(always)]
+fn lookahead(run_bytes: usize, stride: isize) -> isize {
+    const AHEAD: usize = 2048;
+    if run_bytes > 8 * AHEAD { AHEAD as isize } else { stride.wrapping_mul(AHEAD.div_ceil(run_bytes) as isize) }
 }
 
 /// The same run of adjacent elements in each operand.
@@ -251,11 +285,41 @@ impl<T: Element, const BACKWARD: bool> Run<T, BACKWARD> {
     /// # Safety
     /// As for `load`.
     #[inline(always)]
-    unsafe fn store<V: Memory<T>>(self, start: usize, count: usize, value: V) {
+    unsafe fn map_single<V: Memory<T>>(self, start: usize, count: usize, affine: [V; 4]) {
         // SAFETY: the caller's promise.
         unsafe {
-            let to = self.output.add(start);
+            let (value, to) = (self.load(start, count).apply(affine), self.output.add(start));
             if count >= V::LANES { value.store(to) } else { value.store_first(to, count) }
+        }
+    }
+
+    /// # Safety
+    /// As for `load_pair`. To bypass the cache, the output is aligned and `start` is a multiple of the pair.
+    #[inline(always)]
+    unsafe fn map_pair<V: Memory<T>>(self, start: usize, affines: [[V; 4]; 2], ahead: isize, bypass_cache: bool) {
+        simd::prefetch(self.input.wrapping_add(start).wrapping_byte_offset(ahead));
+        if BACKWARD {
+            simd::prefetch(self.gradient.wrapping_add(start).wrapping_byte_offset(ahead));
+        }
+        // SAFETY: the caller's promise, and `map` finishes the streaming.
+        unsafe {
+            let ([first, second], to) = (self.load_pair(start), self.output.add(start));
+            let pair = [first.apply(affines[0]), second.apply(affines[1])];
+            if bypass_cache { V::stream_pair(pair, to) } else { V::store_pair(pair, to) }
+        }
+    }
+
+    #[inline(always)]
+    fn is_output_aligned(&self) -> bool {
+        self.output.addr().is_multiple_of(CACHE_LINE)
+    }
+
+    #[inline(always)]
+    fn skip(self, count: usize) -> Self {
+        Self {
+            input: self.input.wrapping_add(count),
+            gradient: self.gradient.wrapping_add(count),
+            output: self.output.wrapping_add(count),
         }
     }
 }

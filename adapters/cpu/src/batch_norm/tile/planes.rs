@@ -1,37 +1,91 @@
-//! Kernels whose vectors run along one channel. They visit every channel at one outer position before the next, which
-//! is the order of a contiguous tensor in memory.
+//! Kernels whose vectors run along one channel. They visit every channel at one outer position, or at a few, before
+//! moving on: that follows a contiguous tensor through memory.
 
-use super::{Affine, INPUT, Orientation, Run, Sums, Tile, load_up_to};
-use crate::simd::{Element, MAX_LANES, Memory, Real};
+use super::{Affine, INPUT, Orientation, Run, STREAMS, Sums, Tile, lookahead};
+use crate::simd::{Element, MAX_LANES, Memory, Real, Vector};
 
 const MAX_CHANNELS: usize = Orientation::Planes.max_channels();
+
+#[inline(always)]
+fn runs<T: Element, const BACKWARD: bool, const N: usize>(
+    tile: &Tile,
+    channel: usize,
+    outer: usize,
+) -> [Run<T, BACKWARD>; N] {
+    std::array::from_fn(|row| Run::at(tile, channel, outer + row, 0))
+}
+
+/// The first `length` elements of a channel's first `rows` runs.
+#[derive(Clone, Copy)]
+struct Sample {
+    rows: usize,
+    length: usize,
+}
+
+impl Sample {
+    /// An outlier among `m` samples adds `positions / m²` times its own square to the sums, so `m` grows as a root.
+    #[inline(always)]
+    fn of<V: Vector>(tile: &Tile) -> Self {
+        let rows = tile.outer.min(STREAMS);
+        let wanted = (tile.outer * tile.inner).isqrt().div_ceil(2 * rows);
+        Self { rows, length: wanted.next_multiple_of(V::LANES).min(tile.inner) }
+    }
+
+    /// # Safety
+    /// The channel lies in the tile.
+    #[inline(always)]
+    unsafe fn mean<T: Element, V: Memory<T>>(self, tile: &Tile, channel: usize) -> T::Scalar {
+        let mut sum = V::zero();
+        for outer in 0..self.rows {
+            let run = Run::<T, false>::at(tile, channel, outer, 0);
+            for start in (0..self.length).step_by(V::LANES) {
+                // SAFETY: the run has `length` elements.
+                sum = sum + unsafe { run.load::<V>(start, self.length - start) }.input;
+            }
+        }
+        sum.sum() * Real::from_f64(1.0 / (self.rows * self.length) as f64)
+    }
+}
 
 /// # Safety
 /// As for [`super::reduce`].
 #[inline(always)]
 pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile, sums: &mut [Sums]) {
     let sums = &mut sums[..tile.channels];
-    let mut centers = [T::Scalar::default(); MAX_CHANNELS];
-    let sampled = tile.inner.min(V::LANES);
-    let sample_weight = V::splat(Real::from_f64(1.0 / sampled as f64));
-    for (channel, center) in centers[..tile.channels].iter_mut().enumerate() {
-        *center = if BACKWARD {
-            Real::from_f64(sums[channel].center)
-        } else {
-            // SAFETY: the run has that many elements.
-            (unsafe { load_up_to::<T, V>(tile.operands[INPUT].at(channel, 0, 0), sampled) } * sample_weight).sum()
-        };
-    }
     let ones = [T::narrow(Real::from_f64(1.0)); MAX_LANES];
     // SAFETY: `ones` holds a whole vector.
     let tail_mask = unsafe { V::load_first(ones.as_ptr(), tile.inner % V::LANES) };
+    let sample = Sample::of::<V>(tile);
+    let mut centers = [T::Scalar::default(); MAX_CHANNELS];
     let mut totals = [[V::zero(); 2]; MAX_CHANNELS];
-    for outer in 0..tile.outer {
+    let mut outer = 0;
+    while outer < tile.outer {
+        let is_group = outer + STREAMS <= tile.outer;
         for channel in 0..tile.channels {
-            let run = Run::<T, BACKWARD>::at(tile, channel, outer, 0);
-            // SAFETY: the run lies in the tile.
-            unsafe { reduce_run(run, tile.inner, V::splat(centers[channel]), tail_mask, &mut totals[channel]) };
+            // SAFETY: the runs lie in the tile.
+            unsafe {
+                if outer == 0 {
+                    centers[channel] = if BACKWARD {
+                        Real::from_f64(sums[channel].center)
+                    } else {
+                        sample.mean::<T, V>(tile, channel)
+                    };
+                }
+                let (center, total) = (V::splat(centers[channel]), &mut totals[channel]);
+                if is_group {
+                    reduce_runs(
+                        runs::<T, BACKWARD, STREAMS>(tile, channel, outer),
+                        tile.inner,
+                        center,
+                        tail_mask,
+                        total,
+                    );
+                } else {
+                    reduce_alone(Run::<T, BACKWARD>::at(tile, channel, outer, 0), tile.inner, center, tail_mask, total);
+                }
+            }
         }
+        outer += if is_group { STREAMS } else { 1 };
     }
     for ((sums, center), [linear, quadratic]) in sums.iter_mut().zip(centers).zip(&totals) {
         let own = Sums { center: center.into(), linear: linear.sum().into(), quadratic: quadratic.sum().into() };
@@ -39,46 +93,69 @@ pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile
     }
 }
 
+/// Each run has its own chain of additions, which hides their latency.
+///
+/// # Safety
+/// Each run has `length` elements.
+#[inline(always)]
+unsafe fn reduce_runs<T: Element, V: Memory<T>, const BACKWARD: bool, const N: usize>(
+    runs: [Run<T, BACKWARD>; N],
+    length: usize,
+    center: V,
+    tail_mask: V,
+    total: &mut [V; 2],
+) {
+    let mut chains = [[V::zero(); 2]; N];
+    chains[0] = *total;
+    let mut start = 0;
+    // SAFETY: each load is preceded by a check that it ends within the runs.
+    unsafe {
+        while start + 2 * V::LANES <= length {
+            for (run, chain) in runs.iter().zip(&mut chains) {
+                let pair = run.load_pair(start);
+                pair[0].accumulate(center, chain);
+                pair[1].accumulate(center, chain);
+            }
+            start += 2 * V::LANES;
+        }
+        if start + V::LANES <= length {
+            for (run, chain) in runs.iter().zip(&mut chains) {
+                run.load(start, V::LANES).accumulate(center, chain);
+            }
+            start += V::LANES;
+        }
+        if start < length {
+            for (run, chain) in runs.iter().zip(&mut chains) {
+                // Lanes past the end load as 0, so their centre must be 0 too.
+                run.load(start, length % V::LANES).accumulate(center * tail_mask, chain);
+            }
+        }
+    }
+    *total = chains[0];
+    for chain in &chains[1..] {
+        *total = [total[0] + chain[0], total[1] + chain[1]];
+    }
+}
+
+/// A run with no others beside it is folded into several.
+///
 /// # Safety
 /// The run has `length` elements.
 #[inline(always)]
-unsafe fn reduce_run<T: Element, V: Memory<T>, const BACKWARD: bool>(
+unsafe fn reduce_alone<T: Element, V: Memory<T>, const BACKWARD: bool>(
     run: Run<T, BACKWARD>,
     length: usize,
     center: V,
     tail_mask: V,
     total: &mut [V; 2],
 ) {
-    // Four chains of additions, to hide their latency.
-    let [mut a, mut b, mut c, mut d] = [[V::zero(); 2]; 4];
-    let mut start = 0;
-    // SAFETY: each load is preceded by a check that it ends within the run.
+    let part = length / (STREAMS * 2 * V::LANES) * 2 * V::LANES;
+    let parts: [_; STREAMS] = std::array::from_fn(|index| run.skip(index * part));
+    // SAFETY: the parts and the rest make up the run.
     unsafe {
-        while start + 4 * V::LANES <= length {
-            let (first, second) = (run.load_pair(start), run.load_pair(start + 2 * V::LANES));
-            first[0].accumulate(center, &mut a);
-            first[1].accumulate(center, &mut b);
-            second[0].accumulate(center, &mut c);
-            second[1].accumulate(center, &mut d);
-            start += 4 * V::LANES;
-        }
-        if start + 2 * V::LANES <= length {
-            let pair = run.load_pair(start);
-            pair[0].accumulate(center, &mut a);
-            pair[1].accumulate(center, &mut b);
-            start += 2 * V::LANES;
-        }
-        if start + V::LANES <= length {
-            run.load(start, V::LANES).accumulate(center, &mut c);
-            start += V::LANES;
-        }
-        if start < length {
-            // Lanes past the end load as 0, so their centre must be 0 too.
-            run.load(start, (length - start) % V::LANES).accumulate(center * tail_mask, &mut d);
-        }
+        reduce_runs(parts, part, center, tail_mask, total);
+        reduce_runs([run.skip(STREAMS * part)], length - STREAMS * part, center, tail_mask, total);
     }
-    total[0] = total[0] + ((a[0] + b[0]) + (c[0] + d[0]));
-    total[1] = total[1] + ((a[1] + b[1]) + (c[1] + d[1]));
 }
 
 /// # Safety
@@ -87,43 +164,81 @@ unsafe fn reduce_run<T: Element, V: Memory<T>, const BACKWARD: bool>(
 pub unsafe fn map<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile, affines: &[Affine]) {
     let mut rounded = [[T::Scalar::default(); 4]; MAX_CHANNELS];
     for (rounded, affine) in rounded.iter_mut().zip(affines) {
-        *rounded = [affine.center, affine.scale, affine.shift, affine.gradient_scale].map(Real::from_f64);
+        *rounded = affine.fields().map(Real::from_f64);
     }
+    let mut signs = [T::default(); 4 * MAX_LANES];
+    signs[..2 * MAX_LANES].fill(T::narrow(Real::from_f64(-1.0)));
+    let span_channels = if tile.has_adjacent_planes() && tile.inner >= 2 * V::LANES { tile.channels } else { 1 };
+    let step = if span_channels == tile.channels { tile.operands[INPUT].outer } else { tile.operands[INPUT].channel };
+    let ahead = lookahead(span_channels * tile.inner * size_of::<T>(), step);
     for outer in 0..tile.outer {
-        for (channel, &[center, scale, shift, gradient_scale]) in rounded[..tile.channels].iter().enumerate() {
-            let affine = [V::splat(center), V::splat(scale), V::splat(shift), V::splat(gradient_scale)];
-            // SAFETY: the run lies in the tile.
-            unsafe { map_run(Run::<T, BACKWARD>::at(tile, channel, outer, 0), tile.inner, affine) };
+        for channel in (0..tile.channels).step_by(span_channels) {
+            let span = Span { affines: &rounded[channel..][..span_channels], plane: tile.inner, signs: &signs, ahead };
+            let run = Run::<T, BACKWARD>::at(tile, channel, outer, 0);
+            // SAFETY: the span lies in the tile.
+            unsafe {
+                if tile.bypass_cache && run.is_output_aligned() {
+                    span.map::<V, BACKWARD>(run, true);
+                } else {
+                    span.map::<V, BACKWARD>(run, false);
+                }
+            }
         }
     }
 }
 
-/// # Safety
-/// The run has `length` elements.
-#[inline(always)]
-unsafe fn map_run<T: Element, V: Memory<T>, const BACKWARD: bool>(
-    run: Run<T, BACKWARD>,
-    length: usize,
-    affine: [V; 4],
-) {
-    let mut start = 0;
-    // SAFETY: each access is preceded by a check that it ends within the run.
-    unsafe {
-        let Some(last_start) = length.checked_sub(2 * V::LANES) else {
-            while start < length {
-                run.store(start, length - start, run.load(start, length - start).apply(affine));
+/// Planes that follow each other, taken as one run, so that vectors stay whole and aligned whatever a plane's size.
+struct Span<'a, T: Element> {
+    affines: &'a [[T::Scalar; 4]],
+    /// If there are several, at least a pair of vectors: so a pair never holds more than two channels.
+    plane: usize,
+    /// Negative in the first half.
+    signs: &'a [T; 4 * MAX_LANES],
+    ahead: isize,
+}
+
+impl<T: Element> Span<'_, T> {
+    /// # Safety
+    /// The run has all the planes, and its output is aligned if it is to bypass the cache.
+    #[inline(always)]
+    unsafe fn map<V: Memory<T>, const BACKWARD: bool>(&self, run: Run<T, BACKWARD>, bypass_cache: bool) {
+        let (mut start, mut end) = (0, self.plane);
+        let mut affine = splat::<V>(&self.affines[0]);
+        let mut later = self.affines[1..].iter();
+        // SAFETY: every access ends within its plane, or else within the next one.
+        unsafe {
+            loop {
+                while start + 2 * V::LANES <= end {
+                    run.map_pair(start, [affine, affine], self.ahead, bypass_cache);
+                    start += 2 * V::LANES;
+                }
+                let Some(next) = later.next() else { break };
+                let next = splat::<V>(next);
+                if start < end {
+                    let signs = V::load_pair(self.signs.as_ptr().add(2 * MAX_LANES - (end - start)));
+                    let mixed = [select(signs[0], affine, next), select(signs[1], affine, next)];
+                    run.map_pair(start, mixed, self.ahead, bypass_cache);
+                    start += 2 * V::LANES;
+                }
+                (affine, end) = (next, end + self.plane);
+            }
+            while start < end {
+                run.map_single(start, end - start, affine);
                 start += V::LANES;
             }
-            return;
-        };
-        // The last pair may overlap the one before it, so it is read before anything is written in place.
-        let last = run.load_pair(last_start);
-        let last = [last[0].apply(affine), last[1].apply(affine)];
-        while start < last_start {
-            let pair = run.load_pair(start);
-            V::store_pair([pair[0].apply(affine), pair[1].apply(affine)], run.output.add(start));
-            start += 2 * V::LANES;
         }
-        V::store_pair(last, run.output.add(last_start));
     }
+}
+
+#[inline(always)]
+fn splat<V: Vector>(&[a, b, c, d]: &[V::Scalar; 4]) -> [V; 4] {
+    [V::splat(a), V::splat(b), V::splat(c), V::splat(d)]
+}
+
+#[inline(always)]
+fn select<V: Vector>(signs: V, if_negative: [V; 4], mut otherwise: [V; 4]) -> [V; 4] {
+    for index in 0..4 {
+        otherwise[index] = signs.if_negative(if_negative[index], otherwise[index]);
+    }
+    otherwise
 }

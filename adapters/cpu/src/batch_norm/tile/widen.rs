@@ -34,8 +34,7 @@ impl Widened {
     /// Tiny planes that follow each other, as in `[N, C, 2, 2]`.
     fn join_planes(tile: &Tile) -> Option<Self> {
         let size = tile.dtype.size() as isize;
-        let is_dense = |operand: &Operand| !operand.is_present() || operand.channel == tile.inner as isize * size;
-        (tile.inner <= MAX_LANES && tile.outer >= MIN_ROWS && tile.operands.iter().all(is_dense)).then(|| Self {
+        (tile.inner <= MAX_LANES && tile.outer >= MIN_ROWS && tile.has_adjacent_planes()).then(|| Self {
             tile: Tile {
                 orientation: Orientation::Columns,
                 channels: tile.channels * tile.inner,
