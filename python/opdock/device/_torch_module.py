@@ -36,14 +36,15 @@ def _lazy_init() -> None:
 
 
 def _index(device: _Device) -> int:
-    if isinstance(device, str | torch.device):
-        parsed = torch.device(device)
-        if parsed.type != "opdock":
-            raise ValueError(f"expected an opdock device, got {parsed}")
-        device = parsed.index
-    if device is not None and not 0 <= device < device_count():
-        raise ValueError(f"there is no device opdock:{device}; the adapter has {device_count()}")
-    return current_device() if device is None else device
+    if device is None:
+        return current_device()
+    parsed = torch.device("opdock", device) if isinstance(device, int) else torch.device(device)
+    if parsed.type != "opdock":
+        raise ValueError(f"expected an opdock device, got {parsed}")
+    index = current_device() if parsed.index is None else parsed.index
+    if index >= device_count():
+        raise ValueError(f"there is no device {parsed}; the adapter has {device_count()}")
+    return index
 
 
 def _generator(device: _Device = None) -> torch.Generator:
