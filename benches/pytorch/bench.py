@@ -5,6 +5,7 @@ The two sides take turns in one job. A figure is the median over rounds of the s
 
 import argparse
 import copy
+import ctypes
 import itertools
 import re
 import statistics
@@ -114,11 +115,19 @@ def table(title: str, peer: str, target: float | None, cases: Cases, pattern: st
     show(summary)
 
 
+def keep_freed_memory() -> None:
+    """Otherwise malloc's history decides which side pays for page faults on its outputs, and those dwarf the work."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for the tables or cases to run")
     pattern = parser.parse_args().filter
     torch.set_num_threads(1)
+    keep_freed_memory()
     dist.init_process_group("opdock")
     gloo = dist.new_group(backend="gloo")
     table("all_reduce", "gloo", 8, all_reduce_cases(gloo), pattern)

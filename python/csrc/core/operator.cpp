@@ -136,7 +136,9 @@ class Operator {
 
 void bind_operator(py::module_ &module) {
     py::class_<GroupOwner, std::shared_ptr<GroupOwner>>(module, "GroupOwner");
-    py::class_<Operator>(module, "Operator").def(py::init<const std::string &>()).def("__call__", &Operator::operator());
+    py::class_<Operator>(module, "Operator")
+        .def(py::init<const std::string &>())
+        .def("__call__", &Operator::operator());
 }
 
 } // namespace opdock_torch

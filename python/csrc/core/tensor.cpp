@@ -62,7 +62,8 @@ c10::ScalarType scalar_type_of(opdock_dtype dtype) {
             return entry.type;
         }
     }
-    C10_THROW_ERROR(TypeError, c10::str("opdock: torch has no dtype of code ", +dtype.code, " and ", +dtype.bits, " bits"));
+    C10_THROW_ERROR(TypeError,
+                    c10::str("opdock: torch has no dtype of code ", +dtype.code, " and ", +dtype.bits, " bits"));
 }
 
 opdock_tensor describe(const at::TensorBase &tensor) {

@@ -78,8 +78,9 @@ class Backend final : public c10d::Backend {
     }
 
     AnyWork reduce(Tensors &data, const c10d::ReduceOptions &options) override {
-        return submit(OpType::REDUCE, {}, data, options,
-                      [=](const Collectives &on) { on.reduce(sole(data), sole(data), options.reduceOp, options.rootRank); });
+        return submit(OpType::REDUCE, {}, data, options, [=](const Collectives &on) {
+            on.reduce(sole(data), sole(data), options.reduceOp, options.rootRank);
+        });
     }
 
     AnyWork broadcast(Tensors &data, const c10d::BroadcastOptions &options) override {

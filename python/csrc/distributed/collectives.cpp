@@ -176,7 +176,8 @@ void Collectives::gather(const at::Tensor &input, const Tensors &outputs, int64_
 
 void Collectives::scatter(const Tensors &inputs, const at::Tensor &output, int64_t root) const {
     const Counts sent = rank_ == root ? counts_of(inputs, output) : Counts(size_);
-    exchange(rank_ == root ? joined(inputs) : at::empty({0}, output.options()), output, sent, only(root, output.numel()));
+    const at::Tensor flat = rank_ == root ? joined(inputs) : at::empty({0}, output.options());
+    exchange(flat, output, sent, only(root, output.numel()));
 }
 
 void Collectives::reduce_scatter(const at::Tensor &input, const at::Tensor &output, const c10d::ReduceOp &op) const {

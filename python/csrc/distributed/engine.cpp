@@ -28,7 +28,8 @@ at::Tensor host_view(const void *base, uint64_t offset, int64_t count, opdock_dt
 
 c10d::ReduceOp gloo_reduction(int64_t reduction) {
     using Op = c10d::ReduceOp;
-    constexpr Op::RedOpType from_sum_on[] = {Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN, Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
+    constexpr Op::RedOpType from_sum_on[] = {Op::SUM, Op::AVG, Op::PRODUCT, Op::MIN,
+                                             Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
     return from_sum_on[reduction - OPDOCK_REDUCE_SUM];
 }
 
@@ -160,7 +161,8 @@ class GlooConnection {
         gloo.broadcast(data, options)->wait();
     }
 
-    static std::vector<int64_t> bytes_per_rank(c10d::Backend &gloo, const opdock_collective &call, const int64_t *counts) {
+    static std::vector<int64_t> bytes_per_rank(c10d::Backend &gloo, const opdock_collective &call,
+                                               const int64_t *counts) {
         std::vector<int64_t> bytes(gloo.getSize());
         for (size_t rank = 0; rank < bytes.size(); rank++) {
             bytes[rank] = (counts ? counts[rank] : call.count) * call.dtype.bits / 8;
@@ -174,7 +176,8 @@ class GlooConnection {
 
     static void all_gather(c10d::Backend &gloo, const opdock_collective &call) {
         const std::vector<int64_t> bytes = bytes_per_rank(gloo, call, call.receive_counts);
-        std::vector<std::vector<at::Tensor>> parts{all_parts(call.receive, call.receive_offset, bytes).split_with_sizes(bytes)};
+        const at::Tensor output = all_parts(call.receive, call.receive_offset, bytes);
+        std::vector<std::vector<at::Tensor>> parts{output.split_with_sizes(bytes)};
         std::vector own{host_view(call.send, call.send_offset, bytes[gloo.getRank()], OPDOCK_U8)};
         if (!call.receive_counts) {
             gloo.allgather(parts, own)->wait();

@@ -137,7 +137,8 @@ Mailbox::Channel &Mailbox::open(Route route) {
     const auto [entry, is_new] = channels_.try_emplace(route);
     Channel &channel = entry->second;
     if (is_new) {
-        channel.thread = std::thread([this, route, &channel, alive = owner_.shared_from_this()] { serve(route, channel); });
+        const auto alive = owner_.shared_from_this();
+        channel.thread = std::thread([this, route, &channel, alive] { serve(route, channel); });
     }
     return channel;
 }
@@ -247,8 +248,9 @@ void Mailbox::fail_channel(Route route, Channel &channel, const std::string &rea
 }
 
 std::optional<Mailbox::Pending> Mailbox::take_receive(int source, int tag) {
-    const auto found = std::ranges::find_if(
-        receives_, [&](const Pending &receive) { return accepts(receive.message, source) && receive.message.tag == tag; });
+    const auto found = std::ranges::find_if(receives_, [&](const Pending &receive) {
+        return accepts(receive.message, source) && receive.message.tag == tag;
+    });
     if (found == receives_.end()) {
         return std::nullopt;
     }

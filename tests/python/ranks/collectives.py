@@ -73,6 +73,10 @@ def check_rooted_collectives(device):
     tensor = torch.empty(3, 2, device=device).t()
     dist.scatter(tensor, parts, 1)
     equal(tensor, data(rank, 2, 3))
+    if hasattr(dist, "gather_single"):
+        whole = torch.empty(6, 3, device=device) if rank == 1 else None
+        dist.gather_single(tensor, whole, 1)
+        assert rank != 1 or torch.equal(whole.cpu(), torch.cat(parts).cpu())
 
 
 def check_all_gather(device):
