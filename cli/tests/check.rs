@@ -45,12 +45,13 @@ fn three_functions_on_handles_pass_by_fallback() {
 }
 
 #[test]
-fn cuda_passes_on_its_stand_in_driver_with_nothing_on_the_host() {
+fn cuda_passes_on_its_stand_in_driver() {
     let (build, messages) = (Path::new(TOOL).parent().unwrap(), tempfile::tempdir().unwrap());
     let mut command = Command::new(root().join("tests/cuda/stand_in/run"));
     command.env("OPDOCK_BUILD", build).env("LD_LIBRARY_PATH", build.join("cuda-stand-in/nccl"));
     command.env("STAND_IN_NCCL_FOLDER", messages.path());
-    run(command.args([TOOL, "check", "cuda", "--json", "--ranks", "2", "--require-native", "*"]), 0);
+    // NCCL has no bitwise reductions, so those are staged through the host.
+    run(command.args([TOOL, "check", "cuda", "--json", "--ranks", "2", "--require-native", "-*/and,-*/or,-*/xor"]), 0);
 }
 
 #[test]
