@@ -9,9 +9,22 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+/// The linker flag for a copy of the library that finds only `sim`, since `make` may have built an mpi adapter too.
+static OWN_LIBRARY: LazyLock<String> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("groups/library");
+    std::fs::create_dir_all(folder.join("opdock-adapters")).unwrap();
+    std::fs::copy(support::built("libopdock.so"), folder.join("libopdock.so.1")).unwrap();
+    std::fs::copy(support::built("libopdock_sim.so"), folder.join("opdock-adapters/libopdock_sim.so")).unwrap();
+    format!("-Wl,-rpath,{}", folder.display())
+});
+
 pub fn build_rank(name: &str, flags: &[&str]) -> PathBuf {
     let sources = ["scenarios", "values", "refusals", "mocks"].map(|name| format!("tests/groups/{name}.c"));
-    support::link("tests/groups/rank.c", name, &[&["-O1"], &sources.each_ref().map(String::as_str)[..], flags].concat())
+    support::link(
+        "tests/groups/rank.c",
+        name,
+        &[&["-O1", OWN_LIBRARY.as_str()], &sources.each_ref().map(String::as_str)[..], flags].concat(),
+    )
 }
 
 pub static RANK: LazyLock<PathBuf> = LazyLock::new(|| build_rank("rank", &[]));

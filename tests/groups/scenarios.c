@@ -12,10 +12,11 @@ static void report(opdock_group *group) {
     opdock_group_info info = describe(group);
     int64_t sum = number("token", 1);
     OK(sum_of(group, &sum));
-    printf("rank %d/%d local %d/%d host %d/%d on %s", (int)info.rank, (int)info.size, (int)info.local_rank,
-           (int)info.local_size, (int)info.host, (int)info.hosts, info.transport);
-    if (info.device) printf(" and %s", info.device_transport ? info.device_transport : "staging");
-    printf(" sum %d\n", (int)sum);
+    const char *device = !info.device ? "" : info.device_transport ? info.device_transport : "staging";
+    // One call, because MPICH unbuffers the output and ranks' lines would mix.
+    printf("rank %d/%d local %d/%d host %d/%d on %s%s%s sum %d\n", (int)info.rank, (int)info.size, (int)info.local_rank,
+           (int)info.local_size, (int)info.host, (int)info.hosts, info.transport, *device ? " and " : "", device,
+           (int)sum);
 }
 
 static void values(opdock_group *group) {
