@@ -18,8 +18,9 @@ $(VENV)/.ready: $(REQUIREMENTS_STAMP)
 CONDA_onednn := onednn=3
 CONDA_openmpi := openmpi=5
 CONDA_mpich := mpich=5
+CONDA_buildtools := cmake pkg-config
 
-$(DEPS)/onednn/.ready $(DEPS)/openmpi/.ready $(DEPS)/mpich/.ready: $(DEPS)/%/.ready:
+$(foreach name,onednn openmpi mpich buildtools,$(DEPS)/$(name)/.ready): $(DEPS)/%/.ready:
 	@command -v micromamba >/dev/null || { echo "micromamba is needed to fetch $* from conda-forge" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(DEPS)/$* --channel conda-forge $(CONDA_$*)
 	touch $@

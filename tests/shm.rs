@@ -44,8 +44,7 @@ fn has_avx512() -> bool {
 
 #[test]
 fn every_collective_reduction_and_dtype_matches_open_mpi() {
-    let deps = std::env::var_os("DEPS").map_or(root().join(".deps"), PathBuf::from);
-    let mpi = deps.join("openmpi").display().to_string();
+    let mpi = support::fetched("openmpi").display().to_string();
     let flags = [&format!("-isystem{mpi}/include"), &format!("-L{mpi}/lib"), &format!("-Wl,-rpath,{mpi}/lib"), "-lmpi"];
     let mut command = Command::new(format!("{mpi}/bin/mpiexec"));
     command.args(["--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,sm", "-n", "3"]);

@@ -15,6 +15,11 @@ pub fn built(name: &str) -> PathBuf {
     path
 }
 
+/// Something that `make test` has fetched, such as `openmpi`.
+pub fn fetched(name: &str) -> PathBuf {
+    std::env::var_os("DEPS").map_or(root().join(".deps"), PathBuf::from).join(name)
+}
+
 /// Runs a command that must succeed, and gives its standard output.
 #[track_caller]
 pub fn run(command: &mut Command) -> String {
