@@ -9,6 +9,7 @@ mod dispatch;
 mod elf;
 mod environment;
 mod fallback;
+mod fork;
 mod group;
 mod loader;
 mod log;

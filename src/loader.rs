@@ -25,6 +25,7 @@ pub fn initialize() -> Result {
     static OUTCOME: OnceLock<Result> = OnceLock::new();
     let mut skipped = Vec::new();
     let outcome = OUTCOME.get_or_init(|| {
+        crate::fork::protect_locks()?;
         embed(crate::ops::ADAPTER_NAME, crate::ops::register)?;
         crate::ops::attach_fallbacks()?;
         embed("cpu", opdock_cpu::register)?;

@@ -27,6 +27,10 @@ static STDERR_LEVEL: LazyLock<i32> = LazyLock::new(|| {
     })
 });
 
+pub fn hold_lock() -> impl Sized {
+    lock(&SINK)
+}
+
 pub fn set_sink(sink: Option<Sink>) {
     // The old sink's `release` runs after the lock is let go, since it may log.
     let old = std::mem::replace(&mut *lock(&SINK), sink.map(Arc::new));

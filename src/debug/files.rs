@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 /// Empty for the working directory.
-static FOLDER: Mutex<PathBuf> = Mutex::new(PathBuf::new());
+pub static FOLDER: Mutex<PathBuf> = Mutex::new(PathBuf::new());
 
 pub fn set_folder(folder: &Path) -> Result {
     let made = std::fs::create_dir_all(folder).and_then(|()| folder.canonicalize());

@@ -17,8 +17,13 @@ use crate::args::Args;
 use crate::context::Context;
 use crate::dispatch::resolve;
 use crate::environment::secure_variable;
+use crate::lock;
 use crate::op::Op;
 use opdock_sdk::{Error, Result};
+
+pub fn hold_locks() -> impl Sized {
+    (lock(&modes::RULES), lock(&files::FOLDER), lock(&trace::FILES))
+}
 
 pub fn read_environment() -> Result {
     for mode in Mode::ALL {

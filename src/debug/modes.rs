@@ -58,13 +58,13 @@ impl Modes {
     }
 }
 
-struct Rule {
+pub struct Rule {
     mode: Mode,
     pattern: WildMatch,
     on: bool,
 }
 
-static RULES: Mutex<Vec<Rule>> = Mutex::new(Vec::new());
+pub static RULES: Mutex<Vec<Rule>> = Mutex::new(Vec::new());
 
 /// Replaces the patterns of `mode`.
 pub fn set_patterns(mode: Mode, patterns: &str) {

@@ -20,10 +20,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 /// By path, which changes with the folder and in a forked child. `None` once writing has failed.
-static FILES: Mutex<BTreeMap<PathBuf, Option<TraceFile>>> = Mutex::new(BTreeMap::new());
+pub static FILES: Mutex<BTreeMap<PathBuf, Option<TraceFile>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
-struct TraceFile {
+pub struct TraceFile {
     file: Option<File>,
     /// Where the closing bracket's line starts.
     end: u64,

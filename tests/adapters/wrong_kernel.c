@@ -28,6 +28,19 @@ static void move(const opdock_call *call, const opdock_tensor *tensor, int64_t i
     call->host->synchronize(call->context);
 }
 
+static opdock_status validate(void *user, const opdock_call *call, const void *slots) {
+    (void)user;
+    const accumulate_args *args = slots;
+    const opdock_tensor *const *parts = args->parts->items;
+    int fits = args->offsets->count == args->parts->count;
+    for (int64_t item = -1; fits && item < args->parts->count; item++) {
+        const opdock_tensor *tensor = item < 0 ? args->total : parts[item];
+        fits = tensor->ndim == 1 && tensor->shape[0] == args->total->shape[0] &&
+               opdock_dtype_equal(tensor->dtype, OPDOCK_F32);
+    }
+    return fits ? OPDOCK_OK : call->host->fail(OPDOCK_INVALID_ARGUMENT, "expected f32 vectors of one size");
+}
+
 // before = total; total += scale * (parts[k] + offsets[k]) for each k in turn.
 static opdock_status accumulate(void *wrong, const opdock_call *call, const void *slots) {
     const accumulate_args *args = slots;
@@ -51,7 +64,7 @@ static opdock_status accumulate(void *wrong, const opdock_call *call, const void
 
 opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *registrar) {
     host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "accumulate");
-    opdock_op_desc op = {.struct_size = sizeof op, .schema = SCHEMA};
+    opdock_op_desc op = {.struct_size = sizeof op, .schema = SCHEMA, .validate = validate};
     host->op_define(registrar, &op);
     opdock_kernel_desc kernel = {sizeof kernel, NULL, NULL, "test::accumulate", "cpu", accumulate, sizeof(accumulate_args), 0};
     host->kernel_register(registrar, &kernel);

@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import struct
 import subprocess
+import zlib
 
 import opdock_ctypes as opdock
 import pytest
@@ -120,6 +122,41 @@ def test_no_changed_byte_goes_unnoticed(capture, folder):
         file.write_bytes(damaged)
         with pytest.raises(opdock.OpdockError, match=r"INVALID_ARGUMENT|VERSION_MISMATCH"):
             check(lib.opdock_debug_replay(os.fsencode(file), cpu, None))
+
+
+def checksum(call, tensors):
+    """As the manual defines it. Every tensor of these captures is f32."""
+    parts = [call.encode()]
+    for name, tensor in sorted(tensors.items()):
+        parts += [
+            name.encode(),
+            bytes([2, 32]),
+            struct.pack(f"<{tensor.dim()}Q", *tensor.shape),
+            tensor.numpy().tobytes(),
+        ]
+    return f"{zlib.crc32(b''.join(parts)):08x}"
+
+
+def test_a_wrong_description_with_a_right_checksum_is_refused(capture, folder):
+    tensors, metadata = read(capture)
+    assert checksum(metadata["opdock.call"], tensors) == metadata["opdock.crc32"]
+    file, cpu, generator = folder / "crafted.safetensors", opdock.Device("cpu").handle, random.Random(0)
+    odd_values = [0, 1, -1, 3, 255, 2**40, 2**62, -(2**63), "absent", "NaN", [], [1] * 17, {"i64": 1}, {"string": "x"}]
+
+    def places(node):
+        for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else []:
+            yield node, key
+            yield from places(node[key])
+
+    statuses = set()
+    for _ in range(600):
+        call = json.loads(metadata["opdock.call"])
+        node, key = generator.choice(list(places(call)))
+        node[key] = generator.choice(odd_values)
+        text = json.dumps(call)
+        save_file(tensors, file, {**metadata, "opdock.call": text, "opdock.crc32": checksum(text, tensors)})
+        statuses.add(lib.opdock_status_name(lib.opdock_debug_replay(os.fsencode(file), cpu, None)).decode())
+    assert statuses == {"OPDOCK_OK", "OPDOCK_MISMATCH", "OPDOCK_INVALID_ARGUMENT", "OPDOCK_UNSUPPORTED"}
 
 
 def test_compare_logs_the_worst_element_and_trusts_rounding(capture, capfd):

@@ -22,6 +22,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::ptr::null_mut;
 
+/// Views may have gaps, but a small file must not make a replay fill all memory.
+const MAX_GAP_BYTES: u64 = 1 << 30;
+const MAX_SPREAD: u64 = 64;
+
 pub struct Replay {
     pub op: &'static Op,
     pub device: &'static Device,
@@ -201,6 +205,10 @@ fn fill_storage(
     inputs: &[Snapshot],
 ) -> Result<Allocation> {
     let bytes = members.iter().try_fold(0, |most, (.., layout)| layout.storage_bytes().map(|bytes| bytes.max(most)))?;
+    let stored: usize = inputs.iter().map(|input| input.bytes.len()).sum();
+    if bytes > MAX_GAP_BYTES + MAX_SPREAD * stored as u64 {
+        return Err(Error::unsupported(format!("its views spread {stored} bytes over {bytes}, too far to replay")));
+    }
     let image = HostBuffer::new(bytes as usize)?;
     // SAFETY: the buffer has this size.
     unsafe { image.base().write_bytes(0xff, image.size()) };
