@@ -27,7 +27,7 @@ rust:
 test: test-rust test-python
 
 test-rust: all
-	cargo test $(CARGO_FLAGS)
+	cargo test $(CARGO_FLAGS) --no-fail-fast
 
 test-python: all $(VENV)/.ready
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) -m pytest tests/python

@@ -63,9 +63,8 @@ unsafe fn dispatch_unusual(op: &'static Op, context: *const opdock_context, args
 unsafe fn conclude(op: &Op, words: *const u64, error: Error) -> Error {
     let error = error.context(op.name());
     // SAFETY: the caller's promise.
-    if let Some(Ok(group)) =
-        op.group.map(|index| unsafe { Group::from_handle(*words.add(1 + index) as *const _, "group") })
-    {
+    let group = op.group.and_then(|index| unsafe { Group::try_handle(*words.add(1 + index) as *const _) });
+    if let Some(group) = group {
         group.fail(&error);
     }
     error
