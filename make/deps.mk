@@ -1,5 +1,5 @@
 # What the tests and benchmarks compare against, fetched into an ignored folder. The library needs none of it.
-DEPS ?= $(CURDIR)/.deps
+export DEPS ?= $(CURDIR)/.deps
 VENV := $(DEPS)/venv
 PYTHON := $(VENV)/bin/python
 

@@ -13,4 +13,3 @@ $(OUT)/libopdock_mpi.so: $(wildcard adapters/mpi/*.[ch]) include/opdock_adapter.
 
 # The tests of groups start ranks with torchrun and with both MPIs' launchers.
 test-rust: $(VENV)/.ready $(DEPS)/openmpi/.ready $(DEPS)/mpich/.ready
-test-rust: export OPDOCK_TEST_DEPS := $(DEPS)

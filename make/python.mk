@@ -8,17 +8,19 @@ PYTHON_PACKAGE := $(abspath $(OUT))/python
 python: all $(VENV)/.ready
 	cd python && $(PYTHON_ENV) $(PYTHON) setup.py --quiet egg_info build_ext --inplace
 
-# What a user's install does, into a folder of our own.
+# Builds the wheel that users would, and installs it into a folder of our own.
 python-package: all $(VENV)/.ready
-	rm -rf $(PYTHON_PACKAGE) python/build/$(PROFILE)/lib.*
-	$(PYTHON_ENV) $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --target $(PYTHON_PACKAGE) ./python
+	rm -rf $(PYTHON_PACKAGE) $(OUT)/wheel python/build/$(PROFILE)/lib.*
+	$(PYTHON_ENV) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(OUT)/wheel ./python
+	$(PYTHON) -m pip install --quiet --no-deps --target $(PYTHON_PACKAGE) $(OUT)/wheel/*.whl
 
 test-python: python-package
 test-python: export PYTHONPATH := $(PYTHON_PACKAGE)
 
 lint: lint-pytorch
 lint-pytorch: $(VENV)/.ready
-	$(PYTHON) -m mypy --config-file python/pyproject.toml python/opdock python/setup.py benches/pytorch
+	$(PYTHON) -m mypy --config-file python/pyproject.toml python/opdock python/setup.py benches/pytorch \
+		examples/pytorch
 
 # FILTER=all_reduce runs one table.
 bench: bench-pytorch

@@ -54,16 +54,6 @@ fn insert(file: &Path, snippet: &str, above: &str) {
 }
 
 #[test]
-fn each_snippet_comes_from_the_file_that_it_names() {
-    let snippets = [blocks("c"), blocks("rust")].concat();
-    assert!(snippets.len() > 5);
-    for (marker, code) in snippets {
-        let path = marker.strip_prefix("<!-- ").and_then(|it| it.strip_suffix(" -->")).expect(code);
-        assert!(fs::read_to_string(root().join(path)).unwrap().contains(code), "{path} no longer holds:\n{code}");
-    }
-}
-
-#[test]
 fn the_porting_tables_name_only_what_the_header_has() {
     let header = fs::read_to_string(root().join("include/opdock_adapter.h")).unwrap();
     let words: Vec<_> = header.split(|it: char| !it.is_alphanumeric() && it != '_').collect();

@@ -31,7 +31,7 @@ pub static RANK: LazyLock<PathBuf> = LazyLock::new(|| build_rank("rank", &[]));
 
 /// A file of what `make test` has fetched.
 pub fn dependency(name: &str) -> PathBuf {
-    let path = std::env::var_os("OPDOCK_TEST_DEPS").map_or(support::root().join(".deps"), PathBuf::from).join(name);
+    let path = support::fetched(name);
     assert!(path.exists(), "{} is missing; `make test` fetches it", path.display());
     path
 }
