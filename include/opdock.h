@@ -7,20 +7,20 @@
 
 #include "opdock_adapter.h"
 
-// Device feature: work may still be running when a call returns.
-#define OPDOCK_FEATURE_ASYNCHRONOUS 1
-
-// Device feature: streams are independent queues. Otherwise each stands for the default stream.
-#define OPDOCK_FEATURE_STREAMS 2
-
-// Device feature: recording an event does not wait for the stream.
-#define OPDOCK_FEATURE_EVENTS 4
+// Device feature: allocations are addresses, to which offsets may be added. Otherwise they are handles.
+#define OPDOCK_FEATURE_FLAT_ADDRESSES 1
 
 // Device feature: pinned memory is the adapter's. Otherwise it is plain host memory.
-#define OPDOCK_FEATURE_PINNED_MEMORY 8
+#define OPDOCK_FEATURE_PINNED_MEMORY 2
 
-// Device feature: allocations are addresses, to which offsets may be added. Otherwise they are handles.
-#define OPDOCK_FEATURE_FLAT_ADDRESSES 16
+// Device feature: work may still be running when a call returns.
+#define OPDOCK_FEATURE_ASYNCHRONOUS 4
+
+// Device feature: streams are independent queues. Otherwise each stands for the default stream.
+#define OPDOCK_FEATURE_STREAMS 8
+
+// Device feature: recording an event does not wait for the stream.
+#define OPDOCK_FEATURE_EVENTS 16
 
 // Argument type: an `int64_t` in the slot.
 #define OPDOCK_TYPE_I64 1
@@ -123,7 +123,7 @@ typedef struct opdock_event opdock_event;
 // Named metrics, recorded on each rank and reduced over all of them.
 typedef struct opdock_metrics opdock_metrics;
 
-// Takes one log line, from any thread. `message` has no newline and is valid during the call.
+// Takes one log line, from any thread. `message` has no final newline and is valid during the call.
 typedef void (*opdock_log_fn)(void *user, int32_t level, const char *message);
 
 // Where log lines go.
@@ -221,7 +221,8 @@ typedef struct opdock_store {
     opdock_status (*get)(void *user, const char *key, void *value, uint64_t capacity, uint64_t *bytes);
 } opdock_store;
 
-// How to make a group. Every field is optional.
+// How to make a group. Every field is optional. Groups split or shrunk from it share its store and engine, which are
+// released when the last of them is destroyed.
 typedef struct opdock_group_desc {
     uint64_t struct_size;
     // This rank's device, as for `opdock_group_attach`.
@@ -351,7 +352,7 @@ opdock_status opdock_device_find(const char *name, const opdock_device **out);
 opdock_status opdock_device_describe(const opdock_device *device, struct opdock_device_info *out);
 
 // The device's free and total memory in bytes, or `OPDOCK_UNSUPPORTED` if its adapter does not say.
-opdock_status opdock_device_memory(const opdock_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
+opdock_status opdock_device_memory_info(const opdock_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
 
 // Allocates an `OPDOCK_MEMORY_*` kind of memory, for work queued on the context's stream from now on.
 // `alignment` is a power of two up to 4096, or 0 for 256. Allocating 0 bytes gives NULL.
@@ -375,7 +376,7 @@ opdock_status opdock_memory_copy(const opdock_context *context,
                                  int32_t direction);
 
 // Waits for the work queued on the context's stream, and returns a failure that occurred in it.
-opdock_status opdock_synchronize(const opdock_context *context);
+opdock_status opdock_context_synchronize(const opdock_context *context);
 
 // Makes a stream. Its work is not ordered with that of any other stream, except by events.
 opdock_status opdock_stream_create(const opdock_device *device, opdock_stream **out);
@@ -430,14 +431,15 @@ opdock_status opdock_kernel_register(const opdock_kernel_desc *desc);
 opdock_status opdock_op_describe(const opdock_op *op, struct opdock_op_info *out);
 
 // Describes the argument at `index`.
-opdock_status opdock_op_argument(const opdock_op *op, int64_t index, struct opdock_argument_info *out);
+opdock_status opdock_op_argument_describe(const opdock_op *op, int64_t index, struct opdock_argument_info *out);
 
 // Says how an operator runs on a device.
-opdock_status opdock_op_route(const opdock_op *op, const opdock_device *device, struct opdock_route_info *out);
+opdock_status opdock_op_route_describe(const opdock_op *op, const opdock_device *device, struct opdock_route_info *out);
 
 // Validates a call and queues it on the context's stream: with the device's kernel, else a composite, else the host.
 // `args` is a `uint64_t` size and then one 8-byte slot for each argument; a built-in operator's `*_args` struct is
-// just that. If a call with a group fails, the group ends on every rank.
+// just that. If a call with a group fails, for any cause but a wrong size of `args`,
+// the group ends on every rank.
 opdock_status opdock_dispatch(const opdock_op *op, const opdock_context *context, const void *args);
 
 // Dispatches `batch_norm_stats`; see `opdock_batch_norm_stats_args`.
@@ -527,6 +529,7 @@ opdock_status opdock_group_create(const struct opdock_group_desc *desc, opdock_g
 
 // Connects the transport of this rank's device, such as NCCL, once for a group. All ranks call it together, so each
 // can first choose its device by `local_rank`. Without it, a device's tensors are staged through the host.
+// With it, the other devices of that kind are refused.
 opdock_status opdock_group_attach(opdock_group *group, const opdock_device *device);
 
 // Makes a group of the ranks that give the same `color`, ordered by `key` and then by rank. All ranks call it
@@ -621,7 +624,7 @@ opdock_status opdock_metrics_create(struct opdock_metrics **out);
 opdock_status opdock_metrics_declare(struct opdock_metrics *metrics, const char *name, int32_t kind);
 
 // Adds to a counter. What all ranks do together, such as an update, is counted on one of them.
-opdock_status opdock_metrics_count(struct opdock_metrics *metrics, const char *name, int64_t amount);
+opdock_status opdock_metrics_add(struct opdock_metrics *metrics, const char *name, int64_t amount);
 
 // Records a value for a mean, a minimum or a maximum. With a weight of 0 it is ignored, even if it is NaN.
 opdock_status opdock_metrics_record(struct opdock_metrics *metrics, const char *name, double value, double weight);
@@ -677,11 +680,11 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_device_at) \
     X(opdock_device_find) \
     X(opdock_device_describe) \
-    X(opdock_device_memory) \
+    X(opdock_device_memory_info) \
     X(opdock_memory_allocate) \
     X(opdock_memory_free) \
     X(opdock_memory_copy) \
-    X(opdock_synchronize) \
+    X(opdock_context_synchronize) \
     X(opdock_stream_create) \
     X(opdock_stream_import) \
     X(opdock_stream_native) \
@@ -699,8 +702,8 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_op_define) \
     X(opdock_kernel_register) \
     X(opdock_op_describe) \
-    X(opdock_op_argument) \
-    X(opdock_op_route) \
+    X(opdock_op_argument_describe) \
+    X(opdock_op_route_describe) \
     X(opdock_dispatch) \
     X(opdock_batch_norm_stats) \
     X(opdock_batch_norm_gather_stats_with_counts) \
@@ -729,7 +732,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_send_receive) \
     X(opdock_metrics_create) \
     X(opdock_metrics_declare) \
-    X(opdock_metrics_count) \
+    X(opdock_metrics_add) \
     X(opdock_metrics_record) \
     X(opdock_metrics_reduce) \
     X(opdock_metrics_describe) \

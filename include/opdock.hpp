@@ -167,7 +167,7 @@ struct Context : opdock_context {
     explicit Context(const Device &on) : opdock_context(sized<opdock_context>()) { device = on.get(); }
     Context(const Device &on, const Stream &queue) : Context(on) { stream = queue.get(); }
 
-    void synchronize() const { check(api().opdock_synchronize(this)); }
+    void synchronize() const { check(api().opdock_context_synchronize(this)); }
 };
 
 class Event {
@@ -340,7 +340,7 @@ public:
 
     opdock_metrics *get() const { return handle_.get(); }
     void declare(const char *name, int32_t kind) { check(api().opdock_metrics_declare(get(), name, kind)); }
-    void count(const char *name, int64_t amount) { check(api().opdock_metrics_count(get(), name, amount)); }
+    void add(const char *name, int64_t amount) { check(api().opdock_metrics_add(get(), name, amount)); }
     void record(const char *name, double value, double weight = 1) {
         check(api().opdock_metrics_record(get(), name, value, weight));
     }
@@ -428,10 +428,10 @@ public:
     const opdock_op *get() const { return handle_; }
     const opdock_op_info &info() const { return info_; }
     opdock_argument_info argument(int64_t index) const {
-        return detail::fetch(sized<opdock_argument_info>(), api().opdock_op_argument, handle_, index);
+        return detail::fetch(sized<opdock_argument_info>(), api().opdock_op_argument_describe, handle_, index);
     }
     opdock_route_info route(const Device &device) const {
-        return detail::fetch(sized<opdock_route_info>(), api().opdock_op_route, handle_, device.get());
+        return detail::fetch(sized<opdock_route_info>(), api().opdock_op_route_describe, handle_, device.get());
     }
 
     // Takes the arguments in schema order, with `nullptr` for one that is absent or new.

@@ -7,7 +7,8 @@
 //   Functions, constants and fields are only added. A struct that starts with `struct_size` grows at its end: zero it,
 //   then set `struct_size` to its `sizeof`. Zero in a new field means the old behaviour. The library refuses a field,
 //   flag or value that it does not know, so check its minor version before you set a newer one. It fills in an output
-//   struct only up to your `struct_size`. Structs without `struct_size` are frozen.
+//   struct only up to your `struct_size`. The library may be older than your header, so check `struct_size` before you
+//   read a later field of a struct that it gives you. Structs without `struct_size` are frozen.
 // Errors. A function returns `OPDOCK_OK` or a failure, whose message belongs to the calling thread. A refused call
 //   has written nothing. No exception or `longjmp` may leave a callback.
 // Pointers. A pointer is NULL or valid. NULL is an error, not a crash, unless its comment says that it is optional.
@@ -15,7 +16,7 @@
 // Ownership. Arguments are borrowed for the call, and the library copies what it keeps. Tensor data and host memory
 //   are borrowed until the queued work completes. What `*_create` gives is yours, to pass to `*_destroy` once.
 // Threads. Everything may be called from any thread at any time, and so may every callback, with two limits: a handle
-//   is not used while or after it is destroyed, and a group serves one call at a time.
+//   is not used while or after it is destroyed, and a group or a registrar serves one call at a time.
 
 #ifndef OPDOCK_ADAPTER_H
 #define OPDOCK_ADAPTER_H
@@ -270,7 +271,8 @@ typedef struct opdock_tensor {
 } opdock_tensor;
 
 // Optional in every table of callbacks: called once, when opdock has no more use for `user`. That includes a call
-// that refuses the table. What is registered successfully lives until the process ends, and is never released.
+// that refuses the table, unless it refuses its `struct_size` or the struct that points to it. What is registered
+// successfully lives until the process ends, and is never released.
 typedef void (*opdock_release_fn)(void *user);
 
 // One device. `allocate`, `free` and `copy` are required; every callback may be called from any thread.
@@ -331,6 +333,7 @@ typedef struct opdock_device_desc {
 // Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 // Descriptors live for the call and data until the queued work completes.
 // Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
+// With a group, declining is final too, and only kernels registered before the group was made are used.
 typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *call, const void *args);
 
 // An operator defined at run time.
@@ -447,8 +450,11 @@ typedef struct opdock_transport_desc {
     // Called on all ranks together. `OPDOCK_UNSUPPORTED`, on any of them, makes a device do without this transport.
     opdock_status (*connect)(void *user, const struct opdock_transport_setup *setup, void **out);
     // Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype and reduction, so that all ranks agree.
+    // Return it for any of those that you do not know. A device's declined collective is staged through the host.
+    // Descriptors live for the call.
     opdock_status (*collective)(void *connection, const struct opdock_collective *collective, void *stream);
     // Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
+    // Descriptors live for the call. Declining ends the group.
     opdock_status (*send_receive)(void *connection,
                                   const struct opdock_message *const *messages,
                                   int64_t count,
@@ -526,12 +532,13 @@ typedef struct opdock_host {
     // Adds a transport.
     opdock_status (*transport_register)(struct opdock_registrar *registrar, const struct opdock_transport_desc *desc);
     // The message of this thread's last failure, valid until its next one.
+    // To pass that failure on after reading it, call `fail` again.
     const char *(*last_error)(void);
     // Sends a line to the framework's log at an `OPDOCK_LOG_*` level.
     void (*log)(int32_t level, const char *message);
     // Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     opdock_status (*op_find)(const char *name, const struct opdock_op **out);
-    // Runs another operator.
+    // Runs another operator. For one with `new` tensors, pass a copy of the context with your own `output_allocate`.
     opdock_status (*dispatch)(const struct opdock_op *op, const struct opdock_context *context, const void *args);
     // Temporary device memory for work on the context's stream, aligned to 256 bytes.
     opdock_status (*scratch_allocate)(const struct opdock_context *context, uint64_t bytes, void **out);

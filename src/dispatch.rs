@@ -41,7 +41,11 @@ unsafe fn dispatch_unusual(op: &'static Op, context: *const opdock_context, args
     let mut spare = MaybeUninit::uninit();
     // SAFETY: the caller's promise, and the buffer has this version's size.
     unsafe {
-        let buffer = validate::resize(op, args).map_err(|error| error.context(op.name()))?;
+        // A size that is refused says that the slots cannot be trusted to hold the group.
+        let buffer = validate::resize(op, args).map_err(|error| match error.status() {
+            OPDOCK_UNSUPPORTED => conclude(op, args, error),
+            _ => error.context(op.name()),
+        })?;
         let words = buffer.words();
         let outcome = Context::read(context, &mut spare).and_then(|context| {
             let run = |args: Args| run(op, context, args);

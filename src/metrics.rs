@@ -117,7 +117,7 @@ impl Metrics {
         }
     }
 
-    pub fn count(&self, name: &str, amount: i64) -> Result {
+    pub fn add(&self, name: &str, amount: i64) -> Result {
         let mut state = lock(&self.state);
         let metric = state.by_name.get_mut(name).ok_or_else(|| undeclared(name))?;
         ensure!(metric.kind == OPDOCK_METRIC_COUNTER, "metric {name:?} is not a counter");

@@ -134,7 +134,7 @@ fn run_on(device: &CStr, shape: [i64; 3], placements: &[Placement; 3]) -> [Vec<i
             ok(opdock_memory_copy(&context, values.as_mut_ptr().cast(), 0, base, 0, bytes, OPDOCK_COPY_TO_HOST));
             ok(opdock_memory_free(&context, base, OPDOCK_MEMORY_DEVICE));
         }
-        ok(opdock_synchronize(&context));
+        ok(opdock_context_synchronize(&context));
     }
     contents
 }

@@ -5,7 +5,7 @@ mod support;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
-use support::{link, root, run, valgrind};
+use support::{link, run, valgrind};
 
 static RESULTS: LazyLock<PathBuf> = LazyLock::new(|| link("tests/shm/results.cpp", "results", &["-O1"]));
 static FAULTS: LazyLock<PathBuf> = LazyLock::new(|| link("tests/shm/faults.cpp", "faults", &[]));

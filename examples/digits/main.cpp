@@ -51,8 +51,8 @@ static void train(Network &network, const Batch &all, const Place &place) {
                                       step * BATCH_SIZE + place.share_start(place.rank + 1, step));
             const Score score = network.train(share, BATCH_SIZE);
             const auto samples = static_cast<double>(share.size());
-            metrics.count("samples", share.size());
-            metrics.count("updates", place.rank == 0);
+            metrics.add("samples", share.size());
+            metrics.add("updates", place.rank == 0);
             metrics.record("loss", score.loss / samples, samples);
             metrics.record("accuracy", score.correct / samples, samples);
         }

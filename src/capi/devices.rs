@@ -5,16 +5,16 @@ use opdock_sdk::Transfer;
 use opdock_sdk::abi::*;
 use std::ffi::{c_char, c_void};
 
-/// Device feature: work may still be running when a call returns.
-pub const OPDOCK_FEATURE_ASYNCHRONOUS: u64 = 1;
-/// Device feature: streams are independent queues. Otherwise each stands for the default stream.
-pub const OPDOCK_FEATURE_STREAMS: u64 = 2;
-/// Device feature: recording an event does not wait for the stream.
-pub const OPDOCK_FEATURE_EVENTS: u64 = 4;
-/// Device feature: pinned memory is the adapter's. Otherwise it is plain host memory.
-pub const OPDOCK_FEATURE_PINNED_MEMORY: u64 = 8;
 /// Device feature: allocations are addresses, to which offsets may be added. Otherwise they are handles.
-pub const OPDOCK_FEATURE_FLAT_ADDRESSES: u64 = 16;
+pub const OPDOCK_FEATURE_FLAT_ADDRESSES: u64 = 1;
+/// Device feature: pinned memory is the adapter's. Otherwise it is plain host memory.
+pub const OPDOCK_FEATURE_PINNED_MEMORY: u64 = 2;
+/// Device feature: work may still be running when a call returns.
+pub const OPDOCK_FEATURE_ASYNCHRONOUS: u64 = 4;
+/// Device feature: streams are independent queues. Otherwise each stands for the default stream.
+pub const OPDOCK_FEATURE_STREAMS: u64 = 8;
+/// Device feature: recording an event does not wait for the stream.
+pub const OPDOCK_FEATURE_EVENTS: u64 = 16;
 
 /// A device. Its text is permanent.
 #[repr(C)]
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn opdock_device_describe(
 
 /// The device's free and total memory in bytes, or `OPDOCK_UNSUPPORTED` if its adapter does not say.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn opdock_device_memory(
+pub unsafe extern "C" fn opdock_device_memory_info(
     device: *const opdock_device,
     free_bytes: *mut u64,
     total_bytes: *mut u64,

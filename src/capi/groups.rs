@@ -37,7 +37,8 @@ pub const OPDOCK_GROUP_CHECK_COLLECTIVES: u64 = 1;
 /// The most ranks a group may have.
 pub const OPDOCK_MAX_RANKS: i64 = 65536;
 
-/// How to make a group. Every field is optional.
+/// How to make a group. Every field is optional. Groups split or shrunk from it share its store and engine, which are
+/// released when the last of them is destroyed.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_group_desc {
@@ -109,6 +110,7 @@ pub unsafe extern "C" fn opdock_group_create(
 
 /// Connects the transport of this rank's device, such as NCCL, once for a group. All ranks call it together, so each
 /// can first choose its device by `local_rank`. Without it, a device's tensors are staged through the host.
+/// With it, the other devices of that kind are refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_group_attach(group: *mut opdock_group, device: *const opdock_device) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.

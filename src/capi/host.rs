@@ -28,7 +28,7 @@ pub static HOST: opdock_host = opdock_host {
     scratch_free,
     output_allocate,
     copy: opdock_memory_copy,
-    synchronize: opdock_synchronize,
+    synchronize: opdock_context_synchronize,
     group_rank: opdock_group_rank,
     group_size: opdock_group_size,
 };

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn opdock_fail(status: opdock_status, message: *const c_ch
     guard(|| Err(Error::new(status, unsafe { c_str(message, "message") }.unwrap_or(c"no message").to_string_lossy())))
 }
 
-/// Takes one log line, from any thread. `message` has no newline and is valid during the call.
+/// Takes one log line, from any thread. `message` has no final newline and is valid during the call.
 pub type opdock_log_fn = Option<unsafe extern "C" fn(user: *mut c_void, level: i32, message: *const c_char)>;
 
 /// Where log lines go.

@@ -61,13 +61,13 @@ pub unsafe extern "C" fn opdock_metrics_declare(
 
 /// Adds to a counter. What all ranks do together, such as an update, is counted on one of them.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn opdock_metrics_count(
+pub unsafe extern "C" fn opdock_metrics_add(
     metrics: *mut opdock_metrics,
     name: *const c_char,
     amount: i64,
 ) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
-    guard(|| unsafe { Metrics::from_handle(metrics, "metrics")?.count(text(name, "name")?, amount) })
+    guard(|| unsafe { Metrics::from_handle(metrics, "metrics")?.add(text(name, "name")?, amount) })
 }
 
 /// Records a value for a mean, a minimum or a maximum. With a weight of 0 it is ignored, even if it is NaN.

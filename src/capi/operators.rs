@@ -169,7 +169,7 @@ pub unsafe extern "C" fn opdock_op_describe(op: *const opdock_op, out: *mut opdo
 
 /// Describes the argument at `index`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn opdock_op_argument(
+pub unsafe extern "C" fn opdock_op_argument_describe(
     op: *const opdock_op,
     index: i64,
     out: *mut opdock_argument_info,
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn opdock_op_argument(
 
 /// Says how an operator runs on a device.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn opdock_op_route(
+pub unsafe extern "C" fn opdock_op_route_describe(
     op: *const opdock_op,
     device: *const opdock_device,
     out: *mut opdock_route_info,
@@ -232,7 +232,8 @@ fn route(op: &Op, device: &Device) -> opdock_route_info {
 
 /// Validates a call and queues it on the context's stream: with the device's kernel, else a composite, else the host.
 /// `args` is a `uint64_t` size and then one 8-byte slot for each argument; a built-in operator's `*_args` struct is
-/// just that. If a call with a group fails, the group ends on every rank.
+/// just that. If a call with a group fails, for any cause but a wrong size of `args`,
+/// the group ends on every rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_dispatch(
     op: *const opdock_op,

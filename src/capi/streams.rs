@@ -12,7 +12,7 @@ pub struct opdock_event {
 
 /// Waits for the work queued on the context's stream, and returns a failure that occurred in it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn opdock_synchronize(context: *const opdock_context) -> opdock_status {
+pub unsafe extern "C" fn opdock_context_synchronize(context: *const opdock_context) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     unsafe { with_context(context, |context| context.synchronize()) }
 }

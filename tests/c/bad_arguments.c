@@ -78,16 +78,16 @@ static void handles_and_structs(void) {
     REFUSED(opdock_dispatch(op, &cpu, ARGS(0)), "which is 40 for this operator; got 16");
     REFUSED(opdock_dispatch((const opdock_op *)cpu.device, &cpu, ARGS(0)), "op is not an opdock_op");
     bad.struct_size = 0;
-    REFUSED(opdock_synchronize(&bad), "context.struct_size must be");
+    REFUSED(opdock_context_synchronize(&bad), "context.struct_size must be");
 
     struct {
         opdock_context known;
         uint64_t newer;
     } later = {cpu, 0};
     later.known.struct_size = sizeof later;
-    OK(opdock_synchronize(&later.known));
+    OK(opdock_context_synchronize(&later.known));
     later.newer = 1;
-    FAILS(opdock_synchronize(&later.known), OPDOCK_UNSUPPORTED, "newer than this library");
+    FAILS(opdock_context_synchronize(&later.known), OPDOCK_UNSUPPORTED, "newer than this library");
 
     struct {
         opdock_op_info known;
@@ -112,7 +112,7 @@ static void memory(void) {
     REFUSED(opdock_memory_copy(&sim, base, UINT64_MAX, host, 0, 8, OPDOCK_COPY_TO_DEVICE), "overflow");
     REFUSED(opdock_memory_copy(&sim, base, 2, base, 0, 4, OPDOCK_COPY_ON_DEVICE), "overlap");
     OK(opdock_memory_free(&sim, base, OPDOCK_MEMORY_DEVICE));
-    OK(opdock_synchronize(&sim));
+    OK(opdock_context_synchronize(&sim));
 }
 
 int main(void) {

@@ -53,7 +53,7 @@ static inline opdock_kernel_desc kernel(const char *op, const char *kind, opdock
 
 static inline opdock_route_info route_of(const opdock_op *op, const opdock_context *context) {
     opdock_route_info info = {.struct_size = sizeof info};
-    OK(opdock_op_route(op, context->device, &info));
+    OK(opdock_op_route_describe(op, context->device, &info));
     return info;
 }
 

@@ -197,7 +197,7 @@ static void built_in_operators(int64_t how_many) {
         uint64_t choices[OPDOCK_MAX_ARGUMENTS] = {0};
         for (int64_t at = 0; at < count; at++) {
             infos[at].struct_size = sizeof infos[at];
-            OK(opdock_op_argument(op, at, &infos[at]));
+            OK(opdock_op_argument_describe(op, at, &infos[at]));
         }
         int ran = 0;
         for (int round = 0; round < 12000; round++) {

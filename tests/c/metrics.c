@@ -27,7 +27,7 @@ static void declare_in_an_order_of_its_own(int64_t rank) {
 // The ranks hold 2, 1 and 0 samples, and the last is the slowest.
 static void uneven_ranks(opdock_group *group, int64_t rank) {
     const double samples = (double)(2 - rank), loss = rank == 2 ? NAN : rank == 0 ? 1.5 : 6;
-    OK(opdock_metrics_count(metrics, "tokens", 3000000001));
+    OK(opdock_metrics_add(metrics, "tokens", 3000000001));
     OK(opdock_metrics_record(metrics, "loss", loss, samples));
     for (int sample = 0; sample < samples; sample++) {
         OK(opdock_metrics_record(metrics, "ones", 1, 1));
@@ -50,7 +50,7 @@ static void a_new_interval_starts_empty(opdock_group *group, int64_t rank) {
 }
 
 static void different_declarations_lose_nothing(opdock_group *group, int64_t rank) {
-    OK(opdock_metrics_count(metrics, "tokens", 1));
+    OK(opdock_metrics_add(metrics, "tokens", 1));
     if (rank == 2) OK(opdock_metrics_declare(metrics, "extra", OPDOCK_METRIC_MAX));
     FAILS(opdock_metrics_reduce(metrics, group), OPDOCK_MISMATCH,
           "metric \"extra\" is not declared on rank 0 but a maximum on rank 2");
@@ -58,17 +58,17 @@ static void different_declarations_lose_nothing(opdock_group *group, int64_t ran
     OK(opdock_metrics_reduce(metrics, group));
     CHECK(get("tokens").count == 3);
 
-    OK(opdock_metrics_count(metrics, "tokens", INT64_MAX));
-    FAILS(opdock_metrics_count(metrics, "tokens", 1), OPDOCK_OUT_OF_RANGE, "\"tokens\" overflows");
+    OK(opdock_metrics_add(metrics, "tokens", INT64_MAX));
+    FAILS(opdock_metrics_add(metrics, "tokens", 1), OPDOCK_OUT_OF_RANGE, "\"tokens\" overflows");
     FAILS(opdock_metrics_reduce(metrics, group), OPDOCK_OUT_OF_RANGE, "\"tokens\" overflows");
     OK(opdock_metrics_declare(metrics, "kinds", rank == 1 ? OPDOCK_METRIC_MIN : OPDOCK_METRIC_MEAN));
     FAILS(opdock_metrics_reduce(metrics, group), OPDOCK_MISMATCH, "is a mean on rank 0 but a minimum on rank 1");
 }
 
 static void refusals(void) {
-    FAILS(opdock_metrics_count(metrics, "token", 1), OPDOCK_NOT_FOUND, "declare it first");
+    FAILS(opdock_metrics_add(metrics, "token", 1), OPDOCK_NOT_FOUND, "declare it first");
     FAILS(opdock_metrics_declare(metrics, "loss", OPDOCK_METRIC_MAX), OPDOCK_ALREADY_EXISTS, "is a mean already");
-    REFUSED(opdock_metrics_count(metrics, "loss", 1), "is not a counter");
+    REFUSED(opdock_metrics_add(metrics, "loss", 1), "is not a counter");
     REFUSED(opdock_metrics_record(metrics, "loss", 1, -1), "a weight is finite and not negative");
     char name[80];
     snprintf(name, sizeof name, "%064d", 0);

@@ -27,7 +27,7 @@ static void event_orders_two_streams(const char *device, int asynchronous) {
     OK(opdock_event_wait(&consumer, written));
     OK(opdock_memory_copy(&consumer, pinned, 0, memory, 8, 8, OPDOCK_COPY_TO_HOST));
     OK(opdock_memory_free(&consumer, memory, OPDOCK_MEMORY_DEVICE));
-    OK(opdock_synchronize(&consumer));
+    OK(opdock_context_synchronize(&consumer));
     CHECK(strcmp(pinned, "payload") == 0);
     CHECK(opdock_event_query(written, &done) == OPDOCK_OK && done == 1);
     CHECK(opdock_event_elapsed(start, written, &seconds) == OPDOCK_OK && seconds > 0);
@@ -35,7 +35,7 @@ static void event_orders_two_streams(const char *device, int asynchronous) {
     opdock_context elsewhere = context_on("sim:1");
     REFUSED(opdock_event_record(&elsewhere, written), "the event belongs to");
     elsewhere.stream = first;
-    REFUSED(opdock_synchronize(&elsewhere), "but context.device is sim:1");
+    REFUSED(opdock_context_synchronize(&elsewhere), "but context.device is sim:1");
     OK(opdock_memory_free(&consumer, pinned, OPDOCK_MEMORY_PINNED));
     OK(opdock_event_destroy(start));
     OK(opdock_event_destroy(written));
@@ -58,7 +58,7 @@ static void imported_stream_is_the_same_queue(void) {
     OK(opdock_memory_free(&borrower, memory, OPDOCK_MEMORY_DEVICE));
     OK(opdock_stream_destroy(imported));
     CHECK(seen[0] == 0);
-    CHECK(opdock_synchronize(&owner) == OPDOCK_OK && strcmp(seen, "abc") == 0);
+    CHECK(opdock_context_synchronize(&owner) == OPDOCK_OK && strcmp(seen, "abc") == 0);
     OK(opdock_stream_destroy(stream));
 }
 

@@ -39,14 +39,14 @@ array *array_new(opdock_dtype dtype, int64_t count, const double *values) {
     char *bytes = encode_all(self, values);
     OK(opdock_memory_allocate(&context, 16 + bytes_of(self), 0, OPDOCK_MEMORY_DEVICE, &self->tensor.data));
     OK(opdock_memory_copy(&context, self->tensor.data, 16, bytes, 0, bytes_of(self), OPDOCK_COPY_TO_DEVICE));
-    OK(opdock_synchronize(&context));
+    OK(opdock_context_synchronize(&context));
     free(bytes);
     return self;
 }
 
 static void download(const array *self, void *to) {
     OK(opdock_memory_copy(&context, to, 0, self->tensor.data, 16, bytes_of(self), OPDOCK_COPY_TO_HOST));
-    OK(opdock_synchronize(&context));
+    OK(opdock_context_synchronize(&context));
 }
 
 void array_expect(const array *self, const double *values) {

@@ -101,7 +101,7 @@ def find_op(name):
     """The operator's handle and its arguments."""
     op = fetch(lib.opdock_op_find, P(), name.encode())
     count = fetch(lib.opdock_op_describe, OpInfo(), op).argument_count
-    return op, [fetch(lib.opdock_op_argument, ArgumentInfo(), op, i64(index)) for index in range(count)]
+    return op, [fetch(lib.opdock_op_argument_describe, ArgumentInfo(), op, i64(index)) for index in range(count)]
 
 
 def describe(tensor, data, location):
@@ -119,10 +119,10 @@ class Device:
         self.context = Context(device=self.handle, threads=threads)
 
     def route(self, name):
-        return fetch(lib.opdock_op_route, RouteInfo(), find_op(name)[0], self.handle)
+        return fetch(lib.opdock_op_route_describe, RouteInfo(), find_op(name)[0], self.handle)
 
     def synchronize(self):
-        check(lib.opdock_synchronize(c.byref(self.context)))
+        check(lib.opdock_context_synchronize(c.byref(self.context)))
 
     def call(self, name, /, **values):
         """Runs an operator and waits for it. Arguments left out are 0 or NULL. Gives its new tensors by name.

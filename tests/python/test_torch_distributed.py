@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from launch import agent, output_of, torchrun
@@ -59,3 +60,7 @@ def test_two_agents_with_uneven_ranks(hosts):
 
     with start(0, 2) as first, start(1, 1) as second:
         assert (output_of(first) + output_of(second)).count("all checks passed") == 3
+
+
+def test_the_example_learns_the_digits():
+    assert "2 ranks on cpu" in torchrun(Path(__file__).parents[2] / "examples/pytorch/train.py")

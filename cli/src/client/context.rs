@@ -46,7 +46,7 @@ impl Context {
 
     pub fn synchronize(&self) -> Result {
         // SAFETY: the context is whole.
-        check(unsafe { opdock_synchronize(&self.raw()) })
+        check(unsafe { opdock_context_synchronize(&self.raw()) })
     }
 
     pub(super) fn raw(&self) -> opdock_context {

@@ -75,6 +75,6 @@ impl Device {
     pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both outputs are writable.
-        check(unsafe { opdock_device_memory(self.handle, &mut free, &mut total) }).map(|()| (free, total))
+        check(unsafe { opdock_device_memory_info(self.handle, &mut free, &mut total) }).map(|()| (free, total))
     }
 }

@@ -53,7 +53,7 @@ impl Op {
             let info = described(|out| opdock_op_describe(handle, out))?;
             let arguments = (0..info.argument_count).map(|index| {
                 let opdock_argument_info { name, value_type, access, flags, .. } =
-                    described(|out| opdock_op_argument(handle, index, out))?;
+                    described(|out| opdock_op_argument_describe(handle, index, out))?;
                 let [on_host, is_optional] = [OPDOCK_ARGUMENT_HOST, OPDOCK_ARGUMENT_OPTIONAL].map(|it| flags & it != 0);
                 Ok(Argument { name: text(name), value_type, access, on_host, is_optional })
             });
@@ -77,7 +77,7 @@ impl Op {
         // SAFETY: both handles are permanent, and the call fills in the struct, with C text.
         unsafe {
             let opdock_route_info { route, reason, adapter, declined_calls, composite_calls, fallback_calls, .. } =
-                described(|out| opdock_op_route(self.handle, device.handle, out))?;
+                described(|out| opdock_op_route_describe(self.handle, device.handle, out))?;
             let (reason, adapter) = (text(reason), text(adapter));
             Ok(Route { route, reason, adapter, declined_calls, composite_calls, fallback_calls })
         }

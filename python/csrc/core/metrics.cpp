@@ -11,7 +11,7 @@ class Metrics {
     ~Metrics() { api().opdock_metrics_destroy(handle_); }
 
     void declare(const char *name, int32_t kind) { check(api().opdock_metrics_declare(handle_, name, kind)); }
-    void count(const char *name, int64_t amount) { check(api().opdock_metrics_count(handle_, name, amount)); }
+    void count(const char *name, int64_t amount) { check(api().opdock_metrics_add(handle_, name, amount)); }
 
     void record(const char *name, double value, double weight) {
         check(api().opdock_metrics_record(handle_, name, value, weight));

@@ -139,7 +139,7 @@ at::Tensor prepare_result(const c10::IValue *argument, const at::Tensor &shape, 
 AdapterKernel::AdapterKernel(const opdock_op *op, const std::vector<size_t> &sources) : op_(op) {
     for (const size_t source : sources) {
         auto info = sized<opdock_argument_info>();
-        check(api().opdock_op_argument(op, static_cast<int64_t>(slots_.size()), &info));
+        check(api().opdock_op_argument_describe(op, static_cast<int64_t>(slots_.size()), &info));
         makes_own_results_ |= info.access == OPDOCK_ACCESS_NEW;
         slots_.push_back({source, info});
     }

@@ -60,7 +60,7 @@ py::list list_arguments(const opdock_op *op, int64_t count) {
     py::list arguments;
     for (int64_t index = 0; index < count; ++index) {
         auto info = sized<opdock_argument_info>();
-        check(api().opdock_op_argument(op, index, &info));
+        check(api().opdock_op_argument_describe(op, index, &info));
         arguments.append(py::make_tuple(info.name, info.value_type, info.access,
                                         (info.flags & OPDOCK_ARGUMENT_OPTIONAL) != 0,
                                         (info.flags & OPDOCK_ARGUMENT_HOST) != 0));
@@ -76,7 +76,7 @@ py::list list_operators(const std::string &device) {
         auto route = sized<opdock_route_info>();
         check(api().opdock_op_at(index, &op));
         check(api().opdock_op_describe(op, &info));
-        check(api().opdock_op_route(op, device_named(device), &route));
+        check(api().opdock_op_route_describe(op, device_named(device), &route));
         operators.append(py::make_tuple(info.name, info.schema, list_arguments(op, info.argument_count),
                                         route.route != OPDOCK_ROUTE_NONE, route.reason, route.fallback_calls,
                                         route.fallback_seconds));

@@ -85,7 +85,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
         uint64_t free_bytes = 0, total_bytes = 0;
         const opdock_context context = context_of(current_stream({c10::kPrivateUse1, index}));
-        check(api().opdock_device_memory(context.device, &free_bytes, &total_bytes));
+        check(api().opdock_device_memory_info(context.device, &free_bytes, &total_bytes));
         return {free_bytes, total_bytes};
     }
 

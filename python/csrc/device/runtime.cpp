@@ -196,7 +196,7 @@ opdock_context context_of(c10::Stream stream) {
 void synchronize(c10::Stream stream) {
     const opdock_context context = idle_context_of(stream);
     state_of(stream).used = false;
-    check(api().opdock_synchronize(&context));
+    check(api().opdock_context_synchronize(&context));
 }
 
 void synchronize_all_streams(c10::Device device) {

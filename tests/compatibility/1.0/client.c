@@ -20,7 +20,7 @@ static uint64_t used;
 static opdock_tensor make(opdock_dtype dtype, int32_t ndim, const int64_t *shape, const void *values, size_t bytes) {
     opdock_tensor tensor = {memory, device.location, ndim, dtype, shape, NULL, used};
     OK(opdock_memory_copy(&context, memory, used, values, 0, bytes, OPDOCK_COPY_TO_DEVICE));
-    OK(opdock_synchronize(&context));
+    OK(opdock_context_synchronize(&context));
     used += 32;
     return tensor;
 }
@@ -28,7 +28,7 @@ static opdock_tensor make(opdock_dtype dtype, int32_t ndim, const int64_t *shape
 static int holds(const opdock_tensor *tensor, uint64_t index, double expected) {
     float value;
     OK(opdock_memory_copy(&context, &value, 0, memory, tensor->byte_offset + 4 * index, 4, OPDOCK_COPY_TO_HOST));
-    OK(opdock_synchronize(&context));
+    OK(opdock_context_synchronize(&context));
     return fabs(value - expected) < 1e-5;
 }
 
@@ -52,7 +52,7 @@ static void trains(opdock_group *group, int64_t size) {
 
     opdock_route_info route = {.struct_size = sizeof route};
     OK(opdock_op_find("batch_norm_elemt", &op));
-    OK(opdock_op_route(op, context.device, &route));
+    OK(opdock_op_route_describe(op, context.device, &route));
     CHECK(route.route == OPDOCK_ROUTE_NATIVE && route.fallback_calls == 0);
     CHECK(opdock_batch_norm_stats(&context, &input, 0, &output, &invstd) == OPDOCK_INVALID_ARGUMENT);
 }
@@ -71,7 +71,7 @@ static void calls_the_adapters_operator(void) {
     opdock_argument_info argument = {.struct_size = sizeof argument};
     OK(opdock_op_find("frozen::repeat", &op));
     OK(opdock_op_describe(op, &info));
-    OK(opdock_op_argument(op, 2, &argument));
+    OK(opdock_op_argument_describe(op, 2, &argument));
     CHECK(info.args_size == 32 && argument.access == OPDOCK_ACCESS_NEW && argument.value_type == OPDOCK_TYPE_TENSOR);
     opdock_tensor result;
     opdock_scalar value = {.struct_size = sizeof value, .kind = OPDOCK_SCALAR_REAL, .real = 2.5};
@@ -86,7 +86,7 @@ static void counts(opdock_group *group, int64_t size) {
     opdock_metric_info info = {.struct_size = sizeof info};
     OK(opdock_metrics_create(&metrics));
     OK(opdock_metrics_declare(metrics, "samples", OPDOCK_METRIC_COUNTER));
-    OK(opdock_metrics_count(metrics, "samples", 2));
+    OK(opdock_metrics_add(metrics, "samples", 2));
     OK(opdock_metrics_reduce(metrics, group));
     OK(opdock_metrics_describe(metrics, "samples", &info));
     CHECK(info.count == 2 * size);

@@ -25,7 +25,7 @@ SCENARIO(embeddings_in_a_graph) {
 
     indices.write(Integers{2, 3, 0});
     graph.launch();
-    EXPECT_ERROR(API(synchronize)(&context), OPDOCK_OUT_OF_RANGE, "position 1 holds 3");
+    EXPECT_ERROR(API(context_synchronize)(&context), OPDOCK_OUT_OF_RANGE, "position 1 holds 3");
     EXPECT(table.read<float>() == Floats({4, 13, 32}));
 
     indices.write(Integers{2, 2, 0});

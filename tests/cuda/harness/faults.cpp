@@ -26,7 +26,7 @@ struct Pair {
     }
     // The failure comes out of the wait, once, and stays with the group.
     void expect_failure(opdock_status status, const std::string &text) const {
-        EXPECT_ERROR(API(synchronize)(&self.context), status, text);
+        EXPECT_ERROR(API(context_synchronize)(&self.context), status, text);
         self.context.synchronize();
         const opdock_status reported = API(group_check)(self.group);
         EXPECT(reported == status || reported == OPDOCK_PEER_FAILED);
@@ -94,7 +94,7 @@ SCENARIO(a_survivor_carries_on) {
     check(pair.reduce());
     opdock_group *alone;
     check(API(group_shrink)(pair.self.group, 60, &alone));
-    EXPECT(API(synchronize)(&pair.self.context) != OPDOCK_OK);
+    EXPECT(API(context_synchronize)(&pair.self.context) != OPDOCK_OK);
     pair.self.leave();
     pair.self.group = alone;
     pair.value.write(std::vector<float>{5});

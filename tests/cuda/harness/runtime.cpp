@@ -66,7 +66,7 @@ SCENARIO(loading_leaves_cuda_unstarted) {
         EXPECT_CU(CU(cuDevicePrimaryCtxGetState)(device, &flags, &active));
         EXPECT(active == (device == 0));
     }
-    in_child([&] { EXPECT_ERROR(API(synchronize)(&context), OPDOCK_DEVICE_ERROR, "forked"); });
+    in_child([&] { EXPECT_ERROR(API(context_synchronize)(&context), OPDOCK_DEVICE_ERROR, "forked"); });
 }
 
 SCENARIO(the_callers_context_is_kept) {
@@ -104,7 +104,7 @@ SCENARIO(memory) {
         EXPECT(received == sent);
     }
     uint64_t free_bytes, total_bytes;
-    check(API(device_memory)(device.get(), &free_bytes, &total_bytes));
+    check(API(device_memory_info)(device.get(), &free_bytes, &total_bytes));
     EXPECT(free_bytes > 0 && free_bytes <= total_bytes);
     void *huge;
     EXPECT_ERROR(API(memory_allocate)(&context, 2 * total_bytes, 0, OPDOCK_MEMORY_DEVICE, &huge), OPDOCK_OUT_OF_MEMORY,
@@ -159,7 +159,7 @@ SCENARIO(waiting_spoils_a_capture) {
     push_primary_context(device);
     CUgraph graph;
     EXPECT_CU(CU(cuStreamBeginCapture)(native(stream), CU_STREAM_CAPTURE_MODE_GLOBAL));
-    EXPECT_ERROR(API(synchronize)(&context), OPDOCK_DEVICE_ERROR, "cuStreamSynchronize");
+    EXPECT_ERROR(API(context_synchronize)(&context), OPDOCK_DEVICE_ERROR, "cuStreamSynchronize");
     EXPECT(CU(cuStreamEndCapture)(native(stream), &graph) == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
 }
 

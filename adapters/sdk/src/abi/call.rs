@@ -25,7 +25,8 @@ pub struct opdock_group {
 pub const OPDOCK_MAX_ARGUMENTS: i32 = 32;
 
 /// Optional in every table of callbacks: called once, when opdock has no more use for `user`. That includes a call
-/// that refuses the table. What is registered successfully lives until the process ends, and is never released.
+/// that refuses the table, unless it refuses its `struct_size` or the struct that points to it. What is registered
+/// successfully lives until the process ends, and is never released.
 pub type opdock_release_fn = Option<unsafe extern "C" fn(user: *mut c_void)>;
 
 /// One piece of a parallel loop.
@@ -90,6 +91,7 @@ pub struct opdock_call {
 /// Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 /// Descriptors live for the call and data until the queued work completes.
 /// Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
+/// With a group, declining is final too, and only kernels registered before the group was made are used.
 pub type opdock_kernel_fn =
     Option<unsafe extern "C" fn(user: *mut c_void, call: *const opdock_call, args: *const c_void) -> opdock_status>;
 

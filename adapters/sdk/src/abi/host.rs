@@ -38,12 +38,13 @@ pub struct opdock_host {
         unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_transport_desc) -> opdock_status,
 
     /// The message of this thread's last failure, valid until its next one.
+    /// To pass that failure on after reading it, call `fail` again.
     pub last_error: unsafe extern "C" fn() -> *const c_char,
     /// Sends a line to the framework's log at an `OPDOCK_LOG_*` level.
     pub log: unsafe extern "C" fn(level: i32, message: *const c_char),
     /// Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     pub op_find: unsafe extern "C" fn(name: *const c_char, out: *mut *const opdock_op) -> opdock_status,
-    /// Runs another operator.
+    /// Runs another operator. For one with `new` tensors, pass a copy of the context with your own `output_allocate`.
     pub dispatch: unsafe extern "C" fn(
         op: *const opdock_op,
         context: *const opdock_context,

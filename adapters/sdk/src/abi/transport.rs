@@ -131,6 +131,8 @@ pub struct opdock_transport_desc {
         ) -> opdock_status,
     >,
     /// Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype and reduction, so that all ranks agree.
+    /// Return it for any of those that you do not know. A device's declined collective is staged through the host.
+    /// Descriptors live for the call.
     pub collective: Option<
         unsafe extern "C" fn(
             connection: *mut c_void,
@@ -139,6 +141,7 @@ pub struct opdock_transport_desc {
         ) -> opdock_status,
     >,
     /// Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
+    /// Descriptors live for the call. Declining ends the group.
     pub send_receive: Option<
         unsafe extern "C" fn(
             connection: *mut c_void,
