@@ -64,10 +64,10 @@ inline void load(const std::string &path = "libopdock.so.1") {
     detail::resolve(library, path, "opdock_abi_minor", table.opdock_abi_minor);
     const int64_t major = table.opdock_abi_major(), minor = table.opdock_abi_minor();
     if (major != OPDOCK_ABI_MAJOR || minor - OPDOCK_ABI_MINOR < 0) {
-        throw Error(OPDOCK_VERSION_MISMATCH,
-                    path + " has ABI version " + std::to_string(major) + "." + std::to_string(minor) +
-                        ", but this program needs " + std::to_string(OPDOCK_ABI_MAJOR) + "." +
-                        std::to_string(OPDOCK_ABI_MINOR));
+        throw Error(OPDOCK_VERSION_MISMATCH, path + " has ABI version " + std::to_string(major) + "." +
+                                                 std::to_string(minor) + ", but this program needs " +
+                                                 std::to_string(OPDOCK_ABI_MAJOR) + "." +
+                                                 std::to_string(OPDOCK_ABI_MINOR));
     }
 #define OPDOCK_RESOLVE(name) detail::resolve(library, path, #name, table.name);
     OPDOCK_FUNCTIONS(OPDOCK_RESOLVE)
@@ -136,7 +136,8 @@ inline opdock_adapter_info load_adapter(const std::string &path) {
 
 class Device {
 public:
-    explicit Device(const std::string &name) : Device(detail::fetch<const opdock_device *>({}, api().opdock_device_find, name.c_str())) {}
+    explicit Device(const std::string &name)
+        : Device(detail::fetch<const opdock_device *>({}, api().opdock_device_find, name.c_str())) {}
     explicit Device(const opdock_device *handle)
         : handle_(handle), info_(detail::fetch(sized<opdock_device_info>(), api().opdock_device_describe, handle)) {}
 
@@ -225,7 +226,8 @@ private:
         const Free &owner = base_.get_deleter();
         if (owner.memory == OPDOCK_MEMORY_PINNED) {
             owner.context.synchronize();
-            if (bytes) std::memcpy(static_cast<char *>(to) + to_offset, static_cast<const char *>(from) + from_offset, bytes);
+            if (bytes)
+                std::memcpy(static_cast<char *>(to) + to_offset, static_cast<const char *>(from) + from_offset, bytes);
             return;
         }
         check(api().opdock_memory_copy(&owner.context, to, to_offset, from, from_offset, bytes, way));
@@ -273,7 +275,8 @@ private:
         Storage(const Context &context, opdock_dtype dtype, std::vector<int64_t> sizes)
             : shape(std::move(sizes)), strides(shape.size()), buffer(context, lay_out(dtype)) {
             const opdock_location location = Device(context.device).info().location;
-            tensor = {buffer.get(), location, static_cast<int32_t>(shape.size()), dtype, shape.data(), strides.data(), 0};
+            tensor = {buffer.get(),   location, static_cast<int32_t>(shape.size()), dtype, shape.data(),
+                      strides.data(), 0};
         }
 
         // Fills in the strides and gives the size in bytes.
@@ -359,7 +362,8 @@ class Argument {
 public:
     Argument(std::nullptr_t) {}
     template <typename Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-    Argument(Integer value) : type_(OPDOCK_TYPE_I64), integer_(static_cast<int64_t>(value)), real_(static_cast<double>(value)) {}
+    Argument(Integer value)
+        : type_(OPDOCK_TYPE_I64), integer_(static_cast<int64_t>(value)), real_(static_cast<double>(value)) {}
     Argument(double value) : type_(OPDOCK_TYPE_F64), real_(value) {}
     Argument(const opdock_tensor *tensor) : type_(OPDOCK_TYPE_TENSOR), pointer_(tensor) {}
     Argument(const opdock_scalar *scalar) : type_(OPDOCK_TYPE_SCALAR), pointer_(scalar) {}
@@ -401,7 +405,8 @@ using Kernel = std::function<void(const opdock_call &call, const void *args)>;
 // An operator. Find it once and keep it: a call then allocates nothing.
 class Op {
 public:
-    explicit Op(const std::string &name) : Op(detail::fetch<const opdock_op *>({}, api().opdock_op_find, name.c_str())) {}
+    explicit Op(const std::string &name)
+        : Op(detail::fetch<const opdock_op *>({}, api().opdock_op_find, name.c_str())) {}
     explicit Op(const opdock_op *handle)
         : handle_(handle), info_(detail::fetch(sized<opdock_op_info>(), api().opdock_op_describe, handle)) {
         for (int64_t index = 0; index < info_.argument_count; index++) types_[index] = argument(index).value_type;
@@ -442,7 +447,8 @@ public:
         uint64_t args[1 + sizeof...(values)] = {8 + 8 * sizeof...(values)};
         for (int64_t index = 0; index < int64_t{sizeof...(values)}; index++) {
             if (!types_[index] || !arguments[index].to_slot(types_[index], args[1 + index])) {
-                throw Error(OPDOCK_INVALID_ARGUMENT, "argument " + std::to_string(index) + " does not fit " + info_.schema);
+                throw Error(OPDOCK_INVALID_ARGUMENT,
+                            "argument " + std::to_string(index) + " does not fit " + info_.schema);
             }
         }
         check(api().opdock_dispatch(handle_, &context, args));

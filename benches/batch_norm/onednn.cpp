@@ -30,7 +30,9 @@ Layer *make_layer(const int64_t *shape, bool bf16, bool channels_last, float eps
                                                                 eps, flags, forward);
     layer->forward = batch_normalization_forward(forward);
     layer->backward = batch_normalization_backward(backward);
-    const auto at = [&](Buffer which) { return memory(which <= DX ? data : per_channel, layer->engine, buffers[which]); };
+    const auto at = [&](Buffer which) {
+        return memory(which <= DX ? data : per_channel, layer->engine, buffers[which]);
+    };
     layer->forward_arguments = layer->backward_arguments = {{DNNL_ARG_SRC, at(X)},
                                                             {DNNL_ARG_SCALE, at(WEIGHT)},
                                                             {DNNL_ARG_MEAN, at(MEAN)},

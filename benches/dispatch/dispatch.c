@@ -20,7 +20,8 @@ int main(int count, char **arguments) {
     OK(opdock_kernel_register(&desc));
 
     static float data[3][120];
-    const int64_t shape[] = {2, 3, 4, 5}, *strides = strcmp(arguments[2], "contiguous") ? DIMS(60, 1, 15, 3) : DIMS(60, 20, 5, 1);
+    const int64_t shape[] = {2, 3, 4, 5},
+                  *strides = strcmp(arguments[2], "contiguous") ? DIMS(60, 1, 15, 3) : DIMS(60, 20, 5, 1);
     const opdock_context context = context_on("cpu");
     opdock_tensor tensors[3];
     for (int index = 0; index < 3; index++) {

@@ -67,11 +67,10 @@ static void train(Network &network, const Batch &all, const Place &place) {
 static void print_routes(const opdock::Device &device) {
     const char *routes[] = {"nothing", "native", "composite", "fallback"};
     std::printf("  %-28s %-10s %-10s %s\n", "operator", "route", "adapter", "calls that fell back");
-    for (const char *name :
-         {"sync_batch_norm_forward", "batch_norm_moments", "batch_norm_stats", "all_gather", "batch_norm_merge_moments",
-          "batch_norm_elemt", "sync_batch_norm_backward", "batch_norm_backward_reduce", "all_reduce",
-          "batch_norm_backward_elemt", "digits::matmul", "digits::tanh", "digits::tanh_backward",
-          "digits::cross_entropy", "digits::sgd"}) {
+    for (const char *name : {"sync_batch_norm_forward", "batch_norm_moments", "batch_norm_stats", "all_gather",
+                             "batch_norm_merge_moments", "batch_norm_elemt", "sync_batch_norm_backward",
+                             "batch_norm_backward_reduce", "all_reduce", "batch_norm_backward_elemt", "digits::matmul",
+                             "digits::tanh", "digits::tanh_backward", "digits::cross_entropy", "digits::sgd"}) {
         const opdock_route_info info = opdock::Op(name).route(device);
         std::printf("  %-28s %-10s %-10s %llu\n", name, routes[info.route], info.adapter,
                     static_cast<unsigned long long>(info.fallback_calls));
@@ -79,7 +78,8 @@ static void print_routes(const opdock::Device &device) {
 }
 
 // Over all ranks. A NaN anywhere gives NaN.
-static double largest_difference(const std::vector<float> &state, const std::vector<float> &wanted, const Place &place) {
+static double largest_difference(const std::vector<float> &state, const std::vector<float> &wanted,
+                                 const Place &place) {
     opdock::Metrics metrics;
     metrics.declare("difference", OPDOCK_METRIC_MAX);
     for (size_t index = 0; index < state.size(); index++) {

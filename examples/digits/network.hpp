@@ -79,7 +79,8 @@ public:
     // Every weight and running statistic.
     std::vector<float> state() const {
         std::vector<float> all;
-        for (const auto &tensor : {first_.values, gain_.values, shift_.values, second_.values, running_mean_, running_var_}) {
+        for (const auto &tensor :
+             {first_.values, gain_.values, shift_.values, second_.values, running_mean_, running_var_}) {
             const std::vector<float> values = tensor.read<float>();
             all.insert(all.end(), values.begin(), values.end());
         }
@@ -94,7 +95,8 @@ private:
     };
 
     Score classify(const opdock::Tensor &normalized, const Batch &batch, double scale, const opdock::Tensor &logits) {
-        const opdock::Tensor labels(context_, OPDOCK_F32, {batch.size()}, batch.labels), scores = empty({batch.size(), 2});
+        const opdock::Tensor labels(context_, OPDOCK_F32, {batch.size()}, batch.labels),
+            scores = empty({batch.size(), 2});
         ops_.tanh(context_, normalized);
         ops_.matmul(context_, normalized, second_.values, logits);
         ops_.cross_entropy(context_, logits, labels, scale, scores);
@@ -109,7 +111,9 @@ private:
 
     opdock::Tensor empty(std::vector<int64_t> shape) const { return {context_, OPDOCK_F32, std::move(shape)}; }
 
-    opdock::Tensor filled(float value) const { return {context_, OPDOCK_F32, {HIDDEN}, std::vector<float>(HIDDEN, value)}; }
+    opdock::Tensor filled(float value) const {
+        return {context_, OPDOCK_F32, {HIDDEN}, std::vector<float>(HIDDEN, value)};
+    }
 
     Parameter random(int64_t rows, int64_t columns) {
         std::uniform_real_distribution<float> uniform(-0.2f, 0.2f);

@@ -78,8 +78,10 @@ struct CrossEntropy {
             const auto label = static_cast<int64_t>(labels(row, 0));
             float largest = logits(row, 0);
             double sum = 0;
-            for (int64_t column = 0; column < logits.columns(); column++) largest = std::max(largest, logits(row, column));
-            for (int64_t column = 0; column < logits.columns(); column++) sum += std::exp(logits(row, column) - largest);
+            for (int64_t column = 0; column < logits.columns(); column++)
+                largest = std::max(largest, logits(row, column));
+            for (int64_t column = 0; column < logits.columns(); column++)
+                sum += std::exp(logits(row, column) - largest);
             scores(row, 0) = static_cast<float>(std::log(sum) + largest - logits(row, label));
             scores(row, 1) = logits(row, label) == largest;
             for (int64_t column = 0; column < logits.columns(); column++) {

@@ -8,8 +8,8 @@
 #endif
 
 // Every kind of argument that a capture has to carry.
-#define SCHEMA                                                                                          \
-    "test::accumulate(tensor[] parts, f64 scale, i64[] offsets, string? label, inout tensor total "     \
+#define SCHEMA                                                                                      \
+    "test::accumulate(tensor[] parts, f64 scale, i64[] offsets, string? label, inout tensor total " \
     "overlaps parts, new tensor before)"
 
 typedef struct accumulate_args {
@@ -48,7 +48,8 @@ static opdock_status accumulate(void *wrong, const opdock_call *call, const void
     const int64_t *offsets = args->offsets->items;
     int64_t stride;
     opdock_tensor before;
-    opdock_status status = call->host->output_allocate(call->context, 5, OPDOCK_F32, 1, args->total->shape, &stride, &before);
+    opdock_status status =
+        call->host->output_allocate(call->context, 5, OPDOCK_F32, 1, args->total->shape, &stride, &before);
     for (int64_t index = 0; status == OPDOCK_OK && index < args->total->shape[0]; index++) {
         float total, part;
         move(call, args->total, index, &total, OPDOCK_COPY_TO_HOST);
@@ -66,7 +67,8 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
     host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "accumulate");
     opdock_op_desc op = {.struct_size = sizeof op, .schema = SCHEMA, .validate = validate};
     host->op_define(registrar, &op);
-    opdock_kernel_desc kernel = {sizeof kernel, NULL, NULL, "test::accumulate", "cpu", accumulate, sizeof(accumulate_args), 0};
+    opdock_kernel_desc kernel = {sizeof kernel,           NULL, NULL, "test::accumulate", "cpu", accumulate,
+                                 sizeof(accumulate_args), 0};
     host->kernel_register(registrar, &kernel);
     kernel.device_kind = "sim";
     kernel.user = WRONG ? registrar : NULL;

@@ -53,8 +53,12 @@ static opdock_status step(const opdock_context *context, opdock_group *group) {
     const opdock_list tables = {sizeof tables, 1, (const opdock_tensor *[]){&table}};
     opdock_embedding_bags_forward_args look_up = {
         .struct_size = sizeof look_up, .weights = &tables, .indices = &indices, .offsets = &offsets, .output = &pooled};
-    opdock_embedding_bags_backward_apply_args update = {.struct_size = sizeof update, .weights = &tables,
-        .indices = &indices, .offsets = &offsets, .grad_output = &grad, .learning_rate = 1};
+    opdock_embedding_bags_backward_apply_args update = {.struct_size = sizeof update,
+                                                        .weights = &tables,
+                                                        .indices = &indices,
+                                                        .offsets = &offsets,
+                                                        .grad_output = &grad,
+                                                        .learning_rate = 1};
     const opdock_op *forward = NULL, *backward = NULL;
     OK(opdock_op_find("embedding_bags_forward", &forward));
     OK(opdock_op_find("embedding_bags_backward_apply", &backward));

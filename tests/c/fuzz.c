@@ -15,11 +15,13 @@ static uint64_t below(uint64_t limit) {
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define PICK(array) (array)[below(COUNT(array))]
 
-static const int64_t extremes[] = {-1, -2, 0, 1LL << 27, 1LL << 31, 1LL << 32, 1LL << 58, 1LL << 62, INT64_MAX, INT64_MIN};
+static const int64_t extremes[] = {-1,        -2,        0,         1LL << 27, 1LL << 31,
+                                   1LL << 32, 1LL << 58, 1LL << 62, INT64_MAX, INT64_MIN};
 
 static void schemas(void) {
     const char *starts[] = {"", "", "out ", "inout ", "new ", "host ", "out host ", "out out "};
-    const char *types[] = {"tensor", "tensor", "tensor?", "tensor[]", "i64", "f64[]?", "group", "scalar", "?", "\xc3\xa9"};
+    const char *types[] = {"tensor", "tensor", "tensor?", "tensor[]", "i64",
+                           "f64[]?", "group",  "scalar",  "?",        "\xc3\xa9"};
     const char *ends[] = {"", "", "", "", "", " aliases a0", " overlaps a0|a1", " aliases", " aliases |", " (", " )"};
     const char *separators[] = {",", ",", ",", ", ", ";", ",,", ""};
     int accepted = 0;
@@ -66,8 +68,13 @@ static opdock_status verify(void *user, const opdock_call *call, const void *slo
 
 static void wild_tensor(opdock_tensor *tensor, int64_t *shape, int64_t *strides) {
     const uint8_t bits[] = {8, 16, 32, 32, 32, 32, 32, 32, 64, 128, 0, 4, 24};
-    *tensor = (opdock_tensor){(void *)(uintptr_t)(4096 + 16 * below(16)), {OPDOCK_LOCATION_HOST, 0}, (int32_t)below(6),
-                              opdock_dtype_make(OPDOCK_DTYPE_FLOAT, PICK(bits)), shape, below(8) ? strides : NULL, 0};
+    *tensor = (opdock_tensor){(void *)(uintptr_t)(4096 + 16 * below(16)),
+                              {OPDOCK_LOCATION_HOST, 0},
+                              (int32_t)below(6),
+                              opdock_dtype_make(OPDOCK_DTYPE_FLOAT, PICK(bits)),
+                              shape,
+                              below(8) ? strides : NULL,
+                              0};
     const int channels_last = tensor->ndim > 2 && below(2);
     uint64_t step = 1;
     for (int place = tensor->ndim - 1; place >= 0; place--) {
@@ -119,7 +126,8 @@ static const opdock_tensor *small_tensor(opdock_dtype dtype, int32_t ndim, const
         ((int64_t *)data)[index] = below(4) ? (int64_t)index : PICK(extremes);
     }
     if (pool[pool_used].bytes <= sizeof pool->before) memcpy(pool[pool_used].before, data, pool[pool_used].bytes);
-    pool[pool_used].tensor = (opdock_tensor){data, {OPDOCK_LOCATION_HOST, 0}, ndim, dtype, pool[pool_used].shape, NULL, 0};
+    pool[pool_used].tensor =
+        (opdock_tensor){data, {OPDOCK_LOCATION_HOST, 0}, ndim, dtype, pool[pool_used].shape, NULL, 0};
     return &pool[pool_used++].tensor;
 }
 
@@ -155,7 +163,8 @@ static uint64_t random_slot(const opdock_argument_info *info, uint64_t choice, o
 }
 
 // How far a call got: the index of the argument that its message blames, or past all of them if it ran.
-static int64_t try_call(const opdock_op *op, int64_t count, const opdock_argument_info *infos, const uint64_t *choices) {
+static int64_t try_call(const opdock_op *op, int64_t count, const opdock_argument_info *infos,
+                        const uint64_t *choices) {
     static opdock_group *group;
     if (!group || opdock_group_check(group) != OPDOCK_OK) {
         OK(opdock_group_destroy(group));
@@ -165,7 +174,8 @@ static int64_t try_call(const opdock_op *op, int64_t count, const opdock_argumen
     cpu.output_allocate = new_tensor;
     uint64_t args[1 + OPDOCK_MAX_ARGUMENTS] = {8 + 8 * (uint64_t)count}, items[OPDOCK_MAX_ARGUMENTS][2];
     opdock_list lists[OPDOCK_MAX_ARGUMENTS];
-    for (int64_t at = 0; at < count; at++) args[1 + at] = random_slot(&infos[at], choices[at], group, &lists[at], items[at]);
+    for (int64_t at = 0; at < count; at++)
+        args[1 + at] = random_slot(&infos[at], choices[at], group, &lists[at], items[at]);
     const opdock_status status = opdock_dispatch(op, &cpu, args);
     CHECK(status == OPDOCK_OK || status == OPDOCK_INVALID_ARGUMENT || status == OPDOCK_UNSUPPORTED ||
           status == OPDOCK_OUT_OF_RANGE || status == OPDOCK_MISMATCH);

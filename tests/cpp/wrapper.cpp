@@ -6,7 +6,8 @@
 #include <optional>
 #include <thread>
 
-#define CHECK(condition) ((condition) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::exit(1)))
+#define CHECK(condition) \
+    ((condition) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::exit(1)))
 
 template <typename Body>
 static bool throws(opdock_status status, const std::string &text, Body body) {
@@ -28,16 +29,17 @@ struct ScaleArgs {
 };
 
 static float &at(const opdock_tensor *tensor, int64_t index) {
-    return reinterpret_cast<float *>(static_cast<char *>(tensor->data) + tensor->byte_offset)[index * tensor->strides[0]];
+    return reinterpret_cast<float *>(static_cast<char *>(tensor->data) +
+                                     tensor->byte_offset)[index * tensor->strides[0]];
 }
 
 static opdock::Op define_scale() {
-    const auto scale = opdock::Op::define(
-        "test::scale(tensor x, f64 factor, i64[]? offsets, out tensor y aliases x)",
-        [](const opdock_call &, const void *slots) {
-            const auto &args = *static_cast<const ScaleArgs *>(slots);
-            if (args.x->shape[0] != args.y->shape[0]) throw opdock::Error(OPDOCK_INVALID_ARGUMENT, "sizes differ");
-        });
+    const auto scale = opdock::Op::define("test::scale(tensor x, f64 factor, i64[]? offsets, out tensor y aliases x)",
+                                          [](const opdock_call &, const void *slots) {
+                                              const auto &args = *static_cast<const ScaleArgs *>(slots);
+                                              if (args.x->shape[0] != args.y->shape[0])
+                                                  throw opdock::Error(OPDOCK_INVALID_ARGUMENT, "sizes differ");
+                                          });
     scale.register_kernel("cpu", sizeof(ScaleArgs), [](const opdock_call &, const void *slots) {
         const auto &args = *static_cast<const ScaleArgs *>(slots);
         if (args.factor < 0) throw std::domain_error("negative factor");
@@ -91,7 +93,8 @@ static void output_of_unknown_size() {
         std::optional<opdock::Tensor> made;
     } caller;
     const opdock::Tensor x(caller.context, OPDOCK_F32, {4}, std::vector<float>{-1, 2, -3, 4});
-    CHECK(throws(OPDOCK_INVALID_ARGUMENT, "needs context.output_allocate", [&] { positive(caller.context, x, nullptr); }));
+    CHECK(throws(OPDOCK_INVALID_ARGUMENT, "needs context.output_allocate",
+                 [&] { positive(caller.context, x, nullptr); }));
     caller.context.user = &caller;
     caller.context.output_allocate = [](void *user, int64_t, opdock_dtype dtype, int32_t ndim, const int64_t *shape,
                                         const opdock_tensor **out) {

@@ -88,7 +88,8 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
     if (status != OPDOCK_OK) return status;
     opdock_device_desc device = {
         .struct_size = sizeof device, .kind = "frozen", .allocate = allocate, .free = release, .copy = copy};
-    opdock_op_desc op = {.struct_size = sizeof op, .schema = "frozen::repeat(scalar value, i64 times, new tensor result)"};
+    opdock_op_desc op = {.struct_size = sizeof op,
+                         .schema = "frozen::repeat(scalar value, i64 times, new tensor result)"};
     host->device_register(registrar, &device);
     host->op_define(registrar, &op);
     add_kernel(registrar, "frozen::repeat", repeat, sizeof(repeat_args));
