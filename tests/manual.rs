@@ -27,7 +27,8 @@ fn each_snippet_comes_from_the_file_that_it_names() {
 fn links_within_the_project_resolve() {
     let pages = root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     for page in pages.chain([root().join("README.md")]).filter(|page| page.extension().unwrap() == "md") {
-        for link in read_to_string(&page).unwrap().split("](").skip(1).filter(|link| !link.starts_with("https:")) {
+        let prose: String = read_to_string(&page).unwrap().split("```").step_by(2).collect();
+        for link in prose.split("](").skip(1).filter(|link| !link.starts_with("https:")) {
             let target = link.split([')', '#']).next().unwrap();
             assert!(page.parent().unwrap().join(target).exists(), "{page:?} links to {target}");
         }

@@ -1,10 +1,11 @@
 //! The round that compares all ranks' calls, for transports that would not notice a difference.
 
 use super::Group;
-use super::descriptor::{counts, kind_name, reduction_name};
+use super::descriptor::{counts, kind_name};
 use super::meeting::{ThroughConnection, Venue, damaged, pack, unpack};
 use super::transport::Link;
 use opdock_sdk::abi::*;
+use opdock_sdk::reduction_name;
 use opdock_sdk::{Error, Result};
 
 /// # Safety

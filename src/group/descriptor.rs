@@ -30,20 +30,6 @@ pub fn collective(
     }
 }
 
-pub fn reduction_name(reduction: i64) -> &'static str {
-    match reduction {
-        OPDOCK_REDUCE_SUM => "sum",
-        OPDOCK_REDUCE_AVERAGE => "average",
-        OPDOCK_REDUCE_PRODUCT => "product",
-        OPDOCK_REDUCE_MIN => "min",
-        OPDOCK_REDUCE_MAX => "max",
-        OPDOCK_REDUCE_AND => "and",
-        OPDOCK_REDUCE_OR => "or",
-        OPDOCK_REDUCE_XOR => "xor",
-        _ => "none",
-    }
-}
-
 pub fn kind_name(kind: i32) -> &'static str {
     match kind {
         OPDOCK_COLLECTIVE_ALL_REDUCE => "all_reduce",

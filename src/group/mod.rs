@@ -16,7 +16,7 @@ mod staging;
 mod transport;
 mod widening;
 
-pub use descriptor::{collective, reduction_name};
+pub use descriptor::collective;
 pub use launch::Place;
 pub use options::Options;
 pub use transport::Transport;

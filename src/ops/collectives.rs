@@ -2,9 +2,10 @@
 
 use crate::capi::boundary::Handle;
 use crate::context::Context;
-use crate::group::{Group, collective, reduction_name};
+use crate::group::{Group, collective};
 use crate::op::Op;
 use opdock_sdk::abi::*;
+use opdock_sdk::reduction_name;
 use opdock_sdk::{Call, DType, Error, List, Registrar, Result, Tensor, ensure, ops};
 
 pub fn register(registrar: &mut Registrar) -> Result {

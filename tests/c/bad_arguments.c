@@ -2,8 +2,9 @@
 
 #include "check.h"
 
+// Integers and floats travel apart, so these cover every function's parameters.
 typedef opdock_status (*any_function)(void *, void *, void *, void *, void *, void *, void *, void *, void *, void *,
-                                      void *, void *);
+                                      void *, void *, double, double);
 
 static void call_with_zeros(const char *name, void (*function)(void)) {
     // These return no status, or do something useful with NULL.
@@ -14,7 +15,7 @@ static void call_with_zeros(const char *name, void (*function)(void)) {
         accepts |= strstr(name, accepting[index]) != NULL;
     }
     opdock_fail(OPDOCK_INTERNAL, "an older failure");
-    opdock_status status = ((any_function)function)(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+    opdock_status status = ((any_function)function)(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
     const char *message = opdock_last_error();
     int names_cause = strstr(message, "NULL") || strstr(message, "unknown");
     check_at(accepts || (status == OPDOCK_INVALID_ARGUMENT && names_cause), name, __FILE__, __LINE__);

@@ -25,4 +25,4 @@ pub use host::{c_text, guard, log};
 pub use operator::{Operator, ops};
 pub use registrar::{Registrar, run_entry};
 pub use tensor::{List, Tensor, View, row_major_strides};
-pub use transport::{Connection, Setup, Transport, transport_desc};
+pub use transport::{Connection, Setup, Transport, reduction_name, transport_desc};

@@ -118,3 +118,18 @@ fn connection_callbacks<T: Connection>() -> opdock_transport_desc {
         meet: None,
     }
 }
+
+/// An `OPDOCK_REDUCE_*` value, for messages.
+pub fn reduction_name(reduction: i64) -> &'static str {
+    match reduction {
+        OPDOCK_REDUCE_SUM => "sum",
+        OPDOCK_REDUCE_AVERAGE => "average",
+        OPDOCK_REDUCE_PRODUCT => "product",
+        OPDOCK_REDUCE_MIN => "min",
+        OPDOCK_REDUCE_MAX => "max",
+        OPDOCK_REDUCE_AND => "and",
+        OPDOCK_REDUCE_OR => "or",
+        OPDOCK_REDUCE_XOR => "xor",
+        _ => "none",
+    }
+}

@@ -7,10 +7,11 @@ use super::parts::{Parts, compare_counts};
 use super::ranks::Ranks;
 use super::reduce::Reducer;
 use super::segment::{CACHE_LINE, SLOT_BYTES};
-use super::signature::{Signature, reduction_name};
+use super::signature::Signature;
 use super::step::Route::{Private, Shared};
 use super::step::{Reduction, Span, Steps};
 use opdock_sdk::abi::*;
+use opdock_sdk::reduction_name;
 use opdock_sdk::{Error, Result};
 
 /// Up to this many bytes from all ranks together, a rank reads them all rather than take a second step.

@@ -4,6 +4,7 @@ use super::link::Link;
 use super::parts::Parts;
 use opdock_sdk::DType;
 use opdock_sdk::abi::*;
+use opdock_sdk::reduction_name;
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
@@ -78,20 +79,6 @@ impl Signature {
             arguments += &format!(", root {}", link.name(root.into()));
         }
         format!("{name}({arguments})")
-    }
-}
-
-pub fn reduction_name(reduction: i64) -> &'static str {
-    match reduction {
-        OPDOCK_REDUCE_SUM => "sum",
-        OPDOCK_REDUCE_AVERAGE => "average",
-        OPDOCK_REDUCE_PRODUCT => "product",
-        OPDOCK_REDUCE_MIN => "min",
-        OPDOCK_REDUCE_MAX => "max",
-        OPDOCK_REDUCE_AND => "and",
-        OPDOCK_REDUCE_OR => "or",
-        OPDOCK_REDUCE_XOR => "xor",
-        _ => "an unknown reduction",
     }
 }
 
