@@ -5,9 +5,6 @@ use super::{Extent, MAX_ARGUMENTS, Plan};
 use opdock_sdk::abi::*;
 use std::mem::MaybeUninit;
 
-/// Any element size times a count of this many bits stays clear of the top two bits.
-const COUNT_BITS: u32 = 58;
-
 /// By `dtype.bits`: the bits that must be clear in `data` and `byte_offset`. The low ones give alignment, and the top
 /// two keep sums from overflowing. A size that is not allowed forbids them all.
 static FORBIDDEN_BITS: [u64; 256] = {
@@ -81,9 +78,9 @@ unsafe fn extent_of(tensor: &opdock_tensor, location: &opdock_location) -> Optio
             _ => 0,
         }
     };
-    let start = data + tensor.byte_offset;
-    let is_moderate = count.wrapping_sub(1) >> COUNT_BITS == 0;
-    is_moderate.then(|| Extent { start, end: start + count * u64::from(tensor.dtype.bits / 8) })
+    // Counted in bits, a size that does not overflow is too small to make the sums below overflow.
+    let (start, bytes) = (data + tensor.byte_offset, count.checked_mul(tensor.dtype.bits.into())? / 8);
+    (bytes != 0).then_some(Extent { start, end: start + bytes })
 }
 
 /// The number of elements, if they lie densely in row-major or channels-last order; otherwise 0.

@@ -119,7 +119,7 @@ impl<'a> Schedule<'a> {
             let affines =
                 shared.get(channels.clone()).map_or_else(|| channels.clone().map(affine).collect(), Cow::from);
             // SAFETY: tasks cover separate elements.
-            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines) };
+            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines, 0) };
         })
     }
 
@@ -132,16 +132,19 @@ impl<'a> Schedule<'a> {
             self.reduce(center, &|channel, sums| _ = affines[channel].set(finish(channel, sums)))?;
             return self.map(&|channel| *affines[channel].get().expect("every channel is finished"));
         }
+        let mut next_tile = 0;
         if grid.layout.orientation == Orientation::Planes && !grid.layout.is_staged() {
             let cached = (CACHED_BYTES / grid.layout.channel_bytes().max(1)).max(1);
             grid.block = grid.block.min(cached.next_multiple_of(grid.layout.channels_per_line()));
+            // Rounding to 16 bits leaves memory idle, so the map fetches the block that its thread will likely take next.
+            next_tile = if grid.layout.dtype.size() == 2 { grid.block * threads.count() } else { 0 };
         }
         threads.parallel_for(grid.blocks(), &|block| {
             let channels = grid.channels(block);
             let sums = channels.clone().zip(grid.sum(block, 0, center));
             let affines: Vec<Affine> = sums.map(|(channel, sums)| finish(channel, sums)).collect();
             // SAFETY: blocks cover separate elements.
-            unsafe { grid.layout.map(channels.start, grid.positions(0), &affines) };
+            unsafe { grid.layout.map(channels.start, grid.positions(0), &affines, next_tile) };
         })
     }
 }
