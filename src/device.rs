@@ -203,11 +203,15 @@ fn check_callbacks(desc: &opdock_device_desc) -> Result {
             $(ensure!(!$needed || desc.$field.is_some(), concat!("'", stringify!($field), "' is NULL, but ", $why));)+
         };
     }
-    let streams = desc.stream_create.is_some() || desc.stream_destroy.is_some();
-    let events = desc.event_create.is_some() || desc.event_record.is_some() || desc.event_elapsed.is_some();
+    macro_rules! given {
+        ($($field:ident),+) => { $(desc.$field.is_some())||+ };
+    }
+    let streams = given!(stream_create, stream_destroy);
+    let events = given!(event_create, event_destroy, event_record, event_query, event_synchronize, event_wait)
+        || given!(event_elapsed);
     require!(true, "every device needs it": allocate, free, copy);
     require!(streams, "a device with streams needs it": stream_create, stream_destroy, stream_synchronize);
     require!(events, "a device with events needs it":
-        event_create, event_destroy, event_record, event_query, event_synchronize, stream_wait_event);
+        event_create, event_destroy, event_record, event_query, event_synchronize, event_wait);
     Ok(())
 }

@@ -107,7 +107,7 @@ impl Event {
         if !std::ptr::eq(self.device, context.device) {
             return self.synchronize();
         }
-        forward!(self, stream_wait_event(context.stream, self.native))
+        forward!(self, event_wait(self.native, context.stream))
     }
 
     pub fn seconds_until(&self, end: &Event) -> Result<f64> {

@@ -14,15 +14,13 @@ fn generate(source: &str, template: &str) -> String {
     (config.line_length, config.tab_width) = (120, 4);
     config.export.rename =
         [("Tensor", "opdock_tensor"), ("List", "opdock_list")].map(|(a, b)| (a.into(), b.into())).into();
-    // cbindgen drops a type that no function mentions, so name them all.
-    for file in root().join(source).read_dir().unwrap() {
-        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+    // cbindgen drops a type that no function mentions, so name them all, in the order of the source.
+    let read = |module: &str| std::fs::read_to_string(root().join(source).join(module).with_extension("rs")).unwrap();
+    for module in read("mod").lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')) {
+        let text = read(module);
         let names = text.lines().filter_map(|line| line.strip_prefix("pub struct opdock_")?.split(['<', ' ']).next());
         config.export.include.extend(names.map(|name| format!("opdock_{name}")));
     }
-    config.export.include.sort_by_key(|name| {
-        (name.ends_with("_args"), !matches!(&**name, "opdock_tensor" | "opdock_list"), name.clone())
-    });
     let mut declarations = Vec::new();
     Builder::new()
         .with_config(config)

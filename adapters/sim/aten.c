@@ -159,7 +159,7 @@ static opdock_status nonzero(void *user, const opdock_call *call, const void *sl
     nonzero_job job = {sim_tensor_from(args->self), &shape[0], NULL};
     opdock_tensor result;
     opdock_status status = sim_queue(call->device_user, call->stream, run_nonzero, &job, sizeof job);
-    if (status == OPDOCK_OK) status = sim_host->synchronize(call->context);
+    if (status == OPDOCK_OK) status = sim_host->context_synchronize(call->context);
     if (status != OPDOCK_OK) return status;
     status = sim_host->output_allocate(call->context, 1, OPDOCK_I64, 2, shape, strides, &result);
     if (status != OPDOCK_OK) return status;

@@ -158,7 +158,7 @@ static opdock_status event_synchronize(void *user, void *handle) {
     return unlock(OPDOCK_OK);
 }
 
-static opdock_status stream_wait_event(void *user, void *stream, void *handle) {
+static opdock_status event_wait(void *user, void *handle, void *stream) {
     pthread_mutex_lock(&chip);
     mark *point = ((event *)handle)->latest;
     opdock_status status = point ? append(stream_or_default(user, stream), run_wait, &point, sizeof point) : OPDOCK_OK;
@@ -182,6 +182,6 @@ void sim_describe_streams(opdock_device_desc *desc) {
     desc->event_record = event_record;
     desc->event_query = event_query;
     desc->event_synchronize = event_synchronize;
-    desc->stream_wait_event = stream_wait_event;
+    desc->event_wait = event_wait;
     desc->event_elapsed = event_elapsed;
 }

@@ -27,8 +27,8 @@ pub static HOST: opdock_host = opdock_host {
     scratch_allocate,
     scratch_free,
     output_allocate,
-    copy: opdock_memory_copy,
-    synchronize: opdock_context_synchronize,
+    memory_copy: opdock_memory_copy,
+    context_synchronize: opdock_context_synchronize,
     group_rank: opdock_group_rank,
     group_size: opdock_group_size,
 };

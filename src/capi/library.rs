@@ -52,6 +52,7 @@ pub struct opdock_logger {
 
 /// Sets the process's logger. With NULL, as at the start, lines go to standard error, up to the level that
 /// `OPDOCK_LOG` names: off, error, warning (the default), info or debug.
+/// The logger that this replaces is released once the lines being written to it are done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_logger_set(logger: *const opdock_logger) -> opdock_status {
     guard(|| {

@@ -125,7 +125,6 @@ pub unsafe extern "C" fn opdock_op_find(name: *const c_char, out: *mut *const op
 }
 
 /// Defines an operator, whose name has a namespace, and gives its handle in `out` unless that is NULL.
-/// Repeating a definition is harmless; a conflicting one is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_op_define(desc: *const opdock_op_desc, out: *mut *const opdock_op) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.

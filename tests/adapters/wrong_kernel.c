@@ -23,9 +23,10 @@ typedef struct accumulate_args {
 
 static void move(const opdock_call *call, const opdock_tensor *tensor, int64_t index, float *value, int32_t way) {
     uint64_t offset = tensor->byte_offset + sizeof *value * (uint64_t)(index * tensor->strides[0]);
-    if (way == OPDOCK_COPY_TO_HOST) call->host->copy(call->context, value, 0, tensor->data, offset, 4, way);
-    if (way == OPDOCK_COPY_TO_DEVICE) call->host->copy(call->context, tensor->data, offset, value, 0, 4, way);
-    call->host->synchronize(call->context);
+    const opdock_host *host = call->host;
+    if (way == OPDOCK_COPY_TO_HOST) host->memory_copy(call->context, value, 0, tensor->data, offset, 4, way);
+    if (way == OPDOCK_COPY_TO_DEVICE) host->memory_copy(call->context, tensor->data, offset, value, 0, 4, way);
+    host->context_synchronize(call->context);
 }
 
 static opdock_status validate(void *user, const opdock_call *call, const void *slots) {

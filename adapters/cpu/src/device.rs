@@ -17,7 +17,8 @@ pub fn register(registrar: &mut Registrar) -> Result {
     registrar.device(info, HostMemory)
 }
 
-impl Device for HostMemory {
+// SAFETY: each allocation is a block of its own from `posix_memalign`.
+unsafe impl Device for HostMemory {
     fn allocate(&self, bytes: u64, alignment: u64, _memory: i32, _stream: Native) -> Result<Native> {
         let mut base = std::ptr::null_mut();
         // SAFETY: `base` is writable, and the alignment is a power of two no smaller than a pointer.

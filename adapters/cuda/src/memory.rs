@@ -40,7 +40,8 @@ impl Allocator {
     }
 }
 
-impl Device for LazyGpu {
+// SAFETY: each allocation is a block of its own from the driver.
+unsafe impl Device for LazyGpu {
     fn allocate(&self, bytes: u64, alignment: u64, memory: i32, stream: Native) -> Result<Native> {
         let (gpu, _current) = self.enter()?;
         // Another stream may be capturing. On a capturing stream, the allocation still becomes part of the graph.

@@ -26,7 +26,7 @@ impl AsyncDevice for LazyGpu {
         gpu.faults.take()
     }
 
-    fn stream_wait_event(&self, stream: Native, event: Native) -> Result {
+    fn event_wait(&self, event: Native, stream: Native) -> Result {
         let _entered = self.enter()?;
         // SAFETY: the host passes only this device's handles.
         unsafe { cu!(cuStreamWaitEvent(stream.cast(), event.cast(), 0)) }

@@ -113,13 +113,13 @@ impl Call {
     pub unsafe fn copy(&self, transfer: Transfer) -> Result {
         let Transfer { to, to_offset, from, from_offset, bytes, direction } = transfer;
         // SAFETY: the caller's promise.
-        check(unsafe { (self.host().copy)(self.0.context, to, to_offset, from, from_offset, bytes, direction) })
+        check(unsafe { (self.host().memory_copy)(self.0.context, to, to_offset, from, from_offset, bytes, direction) })
     }
 
     /// Waits for the call's stream.
     pub fn synchronize(&self) -> Result {
         // SAFETY: the context is this call's.
-        check(unsafe { (self.host().synchronize)(self.0.context) })
+        check(unsafe { (self.host().context_synchronize)(self.0.context) })
     }
 
     /// The number of ranks in `group`; 1 without one.

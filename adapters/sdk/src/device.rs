@@ -31,7 +31,10 @@ pub struct DeviceInfo<'a> {
 }
 
 /// A device's memory. [`opdock_device_desc`] states what each method must do.
-pub trait Device: Send + Sync + 'static {
+///
+/// # Safety
+/// `allocate` gives memory of the size and alignment asked for, which nothing else uses until it is freed.
+pub unsafe trait Device: Send + Sync + 'static {
     fn allocate(&self, bytes: u64, alignment: u64, memory: i32, stream: Native) -> Result<Native>;
 
     /// # Safety
@@ -53,12 +56,12 @@ pub trait AsyncDevice: Device {
     fn stream_create(&self) -> Result<Native>;
     fn stream_destroy(&self, stream: Native) -> Result;
     fn stream_synchronize(&self, stream: Native) -> Result;
-    fn stream_wait_event(&self, stream: Native, event: Native) -> Result;
     fn event_create(&self) -> Result<Native>;
     fn event_destroy(&self, event: Native) -> Result;
     fn event_record(&self, event: Native, stream: Native) -> Result;
     fn event_query(&self, event: Native) -> Result<bool>;
     fn event_synchronize(&self, event: Native) -> Result;
+    fn event_wait(&self, event: Native, stream: Native) -> Result;
     /// In seconds.
     fn event_elapsed(&self, start: Native, end: Native) -> Result<f64>;
 }
@@ -140,7 +143,7 @@ pub(crate) fn describe<T: Device>(device: T, info: DeviceInfo, kind: &CStr, desc
         event_record: None,
         event_query: None,
         event_synchronize: None,
-        stream_wait_event: None,
+        event_wait: None,
         event_elapsed: None,
     }
 }
@@ -158,9 +161,7 @@ pub(crate) fn with_streams<T: AsyncDevice>(memory_only: opdock_device_desc) -> o
             device.event_query(event).map(|done| *out = done.into())
         }),
         event_synchronize: callback!(AsyncDevice, |device, event: Native| device.event_synchronize(event)),
-        stream_wait_event: callback!(AsyncDevice, |device, stream: Native, event: Native| {
-            device.stream_wait_event(stream, event)
-        }),
+        event_wait: callback!(AsyncDevice, |device, event: Native, stream: Native| device.event_wait(event, stream)),
         event_elapsed: callback!(AsyncDevice, |device, start: Native, end: Native, out: *mut f64| {
             device.event_elapsed(start, end).map(|seconds| *out = seconds)
         }),

@@ -43,7 +43,8 @@ unsafe extern "C" {
     fn free(base: Native);
 }
 
-impl Device for Chip {
+// SAFETY: each allocation is a block of its own, of the size and alignment asked for.
+unsafe impl Device for Chip {
     fn allocate(&self, bytes: u64, alignment: u64, _memory: i32, _stream: Native) -> Result<Native> {
         let mut base = std::ptr::null_mut();
         // SAFETY: `base` is writable.

@@ -71,7 +71,7 @@ static opdock_status apply(void *user, const opdock_call *call, const void *slot
         item(args->rows, 0)->dtype.bits != 64) {
         return sim_host->fail(OPDOCK_UNSUPPORTED, "only f32 and i64");
     }
-    sim_host->synchronize(call->context);
+    sim_host->context_synchronize(call->context);
     int is_bad = has_bad_row(args);
     for (int64_t table = 0; table < args->weights->count; table++) {
         if (is_bad && !has("reports_a_bad_row_after_updating")) break;

@@ -63,8 +63,8 @@ static opdock_status event_record(void *user, void *event, void *stream) {
     return sound.event_record(user, event, has("records_on_the_default_stream") ? NULL : stream);
 }
 
-static opdock_status stream_wait_event(void *user, void *stream, void *event) {
-    return has("never_waits_for_events") ? OPDOCK_OK : sound.stream_wait_event(user, stream, event);
+static opdock_status event_wait(void *user, void *event, void *stream) {
+    return has("never_waits_for_events") ? OPDOCK_OK : sound.event_wait(user, event, stream);
 }
 
 static opdock_status event_elapsed(void *user, void *start, void *end, double *seconds) {
@@ -103,7 +103,7 @@ void spoil_runtime(opdock_device_desc *desc) {
     desc->copy = copy;
     desc->event_query = event_query;
     desc->event_record = event_record;
-    desc->stream_wait_event = stream_wait_event;
+    desc->event_wait = event_wait;
     desc->event_elapsed = event_elapsed;
     if (has("has_three_functions")) {
         *desc = (opdock_device_desc){.struct_size = sizeof *desc,

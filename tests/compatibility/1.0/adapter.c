@@ -67,13 +67,13 @@ static opdock_status repeat(void *user, const opdock_call *call, const void *slo
     opdock_status status = host->output_allocate(call->context, 2, OPDOCK_F32, 1, &args->times, &stride, &result);
     if (status == OPDOCK_OK) status = host->scratch_allocate(call->context, sizeof value, &scratch);
     if (status != OPDOCK_OK) return status;
-    status = host->copy(call->context, scratch, 0, &value, 0, sizeof value, OPDOCK_COPY_TO_DEVICE);
+    status = host->memory_copy(call->context, scratch, 0, &value, 0, sizeof value, OPDOCK_COPY_TO_DEVICE);
     for (uint64_t index = 0; status == OPDOCK_OK && index < (uint64_t)args->times; index++) {
-        status = host->copy(call->context, result.data, result.byte_offset + 4 * index, scratch, 0, 4,
-                            OPDOCK_COPY_ON_DEVICE);
+        status = host->memory_copy(call->context, result.data, result.byte_offset + 4 * index, scratch, 0, 4,
+                                   OPDOCK_COPY_ON_DEVICE);
     }
     host->scratch_free(call->context, scratch);
-    return status == OPDOCK_OK ? host->synchronize(call->context) : status;
+    return status == OPDOCK_OK ? host->context_synchronize(call->context) : status;
 }
 
 static opdock_status add_kernel(opdock_registrar *registrar, const char *op, opdock_kernel_fn run, size_t args_size) {

@@ -319,6 +319,7 @@ opdock_status opdock_fail(opdock_status status, const char *message);
 
 // Sets the process's logger. With NULL, as at the start, lines go to standard error, up to the level that
 // `OPDOCK_LOG` names: off, error, warning (the default), info or debug.
+// The logger that this replaces is released once the lines being written to it are done.
 opdock_status opdock_logger_set(const struct opdock_logger *logger);
 
 // Loads the adapter at `path`, and gives its index in `out` unless that is NULL. Loading a file twice is harmless.
@@ -421,7 +422,6 @@ opdock_status opdock_op_at(int64_t index, const opdock_op **out);
 opdock_status opdock_op_find(const char *name, const opdock_op **out);
 
 // Defines an operator, whose name has a namespace, and gives its handle in `out` unless that is NULL.
-// Repeating a definition is harmless; a conflicting one is refused.
 opdock_status opdock_op_define(const opdock_op_desc *desc, const opdock_op **out);
 
 // Adds one kernel. To add devices or transports, or several things or none, use `opdock_adapter_register`.

@@ -12,11 +12,16 @@
 // Errors. A function returns `OPDOCK_OK` or a failure, whose message belongs to the calling thread. A refused call
 //   has written nothing. No exception or `longjmp` may leave a callback.
 // Pointers. A pointer is NULL or valid. NULL is an error, not a crash, unless its comment says that it is optional.
-//   Text is UTF-8 and ends in a NUL.
+//   Text is UTF-8 and ends in a NUL; a path may be any bytes.
 // Ownership. Arguments are borrowed for the call, and the library copies what it keeps. Tensor data and host memory
-//   are borrowed until the queued work completes. What `*_create` gives is yours, to pass to `*_destroy` once.
-// Threads. Everything may be called from any thread at any time, and so may every callback, with two limits: a handle
-//   is not used while or after it is destroyed, and a group or a registrar serves one call at a time.
+//   are borrowed until the queued work completes. What `*_create`, `*_import`, `*_split` or `*_shrink` gives is yours,
+//   to pass to `*_destroy` once. Handles of devices and operators are permanent.
+// Lifetimes. The library and its adapters stay mapped after `dlclose`. A callback's code must stay mapped until its
+//   `release`, so a module that registers a device, operator, kernel or transport is never unloaded.
+// Threads. Everything may be called from any thread at any time, and so may every callback, with three limits: a handle
+//   is not used while or after it is destroyed; a group or a registrar serves one call at a time; and nothing may be
+//   called from a signal handler. A callback may call the library, but not to load an adapter while one is loading.
+// Fork. A child may use the `cpu` device, but not its parent's groups. Other devices follow their drivers' rules.
 
 #ifndef OPDOCK_ADAPTER_H
 #define OPDOCK_ADAPTER_H
@@ -29,84 +34,59 @@
 
 struct opdock_call;
 
-// The most arguments an operator may have.
-#define OPDOCK_MAX_ARGUMENTS 32
-
-// Kernel flag: take the place of a kernel already registered, where that would otherwise be refused.
-#define OPDOCK_KERNEL_REPLACE 1
-
-// Reduction: the sum; "or" for bool.
-#define OPDOCK_REDUCE_SUM 1
-
-// Reduction: the sum divided by the number of ranks, for floats.
-#define OPDOCK_REDUCE_AVERAGE 2
-
-// Reduction: the product; "and" for bool.
-#define OPDOCK_REDUCE_PRODUCT 3
-
-// Reduction: the least value.
-#define OPDOCK_REDUCE_MIN 4
-
-// Reduction: the greatest value.
-#define OPDOCK_REDUCE_MAX 5
-
-// Reduction: bitwise and, for integers and bool.
-#define OPDOCK_REDUCE_AND 6
-
-// Reduction: bitwise or, for integers and bool.
-#define OPDOCK_REDUCE_OR 7
-
-// Reduction: bitwise exclusive or, for integers and bool.
-#define OPDOCK_REDUCE_XOR 8
-
-// Memory kind: the device's own.
-#define OPDOCK_MEMORY_DEVICE 0
-
-// Memory kind: host memory that the device copies fastest.
-#define OPDOCK_MEMORY_PINNED 1
-
-// Copy direction: from host memory to the device.
-#define OPDOCK_COPY_TO_DEVICE 1
-
-// Copy direction: from the device to host memory.
-#define OPDOCK_COPY_TO_HOST 2
-
-// Copy direction: within one device, between ranges that do not overlap.
-#define OPDOCK_COPY_ON_DEVICE 3
-
-// Device flag: `allocate` gives addresses in one flat space, not handles, so a caller may add offsets to them.
-#define OPDOCK_DEVICE_FLAT_ADDRESSES 1
-
-// Device flag: `allocate` and `free` accept `OPDOCK_MEMORY_PINNED`. Without it, pinned memory is plain host memory.
-#define OPDOCK_DEVICE_PINNED_MEMORY 2
-
-// Pooling: the sum of a bag's rows.
-#define OPDOCK_POOLING_SUM 0
-
-// Pooling: the mean of a bag's rows.
-#define OPDOCK_POOLING_MEAN 1
-
-// Pooling: none, so each index gives one row. It needs a fixed batch and features of equal width.
-#define OPDOCK_POOLING_NONE 2
-
-// Optimizer: with `g` the sum of all of a row's gradients, `w -= learning_rate * g`.
-#define OPDOCK_OPTIMIZER_SGD 0
-
-// Optimizer: with `s` the row's state, `s += mean(g^2)` and then `w -= learning_rate * g / (sqrt(s) + eps)`.
-#define OPDOCK_OPTIMIZER_ROWWISE_ADAGRAD 1
-
-// Rounding of an updated 16-bit weight: to the nearest value.
-#define OPDOCK_ROUNDING_NEAREST 0
-
-// Rounding of an updated 16-bit weight: up or down at random, and right on average. The noise depends only on the
-// seed, the step, the table's place in `weights`, the row and the column.
-#define OPDOCK_ROUNDING_STOCHASTIC 1
-
 // Changes only when the ABI breaks. The library refuses an adapter of another major version.
 #define OPDOCK_ABI_MAJOR 1
 
 // Grows when functions, fields or operators are added.
 #define OPDOCK_ABI_MINOR 0
+
+// Success.
+#define OPDOCK_OK 0
+
+// The call was refused and has written nothing.
+#define OPDOCK_INVALID_ARGUMENT 1
+
+// A valid request that nothing implements. From a kernel: it declines this call and has written nothing.
+#define OPDOCK_UNSUPPORTED 2
+
+// No device, operator or file has that name.
+#define OPDOCK_NOT_FOUND 3
+
+// The name is taken by something different.
+#define OPDOCK_ALREADY_EXISTS 4
+
+// An allocation failed.
+#define OPDOCK_OUT_OF_MEMORY 5
+
+// The file is not a working adapter.
+#define OPDOCK_LOAD_FAILED 6
+
+// The adapter or file was made for another major version.
+#define OPDOCK_VERSION_MISMATCH 7
+
+// The device or its driver failed.
+#define OPDOCK_DEVICE_ERROR 8
+
+// Tensor data, such as an index, lies outside its range.
+#define OPDOCK_OUT_OF_RANGE 9
+
+// A rank did not arrive in time.
+#define OPDOCK_TIMEOUT 10
+
+// Another rank died, left or failed.
+#define OPDOCK_PEER_FAILED 11
+
+// Ranks made different calls, or a compared result differs from the host's.
+#define OPDOCK_MISMATCH 12
+
+// The group was aborted.
+#define OPDOCK_ABORTED 13
+
+// The operating system refused a request.
+#define OPDOCK_SYSTEM_ERROR 14
+
+// A bug in opdock or in an adapter.
+#define OPDOCK_INTERNAL 15
 
 // Log level: a failure that no call can return.
 #define OPDOCK_LOG_ERROR 1
@@ -162,6 +142,33 @@ struct opdock_call;
 // Scalar kind: `real` and `imaginary` hold the value.
 #define OPDOCK_SCALAR_COMPLEX 3
 
+// Memory kind: the device's own.
+#define OPDOCK_MEMORY_DEVICE 0
+
+// Memory kind: host memory that the device copies fastest.
+#define OPDOCK_MEMORY_PINNED 1
+
+// Copy direction: from host memory to the device.
+#define OPDOCK_COPY_TO_DEVICE 1
+
+// Copy direction: from the device to host memory.
+#define OPDOCK_COPY_TO_HOST 2
+
+// Copy direction: within one device, between ranges that do not overlap.
+#define OPDOCK_COPY_ON_DEVICE 3
+
+// Device flag: `allocate` gives addresses in one flat space, not handles, so a caller may add offsets to them.
+#define OPDOCK_DEVICE_FLAT_ADDRESSES 1
+
+// Device flag: `allocate` and `free` accept `OPDOCK_MEMORY_PINNED`. Without it, pinned memory is plain host memory.
+#define OPDOCK_DEVICE_PINNED_MEMORY 2
+
+// The most arguments an operator may have.
+#define OPDOCK_MAX_ARGUMENTS 32
+
+// Kernel flag: take the place of a kernel already registered, where that would otherwise be refused.
+#define OPDOCK_KERNEL_REPLACE 1
+
 // Collective: `count` elements in, their reduction out on every rank. `send` may be `receive`.
 #define OPDOCK_COLLECTIVE_ALL_REDUCE 1
 
@@ -211,6 +218,52 @@ struct opdock_call;
 // Message direction: from `peer`.
 #define OPDOCK_MESSAGE_RECEIVE 2
 
+// Reduction: the sum; "or" for bool.
+#define OPDOCK_REDUCE_SUM 1
+
+// Reduction: the sum divided by the number of ranks, for floats.
+#define OPDOCK_REDUCE_AVERAGE 2
+
+// Reduction: the product; "and" for bool.
+#define OPDOCK_REDUCE_PRODUCT 3
+
+// Reduction: the least value.
+#define OPDOCK_REDUCE_MIN 4
+
+// Reduction: the greatest value.
+#define OPDOCK_REDUCE_MAX 5
+
+// Reduction: bitwise and, for integers and bool.
+#define OPDOCK_REDUCE_AND 6
+
+// Reduction: bitwise or, for integers and bool.
+#define OPDOCK_REDUCE_OR 7
+
+// Reduction: bitwise exclusive or, for integers and bool.
+#define OPDOCK_REDUCE_XOR 8
+
+// Pooling: the sum of a bag's rows.
+#define OPDOCK_POOLING_SUM 0
+
+// Pooling: the mean of a bag's rows.
+#define OPDOCK_POOLING_MEAN 1
+
+// Pooling: none, so each index gives one row. It needs a fixed batch and features of equal width.
+#define OPDOCK_POOLING_NONE 2
+
+// Optimizer: with `g` the sum of all of a row's gradients, `w -= learning_rate * g`.
+#define OPDOCK_OPTIMIZER_SGD 0
+
+// Optimizer: with `s` the row's state, `s += mean(g^2)` and then `w -= learning_rate * g / (sqrt(s) + eps)`.
+#define OPDOCK_OPTIMIZER_ROWWISE_ADAGRAD 1
+
+// Rounding of an updated 16-bit weight: to the nearest value.
+#define OPDOCK_ROUNDING_NEAREST 0
+
+// Rounding of an updated 16-bit weight: up or down at random, and right on average. The noise depends only on the
+// seed, the step, the table's place in `weights`, the row and the column.
+#define OPDOCK_ROUNDING_STOCHASTIC 1
+
 // A device. The handle is permanent.
 typedef struct opdock_device opdock_device;
 
@@ -226,25 +279,6 @@ typedef struct opdock_registrar opdock_registrar;
 // A queue of work on one device.
 typedef struct opdock_stream opdock_stream;
 
-// `OPDOCK_OK`, or a failure whose message `opdock_last_error` holds. Treat an unknown value as a failure.
-typedef int32_t opdock_status;
-
-// A list argument, in host memory.
-typedef struct opdock_list {
-    uint64_t struct_size;
-    int64_t count;
-    // `count` items of the schema's type: `int64_t`, `double` or `const opdock_tensor *`.
-    const void *items;
-} opdock_list;
-
-// Where memory lives, laid out as DLPack's `DLDevice`. Frozen.
-typedef struct opdock_location {
-    // An `OPDOCK_LOCATION_*` type, or any other of DLPack's.
-    int32_t device_type;
-    // The device's index among those of its kind; 0 for the host.
-    int32_t device_id;
-} opdock_location;
-
 // An element type, laid out as DLPack's `DLDataType`. Frozen.
 typedef struct opdock_dtype {
     // An `OPDOCK_DTYPE_*` code, or any other of DLPack's.
@@ -254,6 +288,14 @@ typedef struct opdock_dtype {
     // Always 1.
     uint16_t lanes;
 } opdock_dtype;
+
+// Where memory lives, laid out as DLPack's `DLDevice`. Frozen.
+typedef struct opdock_location {
+    // An `OPDOCK_LOCATION_*` type, or any other of DLPack's.
+    int32_t device_type;
+    // The device's index among those of its kind; 0 for the host.
+    int32_t device_id;
+} opdock_location;
 
 // A borrowed view of memory, laid out as DLPack's `DLTensor`. Frozen.
 typedef struct opdock_tensor {
@@ -270,10 +312,31 @@ typedef struct opdock_tensor {
     uint64_t byte_offset;
 } opdock_tensor;
 
+// A number whose type is known only at the call.
+typedef struct opdock_scalar {
+    uint64_t struct_size;
+    // An `OPDOCK_SCALAR_*` kind.
+    int64_t kind;
+    int64_t integer;
+    double real;
+    double imaginary;
+} opdock_scalar;
+
+// A list argument, in host memory.
+typedef struct opdock_list {
+    uint64_t struct_size;
+    int64_t count;
+    // `count` items of the schema's type: `int64_t`, `double` or `const opdock_tensor *`.
+    const void *items;
+} opdock_list;
+
 // Optional in every table of callbacks: called once, when opdock has no more use for `user`. That includes a call
 // that refuses the table, unless it refuses its `struct_size` or the struct that points to it. What is registered
 // successfully lives until the process ends, and is never released.
 typedef void (*opdock_release_fn)(void *user);
+
+// `OPDOCK_OK`, or a failure whose message `opdock_last_error` holds. Treat an unknown value as a failure.
+typedef int32_t opdock_status;
 
 // One device. `allocate`, `free` and `copy` are required; every callback may be called from any thread.
 //
@@ -293,11 +356,12 @@ typedef struct opdock_device_desc {
     // `OPDOCK_DEVICE_*` flags.
     uint64_t flags;
     // Gives `bytes` (never 0) of an `OPDOCK_MEMORY_*` kind, for work queued on `stream` from now on.
-    // `alignment` is a power of two. `*out` must not be NULL.
+    // `alignment` is a power of two up to 4096. `*out` must not be NULL.
     opdock_status (*allocate)(void *user, uint64_t bytes, uint64_t alignment, int32_t memory, void *stream, void **out);
     // Frees an allocation once the work already queued on `stream` is done with it.
     opdock_status (*free)(void *user, void *base, int32_t memory, void *stream);
-    // Queues a copy of `bytes` (never 0) in an `OPDOCK_COPY_*` direction. Host memory stays valid until it completes.
+    // Queues a copy of `bytes` (never 0) in an `OPDOCK_COPY_*` direction. Offsets are in bytes, on the host's side
+    // too. Host memory stays valid until the copy completes.
     opdock_status (*copy)(void *user,
                           void *to,
                           uint64_t to_offset,
@@ -325,10 +389,40 @@ typedef struct opdock_device_desc {
     // Waits for that work.
     opdock_status (*event_synchronize)(void *user, void *event);
     // Makes later work on `stream` wait for that work, without blocking the caller.
-    opdock_status (*stream_wait_event)(void *user, void *stream, void *event);
+    opdock_status (*event_wait)(void *user, void *event, void *stream);
     // Optional: the time between two completed events.
     opdock_status (*event_elapsed)(void *user, void *start, void *end, double *seconds);
 } opdock_device_desc;
+
+// One piece of a parallel loop.
+typedef void (*opdock_task_fn)(void *task_data, int64_t index);
+
+// Where a call runs and what it may use. The caller fills it in; only `device` is required.
+typedef struct opdock_context {
+    uint64_t struct_size;
+    const struct opdock_device *device;
+    // A stream of that device, or NULL for its default stream.
+    const struct opdock_stream *stream;
+    // Passed to the callbacks below, which are used only during the call.
+    void *user;
+    // With `scratch_free`, replaces the device's allocator for temporary memory, which is used on `stream`.
+    opdock_status (*scratch_allocate)(void *user, uint64_t bytes, uint64_t alignment, void **out);
+    // Work that uses the memory may still be queued on `stream`.
+    opdock_status (*scratch_free)(void *user, void *base);
+    // Makes the row-major tensor for the `new tensor` argument at index `argument`, on the device.
+    // The caller owns it, even if the call then fails, and keeps `*out` valid until the call returns.
+    opdock_status (*output_allocate)(void *user,
+                                     int64_t argument,
+                                     struct opdock_dtype dtype,
+                                     int32_t ndim,
+                                     const int64_t *shape,
+                                     const struct opdock_tensor **out);
+    // Replaces the CPU adapter's threads: runs `task` once for each index below `count`, in any order and on any
+    // threads, and returns when all are done. Tasks never wait for each other.
+    opdock_status (*parallel_for)(void *user, int64_t count, opdock_task_fn task, void *task_data);
+    // How many host threads a kernel may use. 0 follows `OMP_NUM_THREADS` and the affinity mask.
+    int64_t threads;
+} opdock_context;
 
 // Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 // Descriptors live for the call and data until the queued work completes.
@@ -336,7 +430,9 @@ typedef struct opdock_device_desc {
 // With a group, declining is final too, and only kernels registered before the group was made are used.
 typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *call, const void *args);
 
-// An operator defined at run time.
+// An operator defined at run time. Repeating a definition is harmless, and the first validator stays. So is a
+// schema with fewer or more arguments after its `;`: the name then means the longest, and all share their kernels.
+// Any other schema for that name is refused.
 typedef struct opdock_op_desc {
     uint64_t struct_size;
     void *user;
@@ -352,7 +448,7 @@ typedef struct opdock_op_desc {
     //   it `overlaps`.
     // - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
     const char *schema;
-    // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
+    // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data, and its failure is final.
     opdock_kernel_fn validate;
 } opdock_op_desc;
 
@@ -368,7 +464,7 @@ typedef struct opdock_kernel_desc {
     const char *device_kind;
     opdock_kernel_fn run;
     // The size of the arguments that `run` knows, such as `sizeof(opdock_batch_norm_stats_args)`. Required.
-    // A call that sets a later argument counts as declined.
+    // A call that sets a later argument counts as declined, and one that has fewer is extended with zeros.
     uint64_t args_size;
     // `OPDOCK_KERNEL_*` flags.
     uint64_t flags;
@@ -427,6 +523,7 @@ typedef struct opdock_message {
     int64_t tag;
     int64_t count;
     void *data;
+    // In bytes, from `data`.
     uint64_t offset;
 } opdock_message;
 
@@ -477,36 +574,6 @@ typedef struct opdock_transport_desc {
                           uint64_t bytes);
 } opdock_transport_desc;
 
-// One piece of a parallel loop.
-typedef void (*opdock_task_fn)(void *task_data, int64_t index);
-
-// Where a call runs and what it may use. The caller fills it in; only `device` is required.
-typedef struct opdock_context {
-    uint64_t struct_size;
-    const struct opdock_device *device;
-    // A stream of that device, or NULL for its default stream.
-    const struct opdock_stream *stream;
-    // Passed to the callbacks below, which are used only during the call.
-    void *user;
-    // With `scratch_free`, replaces the device's allocator for temporary memory, which is used on `stream`.
-    opdock_status (*scratch_allocate)(void *user, uint64_t bytes, uint64_t alignment, void **out);
-    // Work that uses the memory may still be queued on `stream`.
-    opdock_status (*scratch_free)(void *user, void *base);
-    // Makes the row-major tensor for the `new tensor` argument at index `argument`, on the device.
-    // The caller owns it, even if the call then fails, and keeps `*out` valid until the call returns.
-    opdock_status (*output_allocate)(void *user,
-                                     int64_t argument,
-                                     struct opdock_dtype dtype,
-                                     int32_t ndim,
-                                     const int64_t *shape,
-                                     const struct opdock_tensor **out);
-    // Replaces the CPU adapter's threads: runs `task` once for each index below `count`, in any order and on any
-    // threads, and returns when all are done. Tasks never wait for each other.
-    opdock_status (*parallel_for)(void *user, int64_t count, opdock_task_fn task, void *task_data);
-    // How many host threads a kernel may use. 0 follows `OMP_NUM_THREADS` and the affinity mask.
-    int64_t threads;
-} opdock_context;
-
 // The library's functions, as an adapter sees them. The table is permanent and no entry is NULL.
 // Check `struct_size` before using an entry that a later minor version added.
 // The entries up to `adapter_declare` keep their place in every major version.
@@ -525,7 +592,7 @@ typedef struct opdock_host {
     opdock_status (*adapter_note)(struct opdock_registrar *registrar, const char *note);
     // Adds a device. A kind belongs to one adapter.
     opdock_status (*device_register)(struct opdock_registrar *registrar, const struct opdock_device_desc *desc);
-    // Defines an operator. Repeating a definition is harmless; a conflicting one is refused.
+    // Defines an operator; see `opdock_op_desc`.
     opdock_status (*op_define)(struct opdock_registrar *registrar, const struct opdock_op_desc *desc);
     // Adds a kernel.
     opdock_status (*kernel_register)(struct opdock_registrar *registrar, const struct opdock_kernel_desc *desc);
@@ -538,7 +605,8 @@ typedef struct opdock_host {
     void (*log)(int32_t level, const char *message);
     // Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     opdock_status (*op_find)(const char *name, const struct opdock_op **out);
-    // Runs another operator. For one with `new` tensors, pass a copy of the context with your own `output_allocate`.
+    // Runs another operator. For one with `new` tensors, make a context of your own with the call's `device` and
+    // `stream`, and your `output_allocate`. A copy of the call's would not do: a later library's context is longer.
     opdock_status (*dispatch)(const struct opdock_op *op, const struct opdock_context *context, const void *args);
     // Temporary device memory for work on the context's stream, aligned to 256 bytes.
     opdock_status (*scratch_allocate)(const struct opdock_context *context, uint64_t bytes, void **out);
@@ -554,15 +622,15 @@ typedef struct opdock_host {
                                      int64_t *strides,
                                      struct opdock_tensor *out);
     // Queues a copy on the context's stream, in an `OPDOCK_COPY_*` direction.
-    opdock_status (*copy)(const struct opdock_context *context,
-                          void *to,
-                          uint64_t to_offset,
-                          const void *from,
-                          uint64_t from_offset,
-                          uint64_t bytes,
-                          int32_t direction);
+    opdock_status (*memory_copy)(const struct opdock_context *context,
+                                 void *to,
+                                 uint64_t to_offset,
+                                 const void *from,
+                                 uint64_t from_offset,
+                                 uint64_t bytes,
+                                 int32_t direction);
     // Waits for the context's stream.
-    opdock_status (*synchronize)(const struct opdock_context *context);
+    opdock_status (*context_synchronize)(const struct opdock_context *context);
     // This process's rank in a group.
     opdock_status (*group_rank)(const struct opdock_group *group, int64_t *out);
     // The number of ranks in a group.
@@ -574,7 +642,7 @@ typedef struct opdock_call {
     uint64_t struct_size;
     const struct opdock_host *host;
     const struct opdock_op *op;
-    // Pass this to the host's functions.
+    // Pass this to the host's functions. A kernel on the host also takes its threads from here.
     const struct opdock_context *context;
     // The `user` of the device's `opdock_device_desc`.
     void *device_user;
@@ -582,111 +650,20 @@ typedef struct opdock_call {
     void *stream;
 } opdock_call;
 
-// A number whose type is known only at the call.
-typedef struct opdock_scalar {
-    uint64_t struct_size;
-    // An `OPDOCK_SCALAR_*` kind.
-    int64_t kind;
-    int64_t integer;
-    double real;
-    double imaginary;
-} opdock_scalar;
-
-// `all_gather`: every rank gets all ranks' inputs, in rank order.
-typedef struct opdock_all_gather_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-    // May be this rank's part of `output`.
-    const opdock_tensor *input;
-    // Out.
-    const opdock_tensor *output;
-    // Optional, i64: the elements of each rank, where they differ.
-    const opdock_list *counts;
-} opdock_all_gather_args;
-
-// `all_reduce`: every rank gets the reduction of all ranks' inputs.
+// `batch_norm_stats`: each channel's mean and `1 / sqrt(variance + eps)`. An empty input gives zeros.
 //
-// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
-// Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
-typedef struct opdock_all_reduce_args {
+// In every batch-norm operator, data has 2 to 5 dimensions with the `C` channels in dimension 1, and is f16, bf16,
+// f32 or f64. Statistics are `[C]` and f32, or f64 for f64 data. Parameters, their gradients and running buffers are
+// `[C]`, each of any of the four types. Counts are i64. Every tensor may have any strides.
+typedef struct opdock_batch_norm_stats_args {
     uint64_t struct_size;
-    const struct opdock_group *group;
     const opdock_tensor *input;
-    // Out. May be `input`.
-    const opdock_tensor *output;
-    // An `OPDOCK_REDUCE_*` value.
-    int64_t reduction;
-} opdock_all_reduce_args;
-
-// `all_to_all`: part `j` of rank `i`'s input becomes part `i` of rank `j`'s output.
-typedef struct opdock_all_to_all_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-    const opdock_tensor *input;
+    double eps;
     // Out.
-    const opdock_tensor *output;
-    // Optional, i64: the elements for each rank. Give both lists or neither, and the same choice on every rank.
-    const opdock_list *send_counts;
-    // Optional, i64: the elements from each rank.
-    const opdock_list *receive_counts;
-} opdock_all_to_all_args;
-
-// `barrier`: returns once every rank has called it and its stream's earlier work is complete.
-typedef struct opdock_barrier_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-} opdock_barrier_args;
-
-// `batch_norm_backward_elemt`: with `N` the sum of `counts`,
-// `grad_input = (grad_output - sum_dy / N - (input - mean) * invstd^2 * sum_dy_xmu / N) * weight * invstd`.
-typedef struct opdock_batch_norm_backward_elemt_args {
-    uint64_t struct_size;
-    const opdock_tensor *grad_output;
-    const opdock_tensor *input;
     const opdock_tensor *mean;
+    // Out.
     const opdock_tensor *invstd;
-    // Optional.
-    const opdock_tensor *weight;
-    // Summed over all ranks.
-    const opdock_tensor *sum_dy;
-    // Summed over all ranks.
-    const opdock_tensor *sum_dy_xmu;
-    // One dimension: each rank's elements per channel, or only their total.
-    const opdock_tensor *counts;
-    // Out. May be `grad_output`.
-    const opdock_tensor *grad_input;
-} opdock_batch_norm_backward_elemt_args;
-
-// `batch_norm_backward_reduce`: this rank's sums over each channel. An empty input gives zeros.
-typedef struct opdock_batch_norm_backward_reduce_args {
-    uint64_t struct_size;
-    const opdock_tensor *grad_output;
-    const opdock_tensor *input;
-    const opdock_tensor *mean;
-    const opdock_tensor *invstd;
-    // Optional, out: the sum of `grad_output`, typed as a statistic.
-    const opdock_tensor *sum_dy;
-    // Optional, out: the sum of `grad_output * (input - mean)`, typed as a statistic.
-    const opdock_tensor *sum_dy_xmu;
-    // Optional, out: `invstd * sum_dy_xmu`.
-    const opdock_tensor *grad_weight;
-    // Optional, out: `sum_dy`.
-    const opdock_tensor *grad_bias;
-} opdock_batch_norm_backward_reduce_args;
-
-// `batch_norm_elemt`: `output = weight * (input - mean) * invstd + bias`.
-typedef struct opdock_batch_norm_elemt_args {
-    uint64_t struct_size;
-    const opdock_tensor *input;
-    // Optional.
-    const opdock_tensor *weight;
-    // Optional.
-    const opdock_tensor *bias;
-    const opdock_tensor *mean;
-    const opdock_tensor *invstd;
-    // Out. May be `input`.
-    const opdock_tensor *output;
-} opdock_batch_norm_elemt_args;
+} opdock_batch_norm_stats_args;
 
 // `batch_norm_gather_stats_with_counts`: merges the ranks' statistics in rank order, skipping those with a count
 // of 0. With `N` the total count: `running = (1 - momentum) * running + momentum * new`, where the new variance is
@@ -711,6 +688,68 @@ typedef struct opdock_batch_norm_gather_stats_with_counts_args {
     const opdock_tensor *invstd;
 } opdock_batch_norm_gather_stats_with_counts_args;
 
+// `batch_norm_elemt`: `output = weight * (input - mean) * invstd + bias`.
+typedef struct opdock_batch_norm_elemt_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    // Optional.
+    const opdock_tensor *bias;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+} opdock_batch_norm_elemt_args;
+
+// `batch_norm_backward_reduce`: this rank's sums over each channel. An empty input gives zeros.
+typedef struct opdock_batch_norm_backward_reduce_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional, out: the sum of `grad_output`, typed as a statistic.
+    const opdock_tensor *sum_dy;
+    // Optional, out: the sum of `grad_output * (input - mean)`, typed as a statistic.
+    const opdock_tensor *sum_dy_xmu;
+    // Optional, out: `invstd * sum_dy_xmu`.
+    const opdock_tensor *grad_weight;
+    // Optional, out: `sum_dy`.
+    const opdock_tensor *grad_bias;
+} opdock_batch_norm_backward_reduce_args;
+
+// `batch_norm_backward_elemt`: with `N` the sum of `counts`,
+// `grad_input = (grad_output - sum_dy / N - (input - mean) * invstd^2 * sum_dy_xmu / N) * weight * invstd`.
+typedef struct opdock_batch_norm_backward_elemt_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional.
+    const opdock_tensor *weight;
+    // Summed over all ranks.
+    const opdock_tensor *sum_dy;
+    // Summed over all ranks.
+    const opdock_tensor *sum_dy_xmu;
+    // One dimension: each rank's elements per channel, or only their total.
+    const opdock_tensor *counts;
+    // Out. May be `grad_output`.
+    const opdock_tensor *grad_input;
+} opdock_batch_norm_backward_elemt_args;
+
+// `batch_norm_moments`: this rank's statistics in a form that merges without loss. An empty input gives zeros.
+typedef struct opdock_batch_norm_moments_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // Out, `[3, C]`, typed as a statistic: the rounded mean, what that rounding lost (0 is allowed), and M2, the sum
+    // of squared distances from the mean.
+    const opdock_tensor *moments;
+    // Out, `[1]`: elements per channel.
+    const opdock_tensor *count;
+} opdock_batch_norm_moments_args;
+
 // `batch_norm_merge_moments`: as `batch_norm_gather_stats_with_counts`, from each rank's `batch_norm_moments`.
 typedef struct opdock_batch_norm_merge_moments_args {
     uint64_t struct_size;
@@ -732,31 +771,77 @@ typedef struct opdock_batch_norm_merge_moments_args {
     const opdock_tensor *count;
 } opdock_batch_norm_merge_moments_args;
 
-// `batch_norm_moments`: this rank's statistics in a form that merges without loss. An empty input gives zeros.
-typedef struct opdock_batch_norm_moments_args {
+// `sync_batch_norm_forward`: batch norm over the batches of all ranks, with one all-gather.
+// A rank with an empty batch still makes the call.
+typedef struct opdock_sync_batch_norm_forward_args {
     uint64_t struct_size;
+    // Optional: without it, this rank's batch is the whole batch.
+    const struct opdock_group *group;
     const opdock_tensor *input;
-    // Out, `[3, C]`, typed as a statistic: the rounded mean, what that rounding lost (0 is allowed), and M2, the sum
-    // of squared distances from the mean.
-    const opdock_tensor *moments;
-    // Out, `[1]`: elements per channel.
-    const opdock_tensor *count;
-} opdock_batch_norm_moments_args;
-
-// `batch_norm_stats`: each channel's mean and `1 / sqrt(variance + eps)`. An empty input gives zeros.
-//
-// In every batch-norm operator, data has 2 to 5 dimensions with the `C` channels in dimension 1, and is f16, bf16,
-// f32 or f64. Statistics are `[C]` and f32, or f64 for f64 data. Parameters, their gradients and running buffers are
-// `[C]`, each of any of the four types. Counts are i64. Every tensor may have any strides.
-typedef struct opdock_batch_norm_stats_args {
-    uint64_t struct_size;
-    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    // Optional.
+    const opdock_tensor *bias;
+    // Optional, in and out.
+    const opdock_tensor *running_mean;
+    // Optional, in and out.
+    const opdock_tensor *running_var;
+    double momentum;
     double eps;
-    // Out.
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Out, for the backward call.
     const opdock_tensor *mean;
-    // Out.
+    // Out, for the backward call.
     const opdock_tensor *invstd;
-} opdock_batch_norm_stats_args;
+    // Out, `[1]`, for the backward call: elements per channel over all ranks.
+    const opdock_tensor *count;
+} opdock_sync_batch_norm_forward_args;
+
+// `sync_batch_norm_backward`: the gradients of `sync_batch_norm_forward`, with one all-reduce.
+typedef struct opdock_sync_batch_norm_backward_args {
+    uint64_t struct_size;
+    // Optional.
+    const struct opdock_group *group;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    const opdock_tensor *count;
+    // Optional, out. May be `grad_output`.
+    const opdock_tensor *grad_input;
+    // Optional, out: this rank's share, for the caller to reduce with the other parameters' gradients.
+    const opdock_tensor *grad_weight;
+    // Optional, out: this rank's share.
+    const opdock_tensor *grad_bias;
+} opdock_sync_batch_norm_backward_args;
+
+// `all_reduce`: every rank gets the reduction of all ranks' inputs.
+//
+// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
+// Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
+typedef struct opdock_all_reduce_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    const opdock_tensor *input;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // An `OPDOCK_REDUCE_*` value.
+    int64_t reduction;
+} opdock_all_reduce_args;
+
+// `reduce`: `root` gets the reduction of all ranks' inputs.
+typedef struct opdock_reduce_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    const opdock_tensor *input;
+    // Out on `root`, where it may be `input`. Optional and untouched on other ranks.
+    const opdock_tensor *output;
+    int64_t reduction;
+    int64_t root;
+} opdock_reduce_args;
 
 // `broadcast`: every rank gets the data of `root`.
 typedef struct opdock_broadcast_args {
@@ -766,6 +851,126 @@ typedef struct opdock_broadcast_args {
     const opdock_tensor *data;
     int64_t root;
 } opdock_broadcast_args;
+
+// `all_gather`: every rank gets all ranks' inputs, in rank order.
+typedef struct opdock_all_gather_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    // May be this rank's part of `output`.
+    const opdock_tensor *input;
+    // Out.
+    const opdock_tensor *output;
+    // Optional, i64: the elements of each rank, where they differ.
+    const opdock_list *counts;
+} opdock_all_gather_args;
+
+// `reduce_scatter`: each rank gets its equal part of the reduction of all ranks' inputs.
+typedef struct opdock_reduce_scatter_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    const opdock_tensor *input;
+    // Out. May be this rank's part of `input`.
+    const opdock_tensor *output;
+    int64_t reduction;
+} opdock_reduce_scatter_args;
+
+// `all_to_all`: part `j` of rank `i`'s input becomes part `i` of rank `j`'s output.
+typedef struct opdock_all_to_all_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    const opdock_tensor *input;
+    // Out.
+    const opdock_tensor *output;
+    // Optional, i64: the elements for each rank. Give both lists or neither, and the same choice on every rank.
+    const opdock_list *send_counts;
+    // Optional, i64: the elements from each rank.
+    const opdock_list *receive_counts;
+} opdock_all_to_all_args;
+
+// `barrier`: returns once every rank has called it and its stream's earlier work is complete.
+typedef struct opdock_barrier_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+} opdock_barrier_args;
+
+// `send_receive`: a batch of messages that progress together. Only the ranks named take part.
+typedef struct opdock_send_receive_args {
+    uint64_t struct_size;
+    const struct opdock_group *group;
+    // Optional, tensors.
+    const opdock_list *sends;
+    // i64: the destination of each send.
+    const opdock_list *send_peers;
+    // Optional, i64: the tag of each send; 0 if absent.
+    const opdock_list *send_tags;
+    // Optional, tensors, out. Each has the dtype and element count of its send.
+    const opdock_list *receives;
+    // i64: the source of each receive.
+    const opdock_list *receive_peers;
+    // Optional, i64: the tag of each receive; 0 if absent.
+    const opdock_list *receive_tags;
+} opdock_send_receive_args;
+
+// `embedding_bags_forward`: looks up bags of rows in many tables, and pools each bag. An empty bag gives zeros.
+//
+// There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
+// `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
+// every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
+// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
+//
+// In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
+// wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
+typedef struct opdock_embedding_bags_forward_args {
+    uint64_t struct_size;
+    // Tensors: the tables, each `[rows, width]`, and all f32, all f16 or all bf16.
+    const opdock_list *weights;
+    // Optional, `F` integers: each feature's table. Without it, feature `f` reads table `f`.
+    const opdock_list *feature_table_map;
+    // Optional, `F * R` integers: item `f * R + r` counts the bags of feature `f` for rank `r`, in the bags' order.
+    // Without it the batch is fixed: every feature has `B` bags.
+    const opdock_list *batch_sizes;
+    // An `OPDOCK_POOLING_*` value.
+    int64_t pooling;
+    // `[N]`, i32 or i64: rows of the feature's own table.
+    const opdock_tensor *indices;
+    // `[bags + 1]`, i32 or i64. They start at 0, never decrease, and end at `N`.
+    const opdock_tensor *offsets;
+    // Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
+    const opdock_tensor *per_sample_weights;
+    // Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
+    // its bag, and so of the mean's divisor. Without pooling it gives zeros.
+    const opdock_tensor *skipped;
+    // Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
+    // runs rank, feature, bag, column. Without pooling: `[N, width]`.
+    const opdock_tensor *output;
+} opdock_embedding_bags_forward_args;
+
+// `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
+// the rows that were looked up. It waits for the stream, to learn how many there are.
+typedef struct opdock_embedding_bags_backward_args {
+    uint64_t struct_size;
+    const opdock_list *weights;
+    const opdock_list *feature_table_map;
+    const opdock_list *batch_sizes;
+    int64_t pooling;
+    const opdock_tensor *indices;
+    const opdock_tensor *offsets;
+    const opdock_tensor *per_sample_weights;
+    const opdock_tensor *skipped;
+    // f32, f16 or bf16, shaped as the forward call's `output`.
+    const opdock_tensor *grad_output;
+    // Unless it is 0, each element of `grad_output` is first clamped to plus or minus this.
+    double max_gradient;
+    // Optional, with `per_sample_weights`. Out, `[N]`, f32: the dot product of each index's row and its bag's
+    // gradient; 0 for a skipped index.
+    const opdock_tensor *grad_per_sample_weights;
+    // Out, in host memory and complete on return, `[tables]`, i64: how many distinct rows of each table were used.
+    const opdock_tensor *row_counts;
+    // New, so pass NULL. `[sum of row_counts]`, i64: those rows, table by table, and ascending within a table.
+    const opdock_tensor *rows;
+    // New, so pass NULL. One dimension, f32: the gradient of each of `rows` in turn, as wide as its table.
+    const opdock_tensor *gradients;
+} opdock_embedding_bags_backward_args;
 
 // `embedding_bags_apply`: one optimizer step, from any number of pieces, each a list of one table's rows and their
 // gradients. A row may repeat, in a piece or across pieces: its gradients are summed and make one update.
@@ -817,201 +1022,6 @@ typedef struct opdock_embedding_bags_backward_apply_args {
     int64_t seed;
     int64_t step;
 } opdock_embedding_bags_backward_apply_args;
-
-// `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
-// the rows that were looked up. It waits for the stream, to learn how many there are.
-typedef struct opdock_embedding_bags_backward_args {
-    uint64_t struct_size;
-    const opdock_list *weights;
-    const opdock_list *feature_table_map;
-    const opdock_list *batch_sizes;
-    int64_t pooling;
-    const opdock_tensor *indices;
-    const opdock_tensor *offsets;
-    const opdock_tensor *per_sample_weights;
-    const opdock_tensor *skipped;
-    // f32, f16 or bf16, shaped as the forward call's `output`.
-    const opdock_tensor *grad_output;
-    // Unless it is 0, each element of `grad_output` is first clamped to plus or minus this.
-    double max_gradient;
-    // Optional, with `per_sample_weights`. Out, `[N]`, f32: the dot product of each index's row and its bag's
-    // gradient; 0 for a skipped index.
-    const opdock_tensor *grad_per_sample_weights;
-    // Out, in host memory and complete on return, `[tables]`, i64: how many distinct rows of each table were used.
-    const opdock_tensor *row_counts;
-    // New, so pass NULL. `[sum of row_counts]`, i64: those rows, table by table, and ascending within a table.
-    const opdock_tensor *rows;
-    // New, so pass NULL. One dimension, f32: the gradient of each of `rows` in turn, as wide as its table.
-    const opdock_tensor *gradients;
-} opdock_embedding_bags_backward_args;
-
-// `embedding_bags_forward`: looks up bags of rows in many tables, and pools each bag. An empty bag gives zeros.
-//
-// There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
-// `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
-// every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
-// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
-//
-// In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
-// wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
-typedef struct opdock_embedding_bags_forward_args {
-    uint64_t struct_size;
-    // Tensors: the tables, each `[rows, width]`, and all f32, all f16 or all bf16.
-    const opdock_list *weights;
-    // Optional, `F` integers: each feature's table. Without it, feature `f` reads table `f`.
-    const opdock_list *feature_table_map;
-    // Optional, `F * R` integers: item `f * R + r` counts the bags of feature `f` for rank `r`, in the bags' order.
-    // Without it the batch is fixed: every feature has `B` bags.
-    const opdock_list *batch_sizes;
-    // An `OPDOCK_POOLING_*` value.
-    int64_t pooling;
-    // `[N]`, i32 or i64: rows of the feature's own table.
-    const opdock_tensor *indices;
-    // `[bags + 1]`, i32 or i64. They start at 0, never decrease, and end at `N`.
-    const opdock_tensor *offsets;
-    // Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
-    const opdock_tensor *per_sample_weights;
-    // Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
-    // its bag, and so of the mean's divisor. Without pooling it gives zeros.
-    const opdock_tensor *skipped;
-    // Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
-    // runs rank, feature, bag, column. Without pooling: `[N, width]`.
-    const opdock_tensor *output;
-} opdock_embedding_bags_forward_args;
-
-// `reduce`: `root` gets the reduction of all ranks' inputs.
-typedef struct opdock_reduce_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-    const opdock_tensor *input;
-    // Out on `root`, where it may be `input`. Optional and untouched on other ranks.
-    const opdock_tensor *output;
-    int64_t reduction;
-    int64_t root;
-} opdock_reduce_args;
-
-// `reduce_scatter`: each rank gets its equal part of the reduction of all ranks' inputs.
-typedef struct opdock_reduce_scatter_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-    const opdock_tensor *input;
-    // Out. May be this rank's part of `input`.
-    const opdock_tensor *output;
-    int64_t reduction;
-} opdock_reduce_scatter_args;
-
-// `send_receive`: a batch of messages that progress together. Only the ranks named take part.
-typedef struct opdock_send_receive_args {
-    uint64_t struct_size;
-    const struct opdock_group *group;
-    // Optional, tensors.
-    const opdock_list *sends;
-    // i64: the destination of each send.
-    const opdock_list *send_peers;
-    // Optional, i64: the tag of each send; 0 if absent.
-    const opdock_list *send_tags;
-    // Optional, tensors, out. Each has the dtype and element count of its send.
-    const opdock_list *receives;
-    // i64: the source of each receive.
-    const opdock_list *receive_peers;
-    // Optional, i64: the tag of each receive; 0 if absent.
-    const opdock_list *receive_tags;
-} opdock_send_receive_args;
-
-// `sync_batch_norm_backward`: the gradients of `sync_batch_norm_forward`, with one all-reduce.
-typedef struct opdock_sync_batch_norm_backward_args {
-    uint64_t struct_size;
-    // Optional.
-    const struct opdock_group *group;
-    const opdock_tensor *grad_output;
-    const opdock_tensor *input;
-    // Optional.
-    const opdock_tensor *weight;
-    const opdock_tensor *mean;
-    const opdock_tensor *invstd;
-    const opdock_tensor *count;
-    // Optional, out. May be `grad_output`.
-    const opdock_tensor *grad_input;
-    // Optional, out: this rank's share, for the caller to reduce with the other parameters' gradients.
-    const opdock_tensor *grad_weight;
-    // Optional, out: this rank's share.
-    const opdock_tensor *grad_bias;
-} opdock_sync_batch_norm_backward_args;
-
-// `sync_batch_norm_forward`: batch norm over the batches of all ranks, with one all-gather.
-// A rank with an empty batch still makes the call.
-typedef struct opdock_sync_batch_norm_forward_args {
-    uint64_t struct_size;
-    // Optional: without it, this rank's batch is the whole batch.
-    const struct opdock_group *group;
-    const opdock_tensor *input;
-    // Optional.
-    const opdock_tensor *weight;
-    // Optional.
-    const opdock_tensor *bias;
-    // Optional, in and out.
-    const opdock_tensor *running_mean;
-    // Optional, in and out.
-    const opdock_tensor *running_var;
-    double momentum;
-    double eps;
-    // Out. May be `input`.
-    const opdock_tensor *output;
-    // Out, for the backward call.
-    const opdock_tensor *mean;
-    // Out, for the backward call.
-    const opdock_tensor *invstd;
-    // Out, `[1]`, for the backward call: elements per channel over all ranks.
-    const opdock_tensor *count;
-} opdock_sync_batch_norm_forward_args;
-
-// Success.
-#define OPDOCK_OK 0
-
-// The call was refused and has written nothing.
-#define OPDOCK_INVALID_ARGUMENT 1
-
-// A valid request that nothing implements. From a kernel: it declines this call and has written nothing.
-#define OPDOCK_UNSUPPORTED 2
-
-// No device, operator or file has that name.
-#define OPDOCK_NOT_FOUND 3
-
-// The name is taken by something different.
-#define OPDOCK_ALREADY_EXISTS 4
-
-// An allocation failed.
-#define OPDOCK_OUT_OF_MEMORY 5
-
-// The file is not a working adapter.
-#define OPDOCK_LOAD_FAILED 6
-
-// The adapter or file was made for another major version.
-#define OPDOCK_VERSION_MISMATCH 7
-
-// The device or its driver failed.
-#define OPDOCK_DEVICE_ERROR 8
-
-// Tensor data, such as an index, lies outside its range.
-#define OPDOCK_OUT_OF_RANGE 9
-
-// A rank did not arrive in time.
-#define OPDOCK_TIMEOUT 10
-
-// Another rank died, left or failed.
-#define OPDOCK_PEER_FAILED 11
-
-// Ranks made different calls, or a compared result differs from the host's.
-#define OPDOCK_MISMATCH 12
-
-// The group was aborted.
-#define OPDOCK_ABORTED 13
-
-// The operating system refused a request.
-#define OPDOCK_SYSTEM_ERROR 14
-
-// A bug in opdock or in an adapter.
-#define OPDOCK_INTERNAL 15
 
 static inline opdock_dtype opdock_dtype_make(uint8_t code, uint8_t bits) {
     opdock_dtype dtype = {code, bits, 1};

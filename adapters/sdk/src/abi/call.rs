@@ -80,7 +80,7 @@ pub struct opdock_call {
     pub struct_size: u64,
     pub host: *const opdock_host,
     pub op: *const opdock_op,
-    /// Pass this to the host's functions.
+    /// Pass this to the host's functions. A kernel on the host also takes its threads from here.
     pub context: *const opdock_context,
     /// The `user` of the device's `opdock_device_desc`.
     pub device_user: *mut c_void,
@@ -112,13 +112,15 @@ pub struct opdock_kernel_desc {
     pub device_kind: *const c_char,
     pub run: opdock_kernel_fn,
     /// The size of the arguments that `run` knows, such as `sizeof(opdock_batch_norm_stats_args)`. Required.
-    /// A call that sets a later argument counts as declined.
+    /// A call that sets a later argument counts as declined, and one that has fewer is extended with zeros.
     pub args_size: u64,
     /// `OPDOCK_KERNEL_*` flags.
     pub flags: u64,
 }
 
-/// An operator defined at run time.
+/// An operator defined at run time. Repeating a definition is harmless, and the first validator stays. So is a
+/// schema with fewer or more arguments after its `;`: the name then means the longest, and all share their kernels.
+/// Any other schema for that name is refused.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_op_desc {
@@ -136,6 +138,6 @@ pub struct opdock_op_desc {
     ///   it `overlaps`.
     /// - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
     pub schema: *const c_char,
-    /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
+    /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data, and its failure is final.
     pub validate: opdock_kernel_fn,
 }

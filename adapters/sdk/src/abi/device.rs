@@ -39,7 +39,7 @@ pub struct opdock_device_desc {
     pub flags: u64,
 
     /// Gives `bytes` (never 0) of an `OPDOCK_MEMORY_*` kind, for work queued on `stream` from now on.
-    /// `alignment` is a power of two. `*out` must not be NULL.
+    /// `alignment` is a power of two up to 4096. `*out` must not be NULL.
     pub allocate: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -54,7 +54,8 @@ pub struct opdock_device_desc {
     pub free: Option<
         unsafe extern "C" fn(user: *mut c_void, base: *mut c_void, memory: i32, stream: *mut c_void) -> opdock_status,
     >,
-    /// Queues a copy of `bytes` (never 0) in an `OPDOCK_COPY_*` direction. Host memory stays valid until it completes.
+    /// Queues a copy of `bytes` (never 0) in an `OPDOCK_COPY_*` direction. Offsets are in bytes, on the host's side
+    /// too. Host memory stays valid until the copy completes.
     pub copy: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -91,8 +92,8 @@ pub struct opdock_device_desc {
     /// Waits for that work.
     pub event_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void) -> opdock_status>,
     /// Makes later work on `stream` wait for that work, without blocking the caller.
-    pub stream_wait_event:
-        Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void, event: *mut c_void) -> opdock_status>,
+    pub event_wait:
+        Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void, stream: *mut c_void) -> opdock_status>,
     /// Optional: the time between two completed events.
     pub event_elapsed: Option<
         unsafe extern "C" fn(

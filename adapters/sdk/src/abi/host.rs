@@ -28,7 +28,7 @@ pub struct opdock_host {
     /// Adds a device. A kind belongs to one adapter.
     pub device_register:
         unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_device_desc) -> opdock_status,
-    /// Defines an operator. Repeating a definition is harmless; a conflicting one is refused.
+    /// Defines an operator; see `opdock_op_desc`.
     pub op_define: unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_op_desc) -> opdock_status,
     /// Adds a kernel.
     pub kernel_register:
@@ -44,7 +44,8 @@ pub struct opdock_host {
     pub log: unsafe extern "C" fn(level: i32, message: *const c_char),
     /// Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     pub op_find: unsafe extern "C" fn(name: *const c_char, out: *mut *const opdock_op) -> opdock_status,
-    /// Runs another operator. For one with `new` tensors, pass a copy of the context with your own `output_allocate`.
+    /// Runs another operator. For one with `new` tensors, make a context of your own with the call's `device` and
+    /// `stream`, and your `output_allocate`. A copy of the call's would not do: a later library's context is longer.
     pub dispatch: unsafe extern "C" fn(
         op: *const opdock_op,
         context: *const opdock_context,
@@ -67,7 +68,7 @@ pub struct opdock_host {
         out: *mut opdock_tensor,
     ) -> opdock_status,
     /// Queues a copy on the context's stream, in an `OPDOCK_COPY_*` direction.
-    pub copy: unsafe extern "C" fn(
+    pub memory_copy: unsafe extern "C" fn(
         context: *const opdock_context,
         to: *mut c_void,
         to_offset: u64,
@@ -77,7 +78,7 @@ pub struct opdock_host {
         direction: i32,
     ) -> opdock_status,
     /// Waits for the context's stream.
-    pub synchronize: unsafe extern "C" fn(context: *const opdock_context) -> opdock_status,
+    pub context_synchronize: unsafe extern "C" fn(context: *const opdock_context) -> opdock_status,
     /// This process's rank in a group.
     pub group_rank: unsafe extern "C" fn(group: *const opdock_group, out: *mut i64) -> opdock_status,
     /// The number of ranks in a group.

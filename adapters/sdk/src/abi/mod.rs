@@ -1,15 +1,24 @@
 //! The C ABI, field for field. cbindgen turns this module into `opdock_adapter.h`, so its comments address C readers.
 #![allow(non_camel_case_types)]
 
-mod batch_norm;
-mod call;
-mod collectives;
-mod device;
-mod embedding;
-mod host;
+// In the header's order, which the blank lines keep rustfmt from sorting.
 mod status;
+
 mod tensor;
+
+mod device;
+
+mod call;
+
 mod transport;
+
+mod host;
+
+mod batch_norm;
+
+mod collectives;
+
+mod embedding;
 
 pub use batch_norm::*;
 pub use call::*;

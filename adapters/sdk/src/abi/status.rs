@@ -7,37 +7,37 @@ pub const OPDOCK_ABI_MINOR: u32 = 0;
 pub type opdock_status = i32;
 
 /// Success.
-pub const OPDOCK_OK: opdock_status = 0;
+pub const OPDOCK_OK: i32 = 0;
 /// The call was refused and has written nothing.
-pub const OPDOCK_INVALID_ARGUMENT: opdock_status = 1;
+pub const OPDOCK_INVALID_ARGUMENT: i32 = 1;
 /// A valid request that nothing implements. From a kernel: it declines this call and has written nothing.
-pub const OPDOCK_UNSUPPORTED: opdock_status = 2;
+pub const OPDOCK_UNSUPPORTED: i32 = 2;
 /// No device, operator or file has that name.
-pub const OPDOCK_NOT_FOUND: opdock_status = 3;
+pub const OPDOCK_NOT_FOUND: i32 = 3;
 /// The name is taken by something different.
-pub const OPDOCK_ALREADY_EXISTS: opdock_status = 4;
+pub const OPDOCK_ALREADY_EXISTS: i32 = 4;
 /// An allocation failed.
-pub const OPDOCK_OUT_OF_MEMORY: opdock_status = 5;
+pub const OPDOCK_OUT_OF_MEMORY: i32 = 5;
 /// The file is not a working adapter.
-pub const OPDOCK_LOAD_FAILED: opdock_status = 6;
+pub const OPDOCK_LOAD_FAILED: i32 = 6;
 /// The adapter or file was made for another major version.
-pub const OPDOCK_VERSION_MISMATCH: opdock_status = 7;
+pub const OPDOCK_VERSION_MISMATCH: i32 = 7;
 /// The device or its driver failed.
-pub const OPDOCK_DEVICE_ERROR: opdock_status = 8;
+pub const OPDOCK_DEVICE_ERROR: i32 = 8;
 /// Tensor data, such as an index, lies outside its range.
-pub const OPDOCK_OUT_OF_RANGE: opdock_status = 9;
+pub const OPDOCK_OUT_OF_RANGE: i32 = 9;
 /// A rank did not arrive in time.
-pub const OPDOCK_TIMEOUT: opdock_status = 10;
+pub const OPDOCK_TIMEOUT: i32 = 10;
 /// Another rank died, left or failed.
-pub const OPDOCK_PEER_FAILED: opdock_status = 11;
+pub const OPDOCK_PEER_FAILED: i32 = 11;
 /// Ranks made different calls, or a compared result differs from the host's.
-pub const OPDOCK_MISMATCH: opdock_status = 12;
+pub const OPDOCK_MISMATCH: i32 = 12;
 /// The group was aborted.
-pub const OPDOCK_ABORTED: opdock_status = 13;
+pub const OPDOCK_ABORTED: i32 = 13;
 /// The operating system refused a request.
-pub const OPDOCK_SYSTEM_ERROR: opdock_status = 14;
+pub const OPDOCK_SYSTEM_ERROR: i32 = 14;
 /// A bug in opdock or in an adapter.
-pub const OPDOCK_INTERNAL: opdock_status = 15;
+pub const OPDOCK_INTERNAL: i32 = 15;
 
 /// Log level: a failure that no call can return.
 pub const OPDOCK_LOG_ERROR: i32 = 1;

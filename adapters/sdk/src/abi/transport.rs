@@ -75,6 +75,7 @@ pub struct opdock_message {
     pub tag: i64,
     pub count: i64,
     pub data: *mut c_void,
+    /// In bytes, from `data`.
     pub offset: u64,
 }
 
