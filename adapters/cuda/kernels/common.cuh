@@ -108,8 +108,8 @@ DEVICE void store_float(void *address, FloatType type, S value) {
 
 // In host memory that the device can write; src/faults.rs reads it at the next wait.
 struct FaultRecord {
-    u32 claimed;
-    u32 ready;
+    // Counts of reports. The host writes only the last, since over PCIe the GPU's atomics can undo a store of its.
+    u32 claimed, written, taken;
     u64 kind;
     i64 values[6];
 };
@@ -121,8 +121,9 @@ struct FaultSink {
 
 // Keeps the first report until the host has read it. The record is slow to reach, so report from few threads.
 DEVICE void report_fault(const FaultSink &sink, i64 a, i64 b = 0, i64 c = 0, i64 d = 0, i64 e = 0, i64 f = 0) {
-    if (atomicCAS(&sink.record->claimed, 0u, 1u) != 0) return;
     volatile FaultRecord *record = sink.record;
+    const u32 taken = record->taken;
+    if (atomicCAS(&sink.record->claimed, taken, taken + 1) != taken) return;
     record->kind = sink.kind;
     record->values[0] = a;
     record->values[1] = b;
@@ -131,5 +132,5 @@ DEVICE void report_fault(const FaultSink &sink, i64 a, i64 b = 0, i64 c = 0, i64
     record->values[4] = e;
     record->values[5] = f;
     __threadfence_system();
-    record->ready = 1;
+    record->written = taken + 1;
 }

@@ -16,6 +16,9 @@ const NAME_BYTES: usize = 96;
 pub fn visible_models() -> Result<Vec<String>> {
     // SAFETY: these only load the driver and look at it. cudarc would panic on a missing file or function.
     unsafe {
+        // cudarc prefers `libcuda.so`. If that is the toolkit's stub and is loaded first, it takes the driver's name,
+        // and the framework gets it too.
+        std::mem::forget(Library::new("libcuda.so.1"));
         if !driver::is_culib_present() {
             return Err(Error::unsupported("NVIDIA's driver (libcuda.so.1) is not installed"));
         }
@@ -25,7 +28,14 @@ pub fn visible_models() -> Result<Vec<String>> {
     }
     let mut version = 0;
     // SAFETY: the output is writable. Every other function that the adapter calls comes with the version.
-    unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
+    match unsafe { driver::cuDriverGetVersion(&mut version) } {
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            return Err(Error::unsupported(
+                "the libcuda.so on the library path is the CUDA toolkit's stub; take its folder off LD_LIBRARY_PATH",
+            ));
+        }
+        result => driver::check("cuDriverGetVersion", result)?,
+    }
     if version < OLDEST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);
         return Err(Error::unsupported(format!("the driver is for CUDA {major}.{minor}, and 12.0 or later is needed")));

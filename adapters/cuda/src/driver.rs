@@ -97,15 +97,3 @@ impl Drop for RelaxedCapture {
         unsafe { cuThreadExchangeStreamCaptureMode(&mut self.0) };
     }
 }
-
-/// Whether the work that an event stands for is complete.
-///
-/// # Safety
-/// `event` is live.
-pub unsafe fn is_complete(event: CUevent) -> Result<bool> {
-    // SAFETY: the caller's promise.
-    match unsafe { cuEventQuery(event) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        result => check("cuEventQuery", result).map(|()| true),
-    }
-}

@@ -2,7 +2,8 @@
 //!
 //! They belong to the GPU and not to a stream, because a graph or an event may carry the work to any other stream.
 
-use crate::driver::*;
+use crate::driver::CUdeviceptr;
+use crate::memory::allocate_mapped;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
 use std::sync::Mutex;
@@ -15,7 +16,8 @@ pub type Describe = fn([i64; 6]) -> Error;
 #[repr(C)]
 struct Record {
     claimed: AtomicU32,
-    ready: AtomicU32,
+    written: AtomicU32,
+    taken: AtomicU32,
     kind: AtomicU64,
     values: [AtomicI64; 6],
 }
@@ -43,14 +45,8 @@ struct State {
 impl Faults {
     /// The GPU's context is current.
     pub fn new() -> Result<Self> {
-        let (mut on_host, mut record_on_device) = (std::ptr::null_mut(), 0);
-        // SAFETY: the outputs are writable. The memory is never freed, and zeros make a valid record.
-        let record = unsafe {
-            cu!(cuMemHostAlloc(&mut on_host, size_of::<Record>(), CU_MEMHOSTALLOC_DEVICEMAP))?;
-            cu!(cuMemHostGetDevicePointer_v2(&mut record_on_device, on_host, 0))?;
-            on_host.cast::<Record>().write_bytes(0, 1);
-            &*on_host.cast()
-        };
+        // SAFETY: zeros make a valid record.
+        let (record, record_on_device) = unsafe { allocate_mapped() }?;
         Ok(Self { record, record_on_device, state: Mutex::default() })
     }
 
@@ -74,13 +70,13 @@ impl Faults {
             return Err(error);
         }
         let record = self.record;
-        if record.ready.load(Ordering::Acquire) == 0 {
+        let written = record.written.load(Ordering::Acquire);
+        if written == record.taken.load(Ordering::Relaxed) {
             return Ok(());
         }
         let describe = state.kinds.get(record.kind.load(Ordering::Relaxed) as usize);
         let values = record.values.each_ref().map(|value| value.load(Ordering::Relaxed));
-        record.ready.store(0, Ordering::Release);
-        record.claimed.store(0, Ordering::Release);
+        record.taken.store(written, Ordering::Release);
         Err(describe.map_or_else(|| Error::new(OPDOCK_INTERNAL, "a kernel's error report is damaged"), |it| it(values)))
     }
 }

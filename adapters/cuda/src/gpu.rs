@@ -3,6 +3,7 @@
 use crate::driver::{CUcontext, CUdevice, CUdevice_attribute, CurrentContext, Handle, RelaxedCapture, cu};
 use crate::faults::Faults;
 use crate::launch::Functions;
+use crate::marks::Marks;
 use crate::memory::Allocator;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
@@ -47,6 +48,7 @@ pub struct Gpu {
     pub allocator: Allocator,
     pub functions: Functions,
     pub faults: Faults,
+    pub marks: Marks,
 }
 
 impl Gpu {
@@ -79,9 +81,9 @@ impl Gpu {
         };
         // The first use may be inside a capture.
         let _relaxed = RelaxedCapture::enter()?;
-        let (faults, allocator) = (Faults::new()?, Allocator::new(ordinal)?);
-        let functions = Functions::default();
-        Ok(Self { device, context: Handle(context), multiprocessors, allocator, functions, faults })
+        let (faults, allocator) = (Faults::new()?, Allocator::new(ordinal, device)?);
+        let (functions, marks) = Default::default();
+        Ok(Self { device, context: Handle(context), multiprocessors, allocator, functions, faults, marks })
     }
 
     pub fn enter(&self) -> Result<CurrentContext> {

@@ -7,6 +7,7 @@ mod embedding;
 mod faults;
 mod gpu;
 mod launch;
+mod marks;
 mod memory;
 mod nccl;
 mod streams;

@@ -3,7 +3,7 @@
 use crate::driver::*;
 use crate::gpu::LazyGpu;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Device, Native, Result, Transfer};
+use opdock_sdk::{Device, Error, Native, Result, Transfer};
 use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Mutex;
@@ -16,12 +16,13 @@ const POOL_RESERVE_BYTES: u64 = 512 << 20;
 pub struct Allocator {
     /// Our own, so that the settings of the default pool stay the application's.
     pool: Handle<CUmemoryPool>,
+    total_bytes: u64,
     /// The true start of each allocation that was rounded up to a wider alignment.
     padded: Mutex<HashMap<u64, u64>>,
 }
 
 impl Allocator {
-    pub fn new(ordinal: i32) -> Result<Self> {
+    pub fn new(ordinal: i32, device: CUdevice) -> Result<Self> {
         let properties = CUmemPoolProps {
             allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             handleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
@@ -29,14 +30,30 @@ impl Allocator {
             win32SecurityAttributes: null_mut(),
             reserved: [0; 64],
         };
-        let (mut pool, mut reserve) = (null_mut(), POOL_RESERVE_BYTES);
+        let (mut pool, mut reserve, mut total_bytes) = (null_mut(), POOL_RESERVE_BYTES, 0);
         let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: the output is writable, and the attribute is a 64-bit count.
+        // SAFETY: the outputs are writable, and the attribute is a 64-bit count.
         unsafe {
+            cu!(cuDeviceTotalMem_v2(&mut total_bytes, device))?;
             cu!(cuMemPoolCreate(&mut pool, &properties))?;
             cu!(cuMemPoolSetAttribute(pool, threshold, (&raw mut reserve).cast()))?;
         }
-        Ok(Self { pool: Handle(pool), padded: Mutex::default() })
+        Ok(Self { pool: Handle(pool), total_bytes: total_bytes as u64, padded: Mutex::default() })
+    }
+}
+
+/// Zeroed host memory that the current context's GPU can reach, and its address there. It is never freed.
+///
+/// # Safety
+/// Zeros make a valid `T`.
+pub unsafe fn allocate_mapped<T>() -> Result<(&'static T, CUdeviceptr)> {
+    let (mut on_host, mut on_device) = (null_mut(), 0);
+    // SAFETY: the outputs are writable, and the rest is the caller's promise.
+    unsafe {
+        cu!(cuMemHostAlloc(&mut on_host, size_of::<T>(), CU_MEMHOSTALLOC_DEVICEMAP))?;
+        cu!(cuMemHostGetDevicePointer_v2(&mut on_device, on_host, 0))?;
+        on_host.cast::<T>().write_bytes(0, 1);
+        Ok((&*on_host.cast(), on_device))
     }
 }
 
@@ -44,9 +61,14 @@ impl Allocator {
 unsafe impl Device for LazyGpu {
     fn allocate(&self, bytes: u64, alignment: u64, memory: i32, stream: Native) -> Result<Native> {
         let (gpu, _current) = self.enter()?;
+        let total_bytes = gpu.allocator.total_bytes;
+        // The driver does not say how a pool fails on a size like this, or what it takes from others first.
+        if memory == OPDOCK_MEMORY_DEVICE && bytes > total_bytes {
+            return Err(Error::new(OPDOCK_OUT_OF_MEMORY, format!("{bytes} bytes: the GPU has {total_bytes} in all")));
+        }
         // Another stream may be capturing. On a capturing stream, the allocation still becomes part of the graph.
         let _relaxed = RelaxedCapture::enter()?;
-        let size = (bytes + alignment.saturating_sub(DRIVER_ALIGNMENT)) as usize;
+        let size = bytes.saturating_add(alignment.saturating_sub(DRIVER_ALIGNMENT)) as usize;
         let mut start = 0u64;
         // SAFETY: the output is writable and as wide as a pointer, and the stream is this device's.
         let allocated = unsafe {

@@ -56,7 +56,10 @@ impl AsyncDevice for LazyGpu {
         // Frameworks poll from other threads, which must not break a capture.
         let _relaxed = RelaxedCapture::enter()?;
         // SAFETY: the host passes only this device's handles.
-        unsafe { is_complete(event.cast()) }
+        match unsafe { cuEventQuery(event.cast()) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
     }
 
     fn event_synchronize(&self, event: Native) -> Result {

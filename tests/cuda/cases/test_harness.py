@@ -1,6 +1,5 @@
 """Runs the scenarios of tests/cuda/harness, each rank in a process of its own."""
 
-import importlib.metadata
 import os
 import shutil
 import signal
@@ -13,14 +12,8 @@ import pytest
 
 BUILD = Path(os.environ["OPDOCK_BUILD"])
 STAND_IN = "STAND_IN" in os.environ
+STAND_IN_NCCL = BUILD / "cuda-stand-in/nccl"
 on_the_stand_in = pytest.mark.skipif(not STAND_IN, reason="only the stand-in can be made to fail like this")
-
-
-def nccl_folder():
-    if STAND_IN:
-        return BUILD / "cuda-stand-in/nccl"
-    wheels = (wheel for wheel in importlib.metadata.distributions() if wheel.name.startswith("nvidia-nccl"))
-    return next((file.locate().parent for wheel in wheels for file in wheel.files if file.name == "libnccl.so.2"), None)
 
 
 def library_path(*folders):
@@ -36,7 +29,7 @@ class Harness:
         common = os.environ | {
             "WORLD_SIZE": len(gpus),
             "OPDOCK_JOB_ID": uuid.uuid4().hex,
-            "LD_LIBRARY_PATH": library_path(nccl_folder()),
+            "LD_LIBRARY_PATH": library_path(STAND_IN and STAND_IN_NCCL),
             "STAND_IN_DEVICES": 3,
             "STAND_IN_NCCL_FOLDER": self.folder,
         }
@@ -96,6 +89,10 @@ def test_every_gpu_is_a_device(harness, variables):
         ({"STAND_IN_DEVICES": 0}, "the driver finds no GPU"),
         ({"STAND_IN_DEVICES": 0, "STAND_IN_BREAK_NVML": 1}, "the driver finds no GPU"),
         ({"STAND_IN_DRIVER_VERSION": 11080}, "the driver is for CUDA 11.8, and 12.0 or later is needed"),
+        (
+            {"STAND_IN_STUB": 1},
+            "the libcuda.so on the library path is the CUDA toolkit's stub; take its folder off LD_LIBRARY_PATH",
+        ),
         ({"CUDA_VISIBLE_DEVICES": ""}, 'CUDA_VISIBLE_DEVICES="" selects no GPU'),
     ],
 )
@@ -135,6 +132,7 @@ def test_an_old_gpu_is_refused_by_name(harness):
         "waiting_spoils_a_capture",
         "negative_strides",
         "embeddings_in_a_graph",
+        "the_per_thread_stream_is_refused",
     ],
 )
 def test_runtime(harness, gpu_count, scenario):
@@ -163,7 +161,7 @@ def test_nccl_alone_connects_several_hosts(harness):
 
 
 @on_the_stand_in
-@pytest.mark.parametrize("lacking", [{"LD_LIBRARY_PATH": library_path()}, {"STAND_IN_NCCL_VERSION": 21500}])
+@pytest.mark.parametrize("lacking", [{"LD_LIBRARY_PATH": library_path()}, {"STAND_IN_NCCL_VERSION": 22605}])
 def test_one_rank_without_a_usable_nccl_makes_all_stage(harness, lacking):
     assert harness.run("layer", [0, 1], {1: lacking}) == ["staged"]
 
@@ -178,7 +176,7 @@ def test_ranks_with_different_nccls_are_refused(harness):
 @on_the_stand_in
 def test_the_nccl_that_is_loaded_already_wins(harness):
     (harness.folder / "libnccl.so.2").symlink_to(BUILD / "cuda-stand-in/libnvidia-ml.so.1")
-    variables = {"LD_LIBRARY_PATH": library_path(harness.folder), "NCCL_FILE": nccl_folder() / "libnccl.so.2"}
+    variables = {"LD_LIBRARY_PATH": library_path(harness.folder), "NCCL_FILE": STAND_IN_NCCL / "libnccl.so.2"}
     assert harness.run("join", **variables) == ["staged"]
     assert harness.run("join_after_loading_nccl", **variables) == ["nccl"]
 
@@ -189,6 +187,7 @@ def test_the_nccl_that_is_loaded_already_wins(harness):
         ("an_absent_rank_times_out", "aborted0"),
         ("a_slow_stream_is_not_a_timeout", "destroyed0"),
         ("abort_ends_a_wait", "aborted0"),
+        ("abort_ends_a_full_queue", "aborted0"),
         ("abort_ends_a_graph", "aborted0"),
         ("leaving_lets_queued_calls_finish", "destroyed0"),
         ("leaving_does_not_wait_for_a_graph", None),

@@ -48,7 +48,10 @@ SCENARIO(an_absent_rank_times_out) {
     const Pair pair(TIMEOUT);
     if (pair.self.rank == 1) return stand_by(pair);
     const double start = seconds_now();
+    const Tensor x(pair.self.context, OPDOCK_F32, {0, 1}), invstd(pair.self.context, OPDOCK_F32, {1});
     check(pair.reduce());
+    // Loading this kernel waits for the stuck call, and keeps every other thread out of the driver.
+    check(API(batch_norm_stats)(&pair.self.context, x.get(), 0, pair.value.get(), invstd.get()));
     pair.expect_failure(OPDOCK_TIMEOUT, "all_reduce on NCCL did not finish within");
     EXPECT(seconds_now() - start >= TIMEOUT);
 }
@@ -71,6 +74,19 @@ SCENARIO(abort_ends_a_wait) {
         usleep(200'000);
         check(API(group_abort)(pair.self.group, "enough"));
     });
+    pair.expect_failure(OPDOCK_ABORTED, "enough");
+    other.join();
+}
+
+SCENARIO(abort_ends_a_full_queue) {
+    const Pair pair(1e9);
+    if (pair.self.rank == 1) return stand_by(pair);
+    std::atomic<int> queued = 0;
+    std::thread other([&] {
+        for (int seen = 0; seen == 0 || seen != queued; usleep(200'000)) seen = queued;
+        check(API(group_abort)(pair.self.group, "enough"));
+    });
+    while (pair.reduce() == OPDOCK_OK) ++queued;
     pair.expect_failure(OPDOCK_ABORTED, "enough");
     other.join();
 }
@@ -124,6 +140,15 @@ SCENARIO(a_network_error_ends_a_wait) {
     check(pair.reduce());
     std::ofstream(std::string(std::getenv("STAND_IN_NCCL_FOLDER")) + "/broken");
     pair.expect_failure(OPDOCK_PEER_FAILED, "NCCL: remote error. Reported by the stand-in.");
+}
+
+SCENARIO(the_per_thread_stream_is_refused) {
+    const Rank self;
+    const Tensor value(self.context, OPDOCK_F32, {1});
+    const Stream per_thread(self.device, CU_STREAM_PER_THREAD);
+    const Context context(self.device, per_thread);
+    EXPECT_ERROR(API(all_reduce)(&context, self.group, value.get(), value.get(), OPDOCK_REDUCE_SUM),
+                 OPDOCK_INVALID_ARGUMENT, "cudaStreamPerThread");
 }
 
 SCENARIO(join) { const Rank self(TIMEOUT); }

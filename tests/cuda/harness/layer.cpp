@@ -88,7 +88,7 @@ SCENARIO(layer_never_waits) {
     bool warm = false;
     job.train([&] {
         Gate gate(native(job.self.stream));
-        // A real driver may wait for the GPU while it loads a kernel.
+        // The driver waits for the GPU while it loads a kernel.
         if (!std::exchange(warm, true)) gate.open();
         job.part.run(job.self.group);
         gate.open();
@@ -99,7 +99,7 @@ SCENARIO(layer_never_waits) {
 SCENARIO(layer_in_a_graph) {
     const Job job;
     push_primary_context(job.self.device);
-    // This leaves NCCL's watchdog an event to query during the capture.
+    // This leaves NCCL's watchdog a call to watch during the capture.
     const Tensor word(job.self.context, OPDOCK_F32, {1}, std::vector<float>{0});
     check(API(all_reduce)(&job.self.context, job.self.group, word.get(), word.get(), OPDOCK_REDUCE_SUM));
     const Graph graph(native(job.self.stream), [&] {

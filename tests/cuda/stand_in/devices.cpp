@@ -61,6 +61,7 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 }
 
 CUresult cuDriverGetVersion(int *version) {
+    REQUIRE(!setting("STAND_IN_STUB", 0), STUB_LIBRARY);
     *version = setting("STAND_IN_DRIVER_VERSION", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
@@ -156,6 +157,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit
     TRY(forbid_during_capture());
     const auto *ptx = static_cast<const char *>(image);
     REQUIRE(std::strstr(ptx, ".target sm_80"), INVALID_PTX);
+    drain_context();
     *module = keep_forever(CUmod_st{current_context(), ptx});
     return CUDA_SUCCESS;
 }
@@ -164,6 +166,8 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     REQUIRE(module->context == current_context(), INVALID_CONTEXT);
     REQUIRE(std::strstr(module->ptx, (".entry " + std::string(name) + "(").c_str()) && find_kernel(name), NOT_FOUND);
+    TRY(forbid_during_capture());
+    drain_context();
     *function = keep_forever(CUfunc_st{module->context, find_kernel(name)});
     return CUDA_SUCCESS;
 }

@@ -2,6 +2,7 @@
 //
 // It is as strict as the documentation allows: streams really run behind the caller, every call needs the right
 // context, fresh memory holds garbage, and a call that is illegal during a graph capture fails and spoils the capture.
+// It blocks where the real one does: on a full queue, on pageable memory, and while it loads code or unpins memory.
 #pragma once
 
 #include <cuda.h>
@@ -33,9 +34,13 @@ struct CUstream_st {
 
     explicit CUstream_st(CUcontext owner) : context(owner) {}
     // Queues or captures `work`. The stream has completed it once `wait` would return for the ticket.
+    // It first waits for room in the queue.
     unsigned long submit(Work work);
     void wait(unsigned long ticket);
     bool has_completed(unsigned long ticket);
+    bool is_full();
+    // Waits for all that is queued, even during a capture.
+    void drain();
 
 private:
     void run_queue();
@@ -51,6 +56,10 @@ struct CUctx_st {
     CUdevice device = 0;
     bool retained = false;
     CUstream_st default_stream{this};
+    // Events and queued work may outlive a stream, so none is freed.
+    std::deque<CUstream_st> streams;
+    // Guards `streams`. Every call on a stream or an event passes through it.
+    std::mutex lock;
 };
 
 namespace stand_in {
@@ -61,6 +70,8 @@ int setting(const char *variable, int otherwise);
 CUcontext current_context();
 // Checks that the stream belongs to the current context, and replaces the default stream's null.
 CUresult resolve(CUstream &stream);
+// Waits for every stream of the current context, and meanwhile holds up other threads' calls on it.
+void drain_context();
 // For a call that must not be made while a capture is under way, unless the thread's mode is relaxed.
 CUresult forbid_during_capture();
 

@@ -61,18 +61,23 @@ CUresult release(CUdeviceptr address, CUcontext context, CUgraph graph, Allocati
     return CUDA_SUCCESS;
 }
 
-bool on_device(const void *address, size_t bytes) {
+enum class Kind { PAGEABLE, PINNED, DEVICE };
+
+Kind kind_of(const void *address, size_t bytes) {
     const std::lock_guard lock(mutex);
     auto found = allocations.upper_bound(CUdeviceptr(address));
-    if (found == allocations.begin()) return false;
+    if (found == allocations.begin()) return Kind::PAGEABLE;
     const auto &[start, allocation] = *--found;
-    return allocation.context && CUdeviceptr(address) + bytes <= start + allocation.bytes;
+    if (CUdeviceptr(address) + bytes > start + allocation.bytes) return Kind::PAGEABLE;
+    return allocation.context ? Kind::DEVICE : Kind::PINNED;
 }
 
 CUresult copy(void *to, bool to_device, const void *from, bool from_device, size_t bytes, CUstream stream) {
     TRY(resolve(stream));
-    REQUIRE(on_device(to, bytes) == to_device && on_device(from, bytes) == from_device, INVALID_VALUE);
+    const Kind target = kind_of(to, bytes), source = kind_of(from, bytes);
+    REQUIRE((target == Kind::DEVICE) == to_device && (source == Kind::DEVICE) == from_device, INVALID_VALUE);
     stream->submit([=] { std::memcpy(to, from, bytes); });
+    if (target == Kind::PAGEABLE || source == Kind::PAGEABLE) stream->drain();
     return CUDA_SUCCESS;
 }
 
@@ -127,6 +132,7 @@ CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned) {
 CUresult cuMemFreeHost(void *address) {
     REQUIRE(current_context(), INVALID_CONTEXT);
     TRY(forbid_during_capture());
+    drain_context();
     Allocation allocation;
     return release(CUdeviceptr(address), nullptr, nullptr, allocation);
 }
@@ -134,6 +140,11 @@ CUresult cuMemFreeHost(void *address) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *on_host, unsigned flags) {
     REQUIRE(current_context() && flags == 0, INVALID_VALUE);
     *address = CUdeviceptr(on_host);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) {
+    *bytes = TOTAL_BYTES;
     return CUDA_SUCCESS;
 }
 
@@ -157,9 +168,10 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     return copy(pointer(to), true, pointer(from), true, bytes, stream);
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr to, cuuint32_t value, unsigned flags) {
     TRY(resolve(stream));
-    REQUIRE(on_device(pointer(to), bytes), INVALID_VALUE);
-    stream->submit([=] { std::memset(pointer(to), value, bytes); });
+    REQUIRE(flags == CU_STREAM_WRITE_VALUE_DEFAULT, NOT_SUPPORTED);
+    REQUIRE(to % sizeof value == 0 && kind_of(pointer(to), sizeof value) != Kind::PAGEABLE, INVALID_VALUE);
+    stream->submit([=] { __atomic_store_n(static_cast<cuuint32_t *>(pointer(to)), value, __ATOMIC_RELEASE); });
     return CUDA_SUCCESS;
 }

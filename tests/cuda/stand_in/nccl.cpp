@@ -247,6 +247,8 @@ ncclResult_t ncclGroupEnd() {
     if (--group.depth > 0 || group.calls.empty()) return ncclSuccess;
     const Group ended = std::exchange(group, {});
     return defer(ended.comm, [ended] {
+        // The real one waits for room on a thread of its own.
+        if (ended.stream->is_full()) return ncclInProgress;
         ended.stream->submit([ended, aborted = ended.comm->aborted] { run(ended.comm, ended.calls, *aborted); });
         return ncclSuccess;
     });

@@ -24,6 +24,9 @@ struct CUgraphExec_st {
 
 namespace {
 
+// A real stream takes about four times as many.
+constexpr size_t QUEUE_LENGTH = 256;
+
 std::mutex captures_mutex;
 std::set<CUgraph> captures;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -37,17 +40,19 @@ CUresult forbid_waiting_for(CUstream stream) {
 
 CUresult forbid_waiting_for(CUevent event) {
     REQUIRE(!event->captured, CAPTURED_EVENT);
+    const std::lock_guard lock(event->context->lock);
     return forbid_during_capture();
 }
 
 }  // namespace
 
 unsigned long CUstream_st::submit(Work work) {
-    const std::lock_guard lock(mutex);
+    std::unique_lock lock(mutex);
     if (graph) {
         graph->work.push_back(std::move(work));
         return submitted;
     }
+    progress.wait(lock, [&] { return queue.size() < QUEUE_LENGTH; });
     queue.push_back(std::move(work));
     if (!std::exchange(has_worker, true)) std::thread(&CUstream_st::run_queue, this).detach();
     progress.notify_all();
@@ -78,9 +83,27 @@ bool CUstream_st::has_completed(unsigned long ticket) {
     return completed >= ticket;
 }
 
+bool CUstream_st::is_full() {
+    const std::lock_guard lock(mutex);
+    return queue.size() >= QUEUE_LENGTH;
+}
+
+void CUstream_st::drain() {
+    std::unique_lock lock(mutex);
+    progress.wait(lock, [&, last = submitted] { return completed >= last; });
+}
+
+void stand_in::drain_context() {
+    const std::lock_guard lock(current_context()->lock);
+    current_context()->default_stream.drain();
+    for (CUstream_st &stream : current_context()->streams) stream.drain();
+}
+
 CUresult stand_in::resolve(CUstream &stream) {
     REQUIRE(current_context(), INVALID_CONTEXT);
-    if (!stream) stream = &current_context()->default_stream;
+    REQUIRE(stream != CU_STREAM_PER_THREAD, NOT_SUPPORTED);
+    const std::lock_guard lock(current_context()->lock);
+    if (!stream || stream == CU_STREAM_LEGACY) stream = &current_context()->default_stream;
     REQUIRE(stream->context == current_context(), INVALID_HANDLE);
     REQUIRE(!stream->graph || !stream->graph->spoiled, STREAM_CAPTURE_INVALIDATED);
     return CUDA_SUCCESS;
@@ -97,11 +120,8 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     REQUIRE(current_context(), INVALID_CONTEXT);
     // The implicit ordering of other streams with the default one is not modelled.
     REQUIRE(flags == CU_STREAM_NON_BLOCKING, NOT_SUPPORTED);
-    // Events and queued work may outlive a stream, so it is never freed.
-    static std::mutex mutex;
-    static auto &streams = *new std::deque<CUstream_st>;
-    const std::lock_guard lock(mutex);
-    *stream = &streams.emplace_back(current_context());
+    const std::lock_guard lock(current_context()->lock);
+    *stream = &current_context()->streams.emplace_back(current_context());
     return CUDA_SUCCESS;
 }
 

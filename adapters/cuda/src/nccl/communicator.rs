@@ -3,13 +3,16 @@
 use super::calls::{Batch, Plan};
 use super::library::{Config, Nccl, UniqueId};
 use super::watchdog::{Shared, Watchdog};
-use crate::driver::{CUstream, CUstreamCaptureStatus, Handle, cu};
+use crate::driver::{CUstream, Handle};
 use crate::gpu::Gpu;
 use crate::lock;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Connection, Error, Native, Result, Setup};
+use opdock_sdk::{Connection, Error, Native, Result, Setup, ensure};
 use std::ffi::c_int;
 use std::sync::Arc;
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD_STREAM: usize = 2;
 
 pub struct Communicator {
     shared: Arc<Shared>,
@@ -47,23 +50,20 @@ impl Communicator {
     fn enqueue(&self, name: &'static str, stream: CUstream, add: impl FnOnce(&Batch) -> Result) -> Result {
         let Shared { gpu, nccl, timeout, .. } = *self.shared;
         self.failing_for_good(|| {
+            ensure!(
+                stream.addr() != PER_THREAD_STREAM,
+                "NCCL launches from a thread of its own, so it cannot use cudaStreamPerThread; pass another stream"
+            );
             let _current = gpu.enter()?;
-            // Held until the watchdog knows of the call, so that an abort cannot drop it unnoticed.
-            let held = lock(&self.shared.comm);
-            let Some(Handle(comm)) = *held else { return self.check() };
-            let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            // SAFETY: the output is writable, and the stream is this device's.
-            unsafe { cu!(cuStreamIsCapturing(stream, &mut capture)) }?;
-            let captured = capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
             // SAFETY: the communicator is live and locked, and a group that was started is always ended.
-            let launch = || unsafe {
+            let launch = |comm| unsafe {
                 nccl.check((nccl.group_start)())?;
                 let added = add(&Batch { nccl, comm, stream, rank: self.rank, size: self.size });
                 added.and(nccl.check((nccl.group_end)()))?;
                 // NCCL launches from another thread, and later work must come after it on the stream.
                 self.shared.settle(comm, name, timeout)
             };
-            if captured { self.shared.capture(launch) } else { self.shared.watch(name, stream, launch) }
+            self.shared.watch(name, stream, launch)
         })
     }
 }

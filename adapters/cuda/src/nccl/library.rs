@@ -10,7 +10,8 @@ use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 const FILE: &str = "libnccl.so.2";
-const OLDEST_VERSION: c_int = 21_800;
+/// Older ones keep a call in progress in its thread's own storage, where the watchdog cannot safely end it.
+const OLDEST_VERSION: c_int = 22_700;
 
 pub type Comm = *mut c_void;
 pub type Code = c_int;
@@ -18,6 +19,7 @@ pub const SUCCESS: Code = 0;
 const SYSTEM_ERROR: Code = 2;
 const REMOTE_ERROR: Code = 6;
 pub const IN_PROGRESS: Code = 7;
+const TIMEOUT: Code = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -118,7 +120,7 @@ impl Nccl {
             .map_err(|error| Error::unsupported(error.source().map_or(error.to_string(), ToString::to_string)))?;
         match nccl.version() {
             OLDEST_VERSION.. => Ok(nccl),
-            version => Err(Error::unsupported(format!("{FILE} is version {}; 2.18 is needed", version_text(version)))),
+            version => Err(Error::unsupported(format!("{FILE} is version {}; 2.27 is needed", version_text(version)))),
         }
     }
 
@@ -135,6 +137,7 @@ impl Nccl {
             SUCCESS | IN_PROGRESS => return Ok(()),
             SYSTEM_ERROR => OPDOCK_SYSTEM_ERROR,
             REMOTE_ERROR => OPDOCK_PEER_FAILED,
+            TIMEOUT => OPDOCK_TIMEOUT,
             _ => OPDOCK_DEVICE_ERROR,
         };
         // SAFETY: both give C text in static memory, and the second ignores its communicator.

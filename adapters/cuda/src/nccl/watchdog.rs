@@ -2,11 +2,15 @@
 //!
 //! An NCCL kernel spins for as long as a peer is missing. Aborting the communicator makes it return with its output
 //! unfinished, so the failure is first posted for whoever waits on the GPU next.
+//!
+//! Behind such a kernel, any call to the driver may block. So until it aborts, the watchdog makes none, and the adapter
+//! makes none while it holds a lock that the watchdog needs.
 
 use super::library::{Code, Comm, IN_PROGRESS, Nccl, SUCCESS};
-use crate::driver::{CUevent, CUevent_flags, CUstream, Handle, RelaxedCapture, cu, cuEventDestroy_v2, is_complete};
+use crate::driver::{CUstream, CUstreamCaptureStatus, Handle, RelaxedCapture, cu};
 use crate::gpu::Gpu;
 use crate::lock;
+use crate::marks::Mark;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, catch_panic, log};
 use std::collections::VecDeque;
@@ -21,38 +25,13 @@ const SPIN: Duration = Duration::from_millis(1);
 /// How long disconnecting waits. NCCL itself would wait for every peer, and for every graph that holds its calls.
 const GRACE: Duration = Duration::from_secs(5);
 
-struct Event(Handle<CUevent>);
-
-impl Event {
-    fn new() -> Result<Self> {
-        let mut event = std::ptr::null_mut();
-        // SAFETY: the output is writable.
-        unsafe { cu!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
-        Ok(Self(Handle(event)))
-    }
-
-    fn record(&self, stream: CUstream) -> Result {
-        // SAFETY: the event is live, and the stream is its device's.
-        unsafe { cu!(cuEventRecord(self.0.0, stream)) }
-    }
-
-    fn has_passed(&self) -> Result<bool> {
-        // SAFETY: the event is live.
-        unsafe { is_complete(self.0.0) }
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: this is the event's last use, and it may still be pending.
-        unsafe { cuEventDestroy_v2(self.0.0) };
-    }
-}
+/// What a call's mark holds once its stream has reached it, and once it is complete.
+const RUNNING: u32 = 1;
+const COMPLETE: u32 = 2;
 
 struct Queued {
     name: &'static str,
-    start: Event,
-    end: Event,
+    mark: &'static Mark,
     /// When it was first seen to be running. The time behind the stream's earlier work is no peer's fault.
     running_since: Option<Instant>,
 }
@@ -61,7 +40,6 @@ struct Queued {
 struct Calls {
     /// NCCL runs a communicator's calls in order, whatever their streams.
     queued: VecDeque<Queued>,
-    spare_events: Vec<Event>,
     /// A graph holds a call, and may be running it at any time.
     captured: bool,
 }
@@ -87,21 +65,25 @@ impl Shared {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Times the work that `launch` queues on `stream`.
-    pub fn watch(&self, name: &'static str, stream: CUstream, launch: impl FnOnce() -> Result) -> Result {
-        let event = || lock(&self.calls).spare_events.pop().map_or_else(Event::new, Ok);
-        let (start, end) = (event()?, event()?);
-        start.record(stream)?;
-        launch()?;
-        end.record(stream)?;
-        lock(&self.calls).queued.push_back(Queued { name, start, end, running_since: None });
-        Ok(())
+    /// Times the work that `launch` queues on `stream`. The GPU's context is current.
+    pub fn watch(&self, name: &'static str, stream: CUstream, launch: impl FnOnce(Comm) -> Result) -> Result {
+        let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the output is writable, and the stream is this device's.
+        unsafe { cu!(cuStreamIsCapturing(stream, &mut capture)) }?;
+        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            // Nothing says when a graph is launched, so its calls are not timed.
+            return self.with_comm(|comm| launch(comm).map(|()| lock(&self.calls).captured = true));
+        }
+        let mark = self.gpu.marks.take()?;
+        mark.write(stream, RUNNING)?;
+        // The lock is held until the watchdog knows of the call, so that an abort cannot drop it unnoticed.
+        let call = Queued { name, mark, running_since: None };
+        self.with_comm(|comm| launch(comm).map(|()| lock(&self.calls).queued.push_back(call)))?;
+        mark.write(stream, COMPLETE)
     }
 
-    /// An event inside a graph cannot be queried, so a captured call is not timed.
-    pub fn capture(&self, launch: impl FnOnce() -> Result) -> Result {
-        lock(&self.calls).captured = true;
-        launch()
+    fn with_comm(&self, body: impl FnOnce(Comm) -> Result) -> Result {
+        lock(&self.comm).map_or_else(|| self.check(), |Handle(comm)| body(comm))
     }
 
     /// Waits until NCCL has finished the host's part of the last call.
@@ -135,12 +117,14 @@ impl Shared {
     fn retire(&self) -> Result<bool> {
         let calls = &mut *lock(&self.calls);
         while let Some(oldest) = calls.queued.front_mut() {
-            if !oldest.end.has_passed()? {
-                let running = oldest.start.has_passed()?;
-                let late = running && oldest.running_since.get_or_insert_with(Instant::now).elapsed() > self.timeout;
+            let progress = oldest.mark.read();
+            if progress != COMPLETE {
+                let late = progress == RUNNING
+                    && oldest.running_since.get_or_insert_with(Instant::now).elapsed() > self.timeout;
                 return if late { Err(timed_out(oldest.name, self.timeout)) } else { Ok(false) };
             }
-            calls.spare_events.extend(calls.queued.pop_front().into_iter().flat_map(|call| [call.start, call.end]));
+            self.gpu.marks.give_back(oldest.mark);
+            calls.queued.pop_front();
         }
         Ok(true)
     }
@@ -163,7 +147,7 @@ impl Shared {
     }
 
     fn run(&self) {
-        // Relaxed, or its queries would break a capture on any other thread.
+        // Relaxed, or ending the communicator would break a capture on any other thread.
         let guards = self.gpu.enter().and_then(|current| Ok((current, RelaxedCapture::enter()?)));
         let outcome = guards.as_ref().map_err(Error::clone).and_then(|_| catch_panic(|| self.watch_until_closed()));
         let failure = outcome.err().map(|error| self.failure.get_or_init(|| error));
