@@ -61,7 +61,7 @@ test-cuda: cuda-stand-in gpu-kit
 gpu-kit: $(OUT)/gpu-kit.tar
 $(OUT)/gpu-kit.tar: all $(OUT)/cuda-harness
 	tar --create --dereference --file $@ --exclude __pycache__ --transform 's,^$(OUT)/,target/release/,' \
-		$(OUT)/libopdock.so $(ADAPTERS)/libopdock_cuda.so $(OUT)/cuda-harness \
+		$(OUT)/libopdock.so $(OUT)/opdock $(ADAPTERS)/libopdock_cuda.so $(OUT)/cuda-harness \
 		pytest.ini tests/cuda/on_gpu tests/cuda/cases tests/python benches/cuda
 
 # Not part of `make bench`, because it needs a GPU.

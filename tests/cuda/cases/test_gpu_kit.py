@@ -20,12 +20,18 @@ test "$2" != "$FAILING_TOOL" || exit 99
 shift 6
 exec "$@"
 """
+# The tool's own tests run all its cases on the stand-in.
+TOOL = """#!/bin/sh
+exec "$0.whole" "$@" --case batch_norm_stats/f32/2d
+"""
 
 
 @pytest.fixture
 def on_gpu(tmp_path):
     subprocess.run(["tar", "--extract", "--file", KIT], cwd=tmp_path, check=True)
-    for name, script in ("python3", PYTHON), ("compute-sanitizer", SANITIZER):
+    tool = tmp_path / "target/release/opdock"
+    tool.rename(f"{tool}.whole")
+    for name, script in ("python3", PYTHON), ("compute-sanitizer", SANITIZER), (tool, TOOL):
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "OPDOCK_BUILD": "", "PYTHON": ""}
@@ -42,9 +48,10 @@ def test_the_kit_is_whole_and_within_its_limits(on_gpu):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "cuda:0 Stand-in GPU" in result.stdout
     limits = dict(re.findall(r"^(.*): passed in \d+ s of (\d+)$", result.stdout, re.MULTILINE))
-    assert len(limits) == 8
-    # The sanitizer's four tools run together, and the first look at the GPU may take 28 s.
-    assert 28 + sum(map(int, limits.values())) - 3 * int(limits["memcheck"]) < 8 * 60
+    assert len(limits) == 9
+    # The two sets of tests run together, and so do the sanitizer's four tools. The first look at the GPU may take 28 s.
+    overlap = int(limits["kernels"]) + 3 * int(limits["memcheck"])
+    assert 28 + sum(map(int, limits.values())) - overlap < 8 * 60
     assert KIT.stat().st_size < 64 << 20
 
 
