@@ -1,5 +1,6 @@
-// opdock for C++17 programs that `dlopen` it: call `opdock::load` once, then use the classes below, which free what
-// they own and throw `opdock::Error`. Any C function is at hand as `opdock::check(opdock::api().opdock_name(...))`.
+// opdock for C++17 programs that `dlopen` it: call `opdock::load` once in each module, then use the classes below,
+// which free what they own and throw `opdock::Error`. What is in `detail` is not part of the API.
+// Any C function is at hand as `opdock::check(opdock::api().opdock_name(...))`.
 
 #ifndef OPDOCK_HPP
 #define OPDOCK_HPP
@@ -30,6 +31,13 @@ private:
     opdock_status status_;
 };
 
+// Named for the version, so that modules built with different versions of this header share neither code nor table.
+#define OPDOCK_NAMESPACE_OF(major, minor) abi_##major##_##minor
+#define OPDOCK_NAMESPACE(major, minor) OPDOCK_NAMESPACE_OF(major, minor)
+inline namespace OPDOCK_NAMESPACE(OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR) {
+#undef OPDOCK_NAMESPACE
+#undef OPDOCK_NAMESPACE_OF
+
 // Every function of opdock.h, under its own name.
 struct Api {
 #define OPDOCK_MEMBER(name) decltype(&::name) name;
@@ -39,10 +47,9 @@ struct Api {
 
 namespace detail {
 
-// Hidden, so that two modules built with different versions of this header do not share one table.
-__attribute__((visibility("hidden"))) inline Api table;
-__attribute__((visibility("hidden"))) inline std::atomic<void *> library;
-__attribute__((visibility("hidden"))) inline std::mutex loading;
+inline Api table;
+inline std::atomic<void *> library;
+inline std::mutex loading;
 
 template <typename Function>
 void resolve(void *library, const std::string &path, const char *name, Function &function) {
@@ -469,6 +476,7 @@ private:
     int32_t types_[OPDOCK_MAX_ARGUMENTS] = {};
 };
 
+}  // inline namespace
 }  // namespace opdock
 
 #endif

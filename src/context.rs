@@ -74,19 +74,9 @@ impl<'a> Context<'a> {
         Self { raw, device: unsafe { &*raw.device.cast() }, stream }
     }
 
-    /// A context for the default stream of `device`, with no callbacks.
-    pub fn plain(device: &'static Device) -> opdock_context {
-        opdock_context {
-            struct_size: size_of::<opdock_context>() as u64,
-            device: device.handle(),
-            stream: null(),
-            user: null_mut(),
-            scratch_allocate: None,
-            scratch_free: None,
-            output_allocate: None,
-            parallel_for: None,
-            threads: 0,
-        }
+    /// The default stream of `device`, with no callbacks.
+    pub fn plain(device: &'static Device) -> Self {
+        Self { raw: &device.plain_context, device, stream: null_mut() }
     }
 
     /// # Safety

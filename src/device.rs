@@ -1,6 +1,6 @@
 //! A registered device: checked calls to its adapter's memory functions.
 
-use crate::capi::boundary::{Tag, User, c_text, callback_result, text};
+use crate::capi::boundary::{Handle, Tag, User, c_text, callback_result, text};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Native, Result, Transfer, ensure};
 use std::ffi::CString;
@@ -47,6 +47,7 @@ pub struct Device {
     pub c_kind: CString,
     pub description: CString,
     pub adapter: CString,
+    pub plain_context: opdock_context,
 }
 
 // SAFETY: the ABI requires every device callback to be callable from any thread.
@@ -86,14 +87,19 @@ impl Device {
             c_kind: c_text(kind_name),
             description: c_text(description),
             adapter: c_text(adapter),
+            plain_context: opdock_context { struct_size: size_of::<opdock_context>() as u64, ..Default::default() },
         })
     }
 
-    pub fn place(&mut self, kind: Kind, index: usize) {
-        self.kind = kind;
-        self.location.device_id = index as i32;
-        self.name = format!("{}:{index}", self.kind_name);
-        self.c_name = c_text(&self.name);
+    /// Names the device and makes it permanent.
+    pub fn place(self, kind: Kind, index: usize) -> &'static Self {
+        let device = Box::leak(Box::new(self));
+        device.kind = kind;
+        device.location.device_id = index as i32;
+        device.name = format!("{}:{index}", device.kind_name);
+        device.c_name = c_text(&device.name);
+        device.plain_context.device = device.handle();
+        device
     }
 
     #[inline]

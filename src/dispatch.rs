@@ -77,9 +77,7 @@ unsafe fn conclude(op: &Op, words: *const u64, error: Error) -> Error {
 /// Only the route that most calls take is inlined; the others are given copies, so that it keeps all in registers.
 #[inline(always)]
 fn run(op: &'static Op, context: Context, args: Args) -> Result {
-    if let Some(validator) = &op.validator {
-        call(op, validator, &context, args.as_ptr())?;
-    }
+    run_validators(op, &context, args)?;
     match op.kernel(context.device.kind).get() {
         Some(kernel) if op.modes.is_plain() && op.group.is_none() && kernel.args_size == op.args_size => {
             match call(op, kernel, &context, args.as_ptr()) {
@@ -89,6 +87,20 @@ fn run(op: &'static Op, context: Context, args: Args) -> Result {
         }
         _ => run_otherwise(op, context.raw, context.stream, args),
     }
+}
+
+/// Each definition's kernels may rely on its validator, so all of them run.
+#[inline(always)]
+pub fn run_validators(op: &Op, context: &Context, args: Args) -> Result {
+    let mut next = op.validator.get();
+    while let Some(validator) = next {
+        match validator.args_size <= op.args_size {
+            true => call(op, validator, context, args.as_ptr())?,
+            false => invoke_other_version(op, validator, context.raw, context.stream, args)?,
+        }
+        next = validator.next;
+    }
+    Ok(())
 }
 
 #[inline(never)]
@@ -205,15 +217,16 @@ impl Routes {
 
 /// Calls one kernel.
 #[inline(always)]
-pub fn invoke(op: &Op, kernel: &Kernel, context: &Context, args: Args) -> Result {
+fn invoke(op: &Op, kernel: &Kernel, context: &Context, args: Args) -> Result {
     if kernel.args_size != op.args_size {
-        return invoke_other_version(op, kernel, context, args);
+        return invoke_other_version(op, kernel, context.raw, context.stream, args);
     }
     call(op, kernel, context, args.as_ptr())
 }
 
 #[cold]
-fn invoke_other_version(op: &Op, kernel: &Kernel, context: &Context, args: Args) -> Result {
+fn invoke_other_version(op: &Op, kernel: &Kernel, raw: &opdock_context, stream: Native, args: Args) -> Result {
+    let context = &Context::of_checked(raw, stream);
     let known = (kernel.args_size as usize / 8 - 1).min(args.slots().len());
     if let Some(index) = (known..args.slots().len()).find(|&index| args.slots()[index] != 0) {
         return Err(Error::unsupported(format!("it predates argument '{}'", op.schema.arguments[index].name)));

@@ -6,7 +6,6 @@ mod context;
 mod debug;
 mod device;
 mod dispatch;
-mod elf;
 mod environment;
 mod fallback;
 mod fork;

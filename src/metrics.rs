@@ -6,7 +6,7 @@ use crate::context::Context;
 use crate::group::{Group, collective};
 use crate::{lock, registry};
 use opdock_sdk::abi::*;
-use opdock_sdk::{DType, Error, Result, ensure};
+use opdock_sdk::{DType, Error, Result, ensure, try_filled};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Instant;
@@ -206,12 +206,12 @@ impl Metric {
 /// `T` is plain numbers with no padding.
 fn all_gather<T: Copy>(group: Option<&Group>, own: T) -> Result<Vec<T>> {
     let Some(group) = group else { return Ok(vec![own]) };
-    let mut all = vec![own; group.size];
+    let mut all = try_filled(own, group.size).inspect_err(|error| group.fail(error))?;
     let (send, receive) = ((&raw const own).cast(), all.as_mut_ptr().cast());
     let call = collective(OPDOCK_COLLECTIVE_ALL_GATHER, DType::U8, size_of::<T>(), send, receive);
-    let host = Context { raw: &Context::plain(registry::cpu()), device: registry::cpu(), stream: std::ptr::null_mut() };
     // SAFETY: `all` has room for every rank's value, and any bytes make a `T`.
-    unsafe { group.collective(None, &host, &call) }.inspect_err(|error| group.fail(error))?;
+    unsafe { group.collective(None, &Context::plain(registry::cpu()), &call) }
+        .inspect_err(|error| group.fail(error))?;
     Ok(all)
 }
 

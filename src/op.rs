@@ -24,6 +24,14 @@ pub struct Kernel {
     /// The size of the arguments it knows.
     pub args_size: u64,
     pub adapter: CString,
+    /// The validator that was registered before this one.
+    pub next: Option<&'static Kernel>,
+}
+
+impl Kernel {
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        std::ptr::fn_addr_eq(self.run, other.run) && self.user.get() == other.user.get()
+    }
 }
 
 #[derive(Default)]
@@ -38,6 +46,12 @@ impl KernelSlot {
 
     pub fn publish(&self, kernel: &'static Kernel) {
         self.0.store(std::ptr::from_ref(kernel).cast_mut(), Ordering::Release);
+    }
+}
+
+impl Clone for KernelSlot {
+    fn clone(&self) -> Self {
+        Self(AtomicPtr::new(self.0.load(Ordering::Acquire)))
     }
 }
 
@@ -61,7 +75,8 @@ pub struct Op {
     /// The size of all its arguments.
     pub args_size: u64,
     pub plan: Plan,
-    pub validator: Option<Kernel>,
+    /// The last that was registered.
+    pub validator: KernelSlot,
     /// The index of its group argument.
     pub group: Option<usize>,
     pub schema: Schema,
@@ -69,31 +84,40 @@ pub struct Op {
     pub c_schema: CString,
     pub composite: KernelSlot,
     pub own_fallback: OnceLock<Fallback>,
+    /// Its definition with fewer arguments, whose handle stays valid.
+    earlier: Option<&'static Op>,
     kernels: [KernelSlot; MAX_KINDS],
     counters: [Counters; MAX_KINDS],
 }
 
 impl Op {
-    pub fn new(schema: Schema, validator: Option<Kernel>) -> Self {
+    pub fn new(schema: Schema, earlier: Option<&'static Op>) -> Self {
+        let inherit = |slot: Option<&KernelSlot>| slot.cloned().unwrap_or_default();
         Self {
             tag: Tag::Op,
             modes: Modes::default(),
             args_size: args_size(schema.arguments.len()),
             plan: Plan::new(&schema),
-            validator,
+            validator: inherit(earlier.map(|op| &op.validator)),
             group: schema.arguments.iter().position(|argument| argument.type_ == Type::Group),
             c_name: c_text(&schema.name),
             c_schema: c_text(&schema.text),
             schema,
-            composite: KernelSlot::default(),
+            composite: inherit(earlier.map(|op| &op.composite)),
             own_fallback: OnceLock::new(),
-            kernels: Default::default(),
+            earlier,
+            kernels: std::array::from_fn(|kind| inherit(earlier.map(|op| &op.kernels[kind]))),
             counters: Default::default(),
         }
     }
 
     pub fn name(&self) -> &str {
         &self.schema.name
+    }
+
+    /// This definition, and then each shorter one.
+    pub fn versions(&self) -> impl Iterator<Item = &Op> {
+        std::iter::successors(Some(self), |op| op.earlier)
     }
 
     #[inline]

@@ -3,11 +3,18 @@
 use crate::capi::boundary::{Tag, User, c_text, callback_result, read_table, text};
 use crate::device::{Device, Kind, MAX_KINDS};
 use crate::group::Transport;
-use crate::op::{Kernel, Op, args_size};
+use crate::op::{Kernel, args_size};
 use crate::registry::{self, Adapter, Registry};
 use crate::schema::Schema;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, ensure};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+struct PendingOp {
+    schema: Schema,
+    validator: Option<Kernel>,
+}
 
 struct PendingKernel {
     op: String,
@@ -24,7 +31,7 @@ pub struct Registrar {
     abi_minor: u32,
     notes: Vec<String>,
     devices: Vec<Device>,
-    ops: Vec<Op>,
+    ops: Vec<PendingOp>,
     kernels: Vec<PendingKernel>,
     transports: Vec<Transport>,
     /// The first refusal, which fails the registration even if the adapter carries on.
@@ -51,13 +58,14 @@ impl Registrar {
     }
 
     /// Runs an entry point and publishes what it registers.
-    pub fn run(path: &str, entry: impl FnOnce(*mut opdock_registrar) -> opdock_status) -> Result<&'static Adapter> {
+    pub fn run(file: &Path, entry: impl FnOnce(*mut opdock_registrar) -> opdock_status) -> Result<&'static Adapter> {
         let mut registrar = Self::new(None);
         let returned = callback_result(entry((&raw mut registrar).cast()));
         registrar.refusal.take().map_or(returned, Err)?;
         let adapter = Adapter {
             name: c_text(registrar.name()?),
-            path: c_text(path),
+            file: file.into(),
+            path: c_text(&file.to_string_lossy()),
             status: OPDOCK_OK,
             note: c_text(&registrar.notes.join("; ")),
             abi_minor: registrar.abi_minor,
@@ -146,8 +154,8 @@ impl Registrar {
             "names without a namespace are kept for built-in operators; try \"{adapter}::{name}\""
         );
         let args_size = args_size(schema.arguments.len());
-        let validator = desc.validate.map(|run| Kernel { run, user, args_size, adapter: c_text(adapter) });
-        self.ops.push(Op::new(schema, validator));
+        let validator = desc.validate.map(|run| Kernel { run, user, args_size, adapter: c_text(adapter), next: None });
+        self.ops.push(PendingOp { schema, validator });
         Ok(name)
     }
 
@@ -168,7 +176,7 @@ impl Registrar {
             "{op}: unknown flags {:#x}",
             desc.flags & !OPDOCK_KERNEL_REPLACE
         );
-        let kernel = Kernel { run, user, args_size: desc.args_size, adapter: c_text(self.name()?) };
+        let kernel = Kernel { run, user, args_size: desc.args_size, adapter: c_text(self.name()?), next: None };
         self.kernels.push(PendingKernel {
             op: op.into(),
             kind: kind.map(Into::into),
@@ -184,27 +192,25 @@ impl Registrar {
         self.check_kernels(registry)?;
 
         registry.kinds = kinds;
-        let mut repeated = Vec::new();
-        for op in self.ops.drain(..) {
-            if registry.ops_by_name.contains_key(op.name()) {
-                repeated.push(op);
-                continue;
+        for PendingOp { schema, validator } in &mut self.ops {
+            let op = registry.define(schema);
+            // One that repeats another stays here, to be released outside the lock.
+            let known = || std::iter::successors(op.validator.get(), |other| other.next);
+            if let Some(validator) = validator.take_if(|new| !known().any(|other| other.is_same_as(new))) {
+                let validator = registry.keep(Kernel { next: op.validator.get(), ..validator });
+                op.versions().for_each(|version| version.validator.publish(validator));
             }
-            let op: &'static Op = Box::leak(Box::new(op));
-            crate::debug::apply_patterns(op);
-            registry.ops.push(op);
-            registry.ops_by_name.insert(op.name(), op);
         }
-        self.ops = repeated;
         for PendingKernel { op, kind, kernel, .. } in self.kernels.drain(..) {
-            let (op, kernel) = (registry.ops_by_name[op.as_str()], &*Box::leak(Box::new(kernel)));
-            registry.kernels.push(kernel);
-            kind.and_then(|kind| registry.kind(&kind)).map_or(&op.composite, |kind| op.kernel(kind)).publish(kernel);
+            let (kind, kernel) = (kind.and_then(|kind| registry.kind(&kind)), registry.keep(kernel));
+            for version in registry.ops_by_name[op.as_str()].versions() {
+                kind.map_or(&version.composite, |kind| version.kernel(kind)).publish(kernel);
+            }
         }
-        for mut device in self.devices.drain(..) {
+        for device in self.devices.drain(..) {
             let kind = registry.kind(&device.kind_name).expect("every kind was added above");
-            device.place(kind, registry.devices.iter().filter(|other| other.kind == kind).count());
-            registry.devices.push(Box::leak(Box::new(device)));
+            let index = registry.devices.iter().filter(|other| other.kind == kind).count();
+            registry.devices.push(device.place(kind, index));
         }
         registry.transports.extend(self.transports.drain(..).map(|transport| &*Box::leak(Box::new(transport))));
         Ok(())
@@ -225,20 +231,20 @@ impl Registrar {
         Ok(kinds)
     }
 
-    fn find_op<'a>(&'a self, registry: &Registry, name: &str) -> Result<&'a Op> {
-        registry.op(name).or_else(|missing| self.ops.iter().find(|op| op.name() == name).ok_or(missing))
-    }
-
     fn check_conflicts(&self, registry: &Registry) -> Result {
         for Device { kind_name, .. } in &self.devices {
             if let Some(other) = registry.devices.iter().find(|other| other.kind_name == *kind_name) {
                 return Err(conflict(format!("devices of kind {kind_name:?} belong to adapter {:?}", other.adapter)));
             }
         }
-        for op in &self.ops {
-            let first = &self.find_op(registry, op.name())?.schema;
-            if !first.covers(&op.schema) {
-                return Err(conflict(format!("schema {:?} conflicts with {:?}", op.schema.text, first.text)));
+        let mut longest = BTreeMap::new();
+        for PendingOp { schema, .. } in &self.ops {
+            let published = registry.ops_by_name.get(schema.name.as_str()).map(|op| &op.schema);
+            let known = longest.entry(&schema.name).or_insert(published.unwrap_or(schema));
+            if schema.covers(known) {
+                *known = schema;
+            } else if !known.covers(schema) {
+                return Err(conflict(format!("schema {:?} conflicts with {:?}", schema.text, known.text)));
             }
         }
         for (index, transport) in self.transports.iter().enumerate() {
@@ -251,20 +257,22 @@ impl Registrar {
     }
 
     fn check_kernels(&self, registry: &Registry) -> Result {
-        for (index, PendingKernel { op: name, kind, replace, kernel }) in self.kernels.iter().enumerate() {
-            let op = self.find_op(registry, name).map_err(|error| error.context("kernel_register"))?;
-            let (least, most) = (args_size(op.schema.required), args_size(OPDOCK_MAX_ARGUMENTS as usize));
+        let defined: BTreeMap<_, _> = self.ops.iter().map(|op| (&op.schema.name, &op.schema)).collect();
+        let mut pending = BTreeMap::new();
+        for PendingKernel { op: name, kind, replace, kernel } in &self.kernels {
+            let op = registry.op(name).map_err(|error| error.context("kernel_register"));
+            let schema = defined.get(name).copied().map_or_else(|| op.clone().map(|op| &op.schema), Ok)?;
+            let (least, most) = (args_size(schema.required), args_size(OPDOCK_MAX_ARGUMENTS as usize));
             ensure!(
                 (least..=most).contains(&kernel.args_size) && kernel.args_size.is_multiple_of(8),
                 "the kernel for {name} has args_size {}, but the operator's arguments take {least} bytes",
                 kernel.args_size
             );
-            let published = match kind {
-                Some(kind) => registry.kind(kind).and_then(|kind| op.kernel(kind).get()),
+            let published = op.ok().and_then(|op| match kind {
+                Some(kind) => op.kernel(registry.kind(kind)?).get(),
                 None => op.composite.get(),
-            };
-            let pending = self.kernels[..index].iter().find(|other| other.op == *name && other.kind == *kind);
-            if let Some(other) = published.or(pending.map(|other| &other.kernel)).filter(|_| !replace) {
+            });
+            if let Some(other) = published.or(pending.insert((name, kind), kernel)).filter(|_| !replace) {
                 return Err(conflict(format!(
                     "adapter {:?} has a kernel for {name} on {} already; OPDOCK_KERNEL_REPLACE takes its place",
                     other.adapter,

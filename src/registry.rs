@@ -2,15 +2,19 @@
 
 use crate::device::{Device, Kind};
 use crate::op::{Kernel, Op};
+use crate::schema::Schema;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::path::PathBuf;
 use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 /// An adapter that was loaded, or a file that was skipped.
 pub struct Adapter {
     pub name: CString,
+    /// Empty unless it was loaded from one.
+    pub file: PathBuf,
     pub path: CString,
     pub status: opdock_status,
     /// Why it was skipped, or its own remarks.
@@ -25,7 +29,7 @@ pub struct Registry {
     pub ops: Vec<&'static Op>,
     pub ops_by_name: BTreeMap<&'static str, &'static Op>,
     /// Replaced ones too, which a call may still be running. Leak checkers find them here.
-    pub kernels: Vec<&'static Kernel>,
+    kernels: Vec<&'static Kernel>,
     pub transports: Vec<&'static crate::group::Transport>,
 }
 
@@ -58,6 +62,24 @@ pub fn cpu() -> &'static Device {
 impl Registry {
     pub fn kind(&self, name: &str) -> Option<Kind> {
         self.kinds.iter().position(|kind| kind == name).map(|index| Kind(index as u8))
+    }
+
+    /// The operator of this name, made or lengthened as `schema` needs. It must not conflict with the one there.
+    pub fn define(&mut self, schema: &Schema) -> &'static Op {
+        let known = self.ops_by_name.get(schema.name.as_str()).copied();
+        known.filter(|op| op.schema.covers(schema)).unwrap_or_else(|| {
+            let op: &'static Op = Box::leak(Box::new(Op::new(schema.clone(), known)));
+            crate::debug::apply_patterns(op);
+            self.ops.push(op);
+            self.ops_by_name.insert(op.name(), op);
+            op
+        })
+    }
+
+    pub fn keep(&mut self, kernel: Kernel) -> &'static Kernel {
+        let kernel = Box::leak(Box::new(kernel));
+        self.kernels.push(kernel);
+        kernel
     }
 
     pub fn op(&self, name: &str) -> Result<&'static Op> {

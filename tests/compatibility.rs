@@ -5,7 +5,7 @@ mod support;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use support::{built, compile, link, root, run, valgrind};
+use support::{built, compile, handles_adapter, link, root, run, valgrind};
 
 fn releases() -> Vec<PathBuf> {
     let entries = root().join("tests/compatibility").read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -90,6 +90,17 @@ fn a_released_client_and_adapter_still_work() {
     }
 }
 
+/// opdock.hpp is compiled into its users, so a released program is built against today's.
+#[test]
+fn a_released_cpp_program_still_builds_and_works() {
+    let arguments = [built("libopdock.so"), handles_adapter("for_wrapper.so", &[])];
+    for release in releases() {
+        let program = compile(release.join("wrapper.cpp").to_str().unwrap(), "wrapper", &[]);
+        run(Command::new(&program).args(&arguments));
+        run(valgrind(&program).args(&arguments));
+    }
+}
+
 #[test]
 fn released_operators_keep_their_schemas() {
     let listing = run(&mut Command::new(link("tests/c/load.c", "list", &[])));
@@ -105,7 +116,7 @@ fn released_operators_keep_their_schemas() {
 
 #[test]
 fn the_least_accepted_sizes_are_those_first_released() {
-    let boundary = std::fs::read_to_string(root().join("src/capi/boundary.rs")).unwrap();
+    let boundary = std::fs::read_to_string(root().join("src/capi/boundary/versioned.rs")).unwrap();
     let table = boundary.split_once("\nversioned! {").unwrap().1.split_once('}').unwrap().0;
     let first = root().join("tests/compatibility/1.0");
     let released = declarations(&headers(&first));

@@ -29,11 +29,15 @@ fn a_host_read_of_sim_memory_faults() {
 }
 
 #[test]
-fn the_cpp_wrapper_works_through_dlopen() {
-    let program = compile("tests/cpp/wrapper.cpp", "wrapper", &[]);
-    let arguments = [built("libopdock.so"), handles_adapter("for_wrapper.so", &[])];
-    run(Command::new(&program).args(&arguments));
-    run(valgrind(&program).args(&arguments));
+fn two_modules_can_use_the_cpp_wrapper() {
+    let plugin = compile("tests/cpp/modules.cpp", "plugin.so", &["-DPLUGIN", "-shared", "-fPIC"]);
+    let program = compile("tests/cpp/modules.cpp", "modules", &[plugin.to_str().unwrap()]);
+    run(Command::new(program).arg(built("libopdock.so")));
+}
+
+#[test]
+fn long_lists_are_checked_for_overlap_without_trying_every_pair() {
+    run(&mut Command::new(link("tests/c/overlap.c", "overlap", &[])));
 }
 
 #[test]

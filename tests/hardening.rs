@@ -18,6 +18,18 @@ fn a_failing_device_is_reported_and_leaks_nothing() {
 }
 
 #[test]
+fn no_large_host_allocation_aborts() {
+    let folder = tempfile::tempdir().unwrap();
+    run(Command::new(link("tests/c/host_memory.c", "host_memory", &[])).arg(folder.path()).env("OPDOCK_LOG", "off"));
+}
+
+#[test]
+fn nothing_hangs_on_an_adapter_that_is_loading() {
+    let adapter = handles_adapter("logging.so", &["-DLOGS"]);
+    run(Command::new(link("tests/c/loading.c", "loading", &[])).arg(&adapter).env("OPDOCK_ADAPTER_PATH", &adapter));
+}
+
+#[test]
 fn a_forked_child_inherits_no_held_lock() {
     run(&mut Command::new(link("tests/c/fork.c", "fork", &[])));
 }

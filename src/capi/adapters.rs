@@ -66,7 +66,7 @@ pub unsafe extern "C" fn opdock_adapter_register(
     guard(|| unsafe {
         let entry = entry.ok_or_else(|| Error::invalid("entry is NULL"))?;
         loader::initialize()?;
-        give_index(Registrar::run("", |registrar| entry(user, &HOST, registrar))?, out)
+        give_index(Registrar::run("".as_ref(), |registrar| entry(user, &HOST, registrar))?, out)
     })
 }
 

@@ -96,7 +96,7 @@ unsafe extern "C" fn log(level: i32, message: *const c_char) {
     guard(|| unsafe { c_str(message, "message") }.map(|message| crate::log::log(level, &message.to_string_lossy())));
 }
 
-/// Unlike `opdock_op_find`, this may be called while the library is still loading its adapters.
+/// Unlike `opdock_op_find`, this never waits for the library to load its adapters.
 unsafe extern "C" fn op_find(name: *const c_char, out: *mut *const opdock_op) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     guard(|| unsafe { give(out, || Ok(registry::read().op(text(name, "name")?)?.handle())) })

@@ -1,8 +1,8 @@
 //! Decides whether a device's results differ from the host's by more than rounding, and finds the worst element.
 
-use super::snapshot::Snapshot;
+use super::snapshot::{Numbers, Snapshot};
 use crate::op::Op;
-use opdock_sdk::{DType, Result, ensure};
+use opdock_sdk::{DType, Operator, Result, ensure, ops};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The bits of a tolerance for all float dtypes; 0 leaves each its own.
@@ -26,8 +26,8 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 /// The mean and the root mean square of the finite values.
-fn finite_moments(values: &[f64], centre: f64) -> (f64, f64) {
-    let finite = values.iter().filter(|value| value.is_finite()).map(|value| value - centre);
+fn finite_moments(values: impl Iterator<Item = f64>, centre: f64) -> (f64, f64) {
+    let finite = values.filter(|value| value.is_finite()).map(|value| value - centre);
     let (count, sum, squares) =
         finite.fold((0.0, 0.0, 0.0), |(n, sum, squares), x| (n + 1.0, sum + x, squares + x * x));
     (sum / f64::max(count, 1.0), (squares / f64::max(count, 1.0)).sqrt())
@@ -43,10 +43,11 @@ pub struct Noise {
 impl Noise {
     pub fn of(inputs: &[Snapshot]) -> Self {
         let Some(input) = inputs.iter().find(|input| input.dtype.is_float()) else { return Self::default() };
-        let (_, values) = input.numbers();
-        let spread = finite_moments(&values, finite_moments(&values, 0.0).0).1;
+        let numbers = input.numbers();
+        let values = || (0..numbers.len()).map(|index| numbers.at(index));
+        let spread = finite_moments(values(), finite_moments(values(), 0.0).0).1;
         let rounding = if input.dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        Self { per_term: (16.0 * rounding * spread).min(f64::MAX), terms: values.len() }
+        Self { per_term: (16.0 * rounding * spread).min(f64::MAX), terms: numbers.len() }
     }
 
     fn floor(self, results: usize) -> f64 {
@@ -72,55 +73,67 @@ pub fn describe(op: &Op, expected: &[Snapshot], actual: &[Snapshot], noise: Nois
     (!findings.is_empty()).then(|| findings.join("; "))
 }
 
+/// A result as it is judged: in equal parts, each on its own scale.
+struct Judged<'a> {
+    numbers: Numbers<'a>,
+    part_len: usize,
+    /// Whether the second part is what rounding lost from the first. Devices may split such a sum as they like.
+    is_split: bool,
+}
+
+impl<'a> Judged<'a> {
+    fn new(op: &Op, result: &'a Snapshot) -> Self {
+        let is_split = *op.c_name == *ops::BatchNormMoments::NAME && result.name == "moments";
+        let numbers = result.numbers();
+        Self { numbers, part_len: numbers.len().div_ceil(if is_split { 3 } else { 1 }), is_split }
+    }
+
+    fn at(&self, index: usize) -> f64 {
+        match (self.is_split, index / self.part_len) {
+            (true, 0) => self.numbers.at(index) + self.numbers.at(index + self.part_len),
+            (true, 1) => 0.0,
+            _ => self.numbers.at(index),
+        }
+    }
+
+    /// The root mean square of each part.
+    fn scales(&self) -> Vec<f64> {
+        let part = |start: usize| (start..self.numbers.len()).take(self.part_len).map(|index| self.at(index));
+        (0..self.numbers.len()).step_by(self.part_len).map(|start| finite_moments(part(start), 0.0).1).collect()
+    }
+}
+
 fn worst_element(op: &Op, host: &Snapshot, device: &Snapshot, noise: Noise) -> Option<String> {
     if host.bytes == device.bytes {
         return None;
     }
-    let ((dtype, mut expected), (_, mut actual)) = (host.numbers(), device.numbers());
-    // Each part of a tensor is judged on its own scale.
-    let mut part_len = expected.len();
-    if (op.name(), host.name.as_str()) == ("batch_norm_moments", "moments") {
-        part_len /= 3;
-        [&mut expected, &mut actual].into_iter().for_each(|moments| join_means(moments, part_len));
-    }
-    let (tolerance, floor) = (tolerance(dtype), noise.floor(part_len));
-    let scales: Vec<f64> = expected.chunks(part_len).map(|part| finite_moments(part, 0.0).1).collect();
+    let (expected, actual) = (Judged::new(op, host), Judged::new(op, device));
+    let (dtype, count) = (expected.numbers.dtype, expected.numbers.len());
+    let (tolerance, floor, scales) = (tolerance(dtype), noise.floor(expected.part_len), expected.scales());
     let excess = |index: usize| {
-        let (wanted, got) = (expected[index], actual[index]);
+        let (wanted, got) = (expected.at(index), actual.at(index));
         if !dtype.is_float() {
             // Large integers are not all distinct as floats.
-            let bytes = index * dtype.size()..(index + 1) * dtype.size();
-            return if host.bytes[bytes.clone()] == device.bytes[bytes] { 0.0 } else { 2.0 + (got - wanted).abs() };
+            let equal = expected.numbers.bytes_at(index) == actual.numbers.bytes_at(index);
+            return if equal { 0.0 } else { 2.0 + (got - wanted).abs() };
+        }
+        if wanted == got || (wanted.is_nan() && got.is_nan()) || (wanted.abs() <= floor && got.abs() <= floor) {
+            return 0.0;
         }
         let subnormal_step = if dtype == DType::F16 { 2f64.powi(-24) } else { 0.0 };
-        let allowed = tolerance * (wanted.abs() + scales[index / part_len]) + subnormal_step;
-        match (got - wanted).abs() / allowed {
-            _ if wanted == got
-                || (wanted.is_nan() && got.is_nan())
-                || (wanted.abs() <= floor && got.abs() <= floor) =>
-            {
-                0.0
-            }
-            ratio if ratio.is_nan() => f64::INFINITY,
-            ratio => ratio,
-        }
+        let allowed = tolerance * (wanted.abs() + scales[index / expected.part_len]) + subnormal_step;
+        let ratio = (got - wanted).abs() / allowed;
+        if ratio.is_nan() { f64::INFINITY } else { ratio }
     };
-    let differing: Vec<_> = (0..expected.len()).map(|index| (index, excess(index))).filter(|it| it.1 > 1.0).collect();
-    let &(worst, _) = differing.iter().rev().max_by(|first, second| first.1.total_cmp(&second.1))?;
+    let mut differing = 0;
+    let excesses = (0..count).rev().map(|index| (index, excess(index))).filter(|it| it.1 > 1.0);
+    let (worst, _) = excesses.inspect(|_| differing += 1).max_by(|first, second| first.1.total_cmp(&second.1))?;
     Some(format!(
-        "differs in {} of {} values; the worst is {} at {:?}, where the host has {}",
-        differing.len(),
-        expected.len(),
-        show(actual[worst], dtype),
+        "differs in {differing} of {count} values; the worst is {} at {:?}, where the host has {}",
+        show(actual.at(worst), dtype),
         position(worst * dtype.size() / host.dtype.size(), &host.shape),
-        show(expected[worst], dtype),
+        show(expected.at(worst), dtype),
     ))
-}
-
-/// Devices may split a mean into its high and low part as they like; only the sum counts.
-fn join_means(moments: &mut [f64], channels: usize) {
-    let (high, low) = moments[..2 * channels].split_at_mut(channels);
-    high.iter_mut().zip(low).for_each(|(high, low)| *high += std::mem::take(low));
 }
 
 fn show(value: f64, dtype: DType) -> String {

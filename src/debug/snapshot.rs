@@ -7,9 +7,8 @@ use crate::op::Op;
 use crate::redirect::NewTensor;
 use crate::schema::{Argument, Type};
 use opdock_sdk::abi::*;
-use opdock_sdk::{DType, Result, Tensor, Transfer};
+use opdock_sdk::{DType, Result, Tensor, Transfer, try_filled};
 
-#[derive(Clone)]
 pub struct Snapshot {
     /// The argument's name, with `.INDEX` for an item of a list.
     pub name: String,
@@ -24,9 +23,7 @@ pub fn item_name(argument: &Argument, item: usize) -> String {
 
 impl Snapshot {
     fn zeroed(name: String, tensor: &Tensor) -> Result<Self> {
-        let (mut bytes, size) = (Vec::new(), tensor.len() * tensor.dtype().size());
-        bytes.try_reserve_exact(size)?;
-        bytes.resize(size, 0);
+        let bytes = try_filled(0, tensor.len() * tensor.dtype().size())?;
         Ok(Self { name, dtype: tensor.dtype(), shape: tensor.shape().into(), bytes })
     }
 
@@ -76,13 +73,32 @@ impl Snapshot {
         Ok(results)
     }
 
-    /// The elements as numbers, and the dtype of each. A complex element gives two; one of an unknown type, its bytes.
-    pub fn numbers(&self) -> (DType, Vec<f64>) {
+    /// The elements as numbers. A complex element gives two; one of an unknown type, its bytes.
+    pub fn numbers(&self) -> Numbers<'_> {
         let part = match self.dtype {
             DType { code: OPDOCK_DTYPE_COMPLEX, bits, .. } => DType::new(OPDOCK_DTYPE_FLOAT, bits / 2),
             whole => whole,
         };
-        let part = part.decode(&[0; 16]).map_or(DType::U8, |_| part);
-        (part, self.bytes.chunks_exact(part.size()).filter_map(|element| part.decode(element)).collect())
+        Numbers { dtype: part.decode(&[0; 16]).map_or(DType::U8, |_| part), bytes: &self.bytes }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Numbers<'a> {
+    pub dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl<'a> Numbers<'a> {
+    pub fn len(self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    pub fn bytes_at(self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.dtype.size()..][..self.dtype.size()]
+    }
+
+    pub fn at(self, index: usize) -> f64 {
+        self.dtype.decode(self.bytes_at(index)).unwrap_or(f64::NAN)
     }
 }

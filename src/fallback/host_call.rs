@@ -39,7 +39,7 @@ impl HostOutputs {
 
 /// Runs a call whose tensors are on the host, with the threads of the caller's `context`.
 pub fn run_on_host(op: &'static Op, context: &Context, args: Args) -> Result<HostOutputs> {
-    let host = Context { raw: &Context::plain(registry::cpu()), device: registry::cpu(), stream: null_mut() };
+    let host = Context::plain(registry::cpu());
     let buffers = RefCell::new(Vec::new());
     let allocate = |_, dtype: opdock_dtype, shape: &[i64]| {
         let buffer = HostBuffer::new(shape.iter().product::<i64>() as usize * dtype.size())?;

@@ -18,7 +18,8 @@ use opdock_sdk::{Error, Result, View, ensure, row_major_strides};
 use std::mem::MaybeUninit;
 
 const MAX_ARGUMENTS: usize = OPDOCK_MAX_ARGUMENTS as usize;
-const MAX_LIST_ITEMS: i64 = 1 << 24;
+const MAX_LIST_NUMBERS: i64 = 1 << 24;
+const MAX_LIST_TENSORS: i64 = 1 << 20;
 /// Larger than any version's arguments, so a size past it is a pointer to something else.
 const MAX_ARGS_SIZE: u64 = 4096;
 
@@ -200,7 +201,8 @@ unsafe fn check_slot(argument: &Argument, slot: u64, device: &Device, extent: &m
 /// The list's items are NULL or `count` values of the argument's type.
 unsafe fn check_list(argument: &Argument, list: opdock_list, device: &Device) -> Result<bool> {
     let opdock_list { count, items, .. } = list;
-    ensure!((0..=MAX_LIST_ITEMS).contains(&count), "a list has 0 to {MAX_LIST_ITEMS} items, got {count}");
+    let most = if argument.type_ == Type::TensorList { MAX_LIST_TENSORS } else { MAX_LIST_NUMBERS };
+    ensure!((0..=most).contains(&count), "a list has 0 to {most} items, got {count}");
     let items = items.cast::<Option<&opdock_tensor>>();
     ensure!(count == 0 || (!items.is_null() && items.is_aligned()), "its {count} items are at {items:?}");
     let mut explicit = true;

@@ -6,28 +6,52 @@ use crate::args::Args;
 use crate::device::Device;
 use crate::op::Op;
 use crate::schema::{Argument, Sharing};
-use opdock_sdk::{Result, Tensor, ensure};
+use opdock_sdk::{Result, Tensor, ensure, try_collect, try_reserve};
 
-/// Judges every pair of a call that has tensor lists.
+type Item<'a> = (&'a Argument, &'a Tensor);
+
+/// Judges a call that has tensor lists, without looking at every pair: only dense tensors that meet, and tensors that
+/// start at one element, can be refused.
 pub fn check_all(op: &Op, device: &Device, args: Args) -> Result {
-    let allocation = |argument: &Argument, tensor: &Tensor| match Place::new(device, argument.host).has_flat_addresses()
-    {
+    let tensors = || args.tensors(&op.schema).filter(|(_, tensor)| !tensor.is_empty());
+    sweep(device, tensors().filter(|(_, tensor)| is_dense(tensor)), Extent::of_valid)?;
+    if tensors().all(|(_, tensor)| is_dense(tensor)) {
+        return Ok(());
+    }
+    sweep(device, tensors(), |tensor| {
+        let start = tensor.address::<u8>() as u64;
+        Extent { start, end: start + 1 }
+    })
+}
+
+/// Judges the pairs whose extents meet, and of which at least one is written.
+fn sweep<'a>(device: &Device, tensors: impl Iterator<Item = Item<'a>>, extent: fn(&Tensor) -> Extent) -> Result {
+    let allocation = |(argument, tensor): Item| match Place::new(device, argument.host).has_flat_addresses() {
         true => 0,
         false => tensor.raw().data as usize,
     };
-    let placed = args.tensors(&op.schema).map(|it| (allocation(it.0, it.1), Extent::of_valid(it.1), it));
-    let mut tensors: Vec<_> = placed.collect();
-    tensors.sort_by_key(|(allocation, extent, _)| (*allocation, extent.start));
-    for (index, &(allocation, extent, first)) in tensors.iter().enumerate() {
-        let meeting =
-            tensors[index + 1..].iter().take_while(|later| later.0 == allocation && later.1.start < extent.end);
-        meeting.into_iter().try_for_each(|&(.., second)| check_pair(device, first, second))?;
+    let mut sorted = try_collect(tensors.map(|item| (allocation(item), extent(item.1), item)))?;
+    sorted.sort_unstable_by_key(|&(allocation, extent, _)| (allocation, extent.start));
+    // The earlier tensors that may still reach this far: those that are only read, and those that are written.
+    let mut open: [Vec<&(usize, Extent, Item)>; 2] = Default::default();
+    for entry @ (allocation, extent, item) in &sorted {
+        let written = item.0.is_written();
+        for earlier in &mut open[usize::from(!written)..] {
+            earlier.retain(|other| other.0 == *allocation && other.1.meets(extent));
+            earlier.iter().try_for_each(|other| check_pair(device, other.2, *item))?;
+        }
+        try_reserve(&mut open[usize::from(written)], 1)?;
+        open[usize::from(written)].push(entry);
     }
     Ok(())
 }
 
+fn is_dense(tensor: &Tensor) -> bool {
+    Extent::of_valid(tensor).bytes() == (tensor.len() * tensor.dtype().size()) as u64
+}
+
 /// Judges two tensors whose extents meet.
-pub fn check_pair(device: &Device, first: (&Argument, &Tensor), second: (&Argument, &Tensor)) -> Result {
+pub fn check_pair(device: &Device, first: Item, second: Item) -> Result {
     let ((argument, tensor), (other_argument, other)) = (first, second);
     let same_start = tensor.address::<u8>() == other.address();
     let sharing = argument.sharing_with(other_argument);
@@ -37,7 +61,6 @@ pub fn check_pair(device: &Device, first: (&Argument, &Tensor), second: (&Argume
     if apart || sharing == Sharing::Any || (sharing == Sharing::SameView && same_start && same_layout(tensor, other)) {
         return Ok(());
     }
-    let is_dense = |tensor: &Tensor| Extent::of_valid(tensor).bytes() == (tensor.len() * tensor.dtype().size()) as u64;
     ensure!(
         !(same_start || (is_dense(tensor) && is_dense(other))),
         "arguments '{}' and '{}' overlap in memory{}",

@@ -1,5 +1,5 @@
 // The least that makes a device: allocate, free and copy, over handles that are not addresses.
-// It aborts on any range outside an allocation. Each macro below breaks its entry point in one way.
+// It aborts on any range outside an allocation. Each macro below changes its entry point in one way.
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -71,6 +71,9 @@ static opdock_status copy(void *user, void *to, uint64_t to_offset, const void *
 
 opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *registrar) {
     host = library;
+#ifdef LOGS
+    host->log(OPDOCK_LOG_INFO, "starting");
+#endif
 #ifdef UNRESOLVED_SYMBOL
     extern void vendor_driver_start(void);
     vendor_driver_start();

@@ -113,6 +113,34 @@ static void other_versions(void) {
     REFUSED(opdock_kernel_register(&newer), "the operator's arguments take 16 bytes");
 }
 
+static const opdock_op *define_validated(const char *schema, script *validator) {
+    const opdock_op_desc desc = {sizeof desc, validator, NULL, schema, scripted};
+    const opdock_op *op = NULL;
+    OK(opdock_op_define(&desc, &op));
+    return op;
+}
+
+// An old adapter loads first, and a newer framework defines the same operator afterwards.
+static void definitions_in_any_order(void) {
+    static script old = {'o', OPDOCK_OK}, host = {'h', OPDOCK_OK}, first = {'1', OPDOCK_OK}, second = {'2', OPDOCK_OK};
+    const opdock_context sim = context_on("sim"), cpu = context_on("cpu");
+    const opdock_op *shorter = define("test::shared(i64 first)"), *found = NULL;
+    add_scripted("test::shared", "sim", &old, 1);
+    CHECK(define_validated("test::shared(i64 first)", &first) == shorter);
+    const opdock_op *longer = define_validated("test::shared(i64 first; i64 later)", &second);
+    CHECK(define_validated("test::shared(i64 first)", &first) == longer && longer != shorter);
+    CHECK(opdock_op_find("test::shared", &found) == OPDOCK_OK && found == longer);
+    add_scripted("test::shared", "cpu", &host, 2);
+    CHECK(opdock_dispatch(longer, &sim, ARGS(5, 0)) == OPDOCK_OK && ran("21o"));
+    CHECK(opdock_dispatch(longer, &cpu, ARGS(5, 1)) == OPDOCK_OK && ran("21h"));
+    CHECK(opdock_dispatch(shorter, &cpu, ARGS(5)) == OPDOCK_OK && ran("21h"));
+    first.status = OPDOCK_INVALID_ARGUMENT;
+    REFUSED(opdock_dispatch(longer, &sim, ARGS(5, 1)), "test::shared: as scripted");
+    CHECK(ran("21"));
+    const opdock_op_desc other = {.struct_size = sizeof other, .schema = "test::shared(i64 first; f64 later)"};
+    FAILS(opdock_op_define(&other, NULL), OPDOCK_ALREADY_EXISTS, "conflicts with");
+}
+
 static void bad_schemas(void) {
     const char *cases[][2] = {
         {"test::f", "expected NAME(ARGUMENTS)"},
@@ -139,6 +167,7 @@ static void bad_schemas(void) {
 int main(void) {
     order_of_routes();
     other_versions();
+    definitions_in_any_order();
     bad_schemas();
     return 0;
 }

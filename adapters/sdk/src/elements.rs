@@ -1,7 +1,7 @@
 //! A tensor's elements by way of the host: slow, but right on any device, and safe.
 
 use crate::abi::*;
-use crate::{Call, Error, Result, Tensor, Transfer, ensure};
+use crate::{Call, Error, Result, Tensor, Transfer, ensure, try_filled};
 use std::ops::Range;
 
 impl Call {
@@ -9,7 +9,11 @@ impl Call {
     pub fn read(&self, tensor: &Tensor) -> Result<Vec<f64>> {
         let (dtype, mut bytes) = (tensor.dtype(), buffer_for(tensor)?);
         self.exchange(tensor, &mut bytes, OPDOCK_COPY_TO_HOST)?;
-        bytes.chunks(dtype.size()).map(|element| dtype.decode(element).ok_or_else(|| no_numbers(tensor))).collect()
+        let mut values = try_filled(0.0, tensor.len())?;
+        for (element, value) in bytes.chunks(dtype.size()).zip(&mut values) {
+            *value = dtype.decode(element).ok_or_else(|| no_numbers(tensor))?;
+        }
+        Ok(values)
     }
 
     /// Rounds `values` into the elements of an output of this call in row-major order, and waits for the stream.
@@ -30,7 +34,7 @@ impl Call {
             self.synchronize()?;
         }
         let (size, mut next) = (tensor.dtype().size(), dense.as_mut_ptr());
-        let queued = runs(tensor).into_iter().try_for_each(|run| {
+        let queued = runs(tensor).try_for_each(|run| {
             let (bytes, offset) = (run.len() * size, byte_offset.wrapping_add_signed(run.start as i64 * size as i64));
             let (there, here) = ((data, offset), (next.cast(), 0));
             let (to, from) = if direction == OPDOCK_COPY_TO_HOST { (here, there) } else { (there, here) };
@@ -50,10 +54,7 @@ impl Call {
 }
 
 fn buffer_for(tensor: &Tensor) -> Result<Vec<u8>> {
-    let (mut buffer, bytes) = (Vec::new(), tensor.len().saturating_mul(tensor.dtype().size()));
-    buffer.try_reserve_exact(bytes)?;
-    buffer.resize(bytes, 0);
-    Ok(buffer)
+    try_filled(0, tensor.len().saturating_mul(tensor.dtype().size()))
 }
 
 fn no_numbers(tensor: &Tensor) -> Error {
@@ -61,13 +62,14 @@ fn no_numbers(tensor: &Tensor) -> Error {
 }
 
 /// The stretches of adjacent elements, in row-major order, as distances from the first element.
-fn runs(tensor: &Tensor) -> Vec<Range<isize>> {
-    let mut runs: Vec<Range<isize>> = Vec::new();
-    for offset in tensor.offsets() {
-        match runs.last_mut() {
-            Some(run) if run.end == offset => run.end += 1,
-            _ => runs.push(offset..offset + 1),
+fn runs(tensor: &Tensor) -> impl Iterator<Item = Range<isize>> {
+    let mut offsets = tensor.offsets().peekable();
+    std::iter::from_fn(move || {
+        let start = offsets.next()?;
+        let mut end = start + 1;
+        while offsets.next_if_eq(&end).is_some() {
+            end += 1;
         }
-    }
-    runs
+        Some(start..end)
+    })
 }

@@ -27,7 +27,8 @@ impl Error {
 
     /// A failure of the operating system while doing `action`.
     pub fn system(action: impl fmt::Display, cause: std::io::Error) -> Self {
-        Self::new(OPDOCK_SYSTEM_ERROR, format!("{action}: {cause}"))
+        let is_memory = cause.kind() == std::io::ErrorKind::OutOfMemory;
+        Self::new(if is_memory { OPDOCK_OUT_OF_MEMORY } else { OPDOCK_SYSTEM_ERROR }, format!("{action}: {cause}"))
     }
 
     pub fn status(&self) -> opdock_status {

@@ -2,12 +2,11 @@
 
 use crate::debug::snapshot::Snapshot;
 use opdock_sdk::abi::*;
-use opdock_sdk::{DType, Error, Result};
+use opdock_sdk::{DType, Error, Result, try_collect};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
 use std::path::Path;
 
 const VERSION: &str = "1";
@@ -106,15 +105,9 @@ pub fn write(path: &Path, call: &Call, groups: [(&str, &[Snapshot]); 3]) -> Resu
     let call = serde_json::to_string(call).map_err(|cause| internal(&cause))?;
     let metadata = [(VERSION_KEY, VERSION.into()), (CHECKSUM_KEY, checksum(&call, &tensors)), (CALL_KEY, call)];
     let metadata = HashMap::from(metadata.map(|(key, value)| (key.into(), value)));
-    let bytes = safetensors::serialize(tensors, Some(metadata)).map_err(|cause| internal(&cause))?;
-
-    // Renamed into place, so that a file with the final name is always whole.
-    let partial = path.with_extension("partial");
-    let written = std::fs::File::create(&partial).and_then(|mut file| file.write_all(&bytes));
-    written.and_then(|()| std::fs::rename(&partial, path)).map_err(|cause| {
-        let _ = std::fs::remove_file(&partial);
-        Error::system(format_args!("cannot write {}", path.display()), cause)
-    })
+    // This renames the file into place, so one with the final name is always whole.
+    safetensors::serialize_to_file(tensors, Some(metadata), path)
+        .map_err(|cause| Error::new(OPDOCK_SYSTEM_ERROR, format!("cannot write {}: {cause}", path.display())))
 }
 
 pub fn read(path: &Path) -> Result<Capture> {
@@ -147,7 +140,7 @@ fn snapshots(tensors: &BTreeMap<String, TensorView>, prefix: &str) -> Result<Vec
         let known = DTYPES.iter().find(|(_, stored)| *stored == tensor.dtype());
         let &(dtype, _) = known.ok_or_else(|| damaged(format_args!("'{name}' has the dtype {:?}", tensor.dtype())))?;
         let shape = tensor.shape().iter().map(|&size| size as i64).collect();
-        Ok(Snapshot { name: name.into(), dtype, shape, bytes: tensor.data().into() })
+        Ok(Snapshot { name: name.into(), dtype, shape, bytes: try_collect(tensor.data().iter().copied())? })
     };
     tensors.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?, tensor))).map(snapshot).collect()
 }

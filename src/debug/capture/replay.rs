@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::debug::difference::{self, Noise};
 use crate::debug::snapshot::{Snapshot, item_name};
 use crate::device::{DEFAULT_ALIGNMENT, Device};
-use crate::dispatch::{Route, invoke, resolve};
+use crate::dispatch::{Route, resolve, run_validators};
 use crate::fallback::HostBuffer;
 use crate::op::Op;
 use crate::redirect::with_output_allocator;
@@ -49,7 +49,7 @@ pub fn replay(path: &Path, device: Option<&'static Device>) -> Result<Replay> {
         return Err(damaged("its arguments do not fit its schema"));
     }
     let device = device.map_or_else(|| registry::read().device(&capture.call.device), Ok)?;
-    let context = Context { raw: &Context::plain(device), device, stream: null_mut() };
+    let context = Context::plain(device);
     let call = Rebuilt::new(op, device, &capture)?;
     let (route, actual) = call.run(op, &context).map_err(|error| error.context(op.name()))?;
 
@@ -182,7 +182,7 @@ impl Rebuilt {
     fn run(&self, op: &'static Op, context: &Context) -> Result<(Route, Vec<Snapshot>)> {
         // SAFETY: each slot was built for its argument's type, with explicit strides.
         let args = unsafe { validate::check(op, context.device, &self.words).map(|_| Args::new(&self.words)) }?;
-        op.validator.iter().try_for_each(|validator| invoke(op, validator, context, args))?;
+        run_validators(op, context, args)?;
         let outputs = RefCell::new(Vec::new());
         let allocate = |index: usize, dtype: DType, shape: &[i64]| {
             let device = home(&op.schema.arguments[index], context.device);

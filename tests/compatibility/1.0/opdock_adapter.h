@@ -430,9 +430,9 @@ typedef struct opdock_context {
 // With a group, declining is final too, and only kernels registered before the group was made are used.
 typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *call, const void *args);
 
-// An operator defined at run time. Repeating a definition is harmless, and the first validator stays. So is a
-// schema with fewer or more arguments after its `;`: the name then means the longest, and all share their kernels.
-// Any other schema for that name is refused.
+// An operator defined at run time. A framework and its adapters may each define it, in any order, and with fewer or
+// more arguments after the schema's `;`. All those definitions share their kernels and validators, and the name finds
+// the longest. Any other schema for that name is refused.
 typedef struct opdock_op_desc {
     uint64_t struct_size;
     void *user;
@@ -448,7 +448,8 @@ typedef struct opdock_op_desc {
     //   it `overlaps`.
     // - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
     const char *schema;
-    // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data, and its failure is final.
+    // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
+    // Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
     opdock_kernel_fn validate;
 } opdock_op_desc;
 

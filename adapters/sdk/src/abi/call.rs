@@ -34,7 +34,7 @@ pub type opdock_task_fn = Option<unsafe extern "C" fn(task_data: *mut c_void, in
 
 /// Where a call runs and what it may use. The caller fills it in; only `device` is required.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct opdock_context {
     pub struct_size: u64,
     pub device: *const opdock_device,
@@ -118,9 +118,9 @@ pub struct opdock_kernel_desc {
     pub flags: u64,
 }
 
-/// An operator defined at run time. Repeating a definition is harmless, and the first validator stays. So is a
-/// schema with fewer or more arguments after its `;`: the name then means the longest, and all share their kernels.
-/// Any other schema for that name is refused.
+/// An operator defined at run time. A framework and its adapters may each define it, in any order, and with fewer or
+/// more arguments after the schema's `;`. All those definitions share their kernels and validators, and the name finds
+/// the longest. Any other schema for that name is refused.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_op_desc {
@@ -138,6 +138,7 @@ pub struct opdock_op_desc {
     ///   it `overlaps`.
     /// - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
     pub schema: *const c_char,
-    /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data, and its failure is final.
+    /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
+    /// Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
     pub validate: opdock_kernel_fn,
 }

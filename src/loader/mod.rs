@@ -1,5 +1,9 @@
 //! Finds adapters and runs their entry points. Nothing is ever unloaded.
 
+mod elf;
+mod search;
+mod turn;
+
 use crate::capi::HOST;
 use crate::capi::boundary::c_text;
 use crate::environment::secure_variable;
@@ -9,31 +13,37 @@ use crate::registry::{self, Adapter, Registry};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, run_entry};
+use search::{adapters_in, installed_folders};
 use std::error::Error as _;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock, RwLockReadGuard};
+use std::sync::{OnceLock, RwLockReadGuard};
+use turn::Turn;
 
 const ENTRY_SYMBOL: &str = "opdock_adapter_init";
-const INSTALLED_FOLDER: &str = "opdock-adapters";
 
 type Entry = unsafe extern "C" fn(*const opdock_host, *mut opdock_registrar) -> opdock_status;
 
 /// Registers what is built in and loads the adapters on the search path, the first time it is called.
 pub fn initialize() -> Result {
     static OUTCOME: OnceLock<Result> = OnceLock::new();
-    let mut skipped = Vec::new();
+    if let Some(outcome) = OUTCOME.get() {
+        return outcome.clone();
+    }
+    // An adapter has logged a line, and the framework's logger is calling back. What is built in is there by now.
+    if Turn::is_this_threads() {
+        return Ok(());
+    }
+    let (turn, mut skipped) = (Turn::take()?, Vec::new());
     let outcome = OUTCOME.get_or_init(|| {
         crate::fork::protect_locks()?;
         embed(crate::ops::ADAPTER_NAME, crate::ops::register)?;
         crate::ops::attach_fallbacks()?;
         embed("cpu", opdock_cpu::register)?;
         crate::debug::read_environment()?;
-        skipped = load_search_path();
+        skipped = load_search_path(&turn);
         Ok(())
     });
-    // Logged out here, where the framework's callback may call the library.
+    drop(turn);
     for error in skipped {
         log(OPDOCK_LOG_WARNING, &format!("skipped {error}"));
     }
@@ -47,25 +57,25 @@ pub fn registry() -> Result<RwLockReadGuard<'static, Registry>> {
 
 fn embed(name: &str, register: fn(&mut opdock_sdk::Registrar) -> Result) -> Result {
     // SAFETY: both arguments are the library's own.
-    Registrar::run("", |registrar| unsafe { run_entry(&HOST, registrar, name, register) }).map(drop)
+    Registrar::run("".as_ref(), |registrar| unsafe { run_entry(&HOST, registrar, name, register) }).map(drop)
 }
 
 /// Loads the adapter at `path`, unless that file is loaded already.
 pub fn load(path: &Path) -> Result<&'static Adapter> {
-    static LOADED: Mutex<Vec<(PathBuf, &'static Adapter)>> = Mutex::new(Vec::new());
-    let mut loaded = crate::lock(&LOADED);
+    load_in(&Turn::take()?, path)
+}
+
+fn load_in(_: &Turn, path: &Path) -> Result<&'static Adapter> {
     // An absolute path also keeps `dlopen` from searching.
-    let outcome =
-        path.canonicalize().map_err(|cause| Error::new(OPDOCK_NOT_FOUND, cause.to_string())).and_then(|file| {
-            if let Some((_, adapter)) = loaded.iter().find(|(other, _)| *other == file) {
-                return Ok(*adapter);
-            }
-            let entry = open(&file)?;
-            // SAFETY: the user chose to trust this file, and the symbol's signature is the same in every version.
-            let adapter = Registrar::run(&file.to_string_lossy(), |registrar| unsafe { entry(&HOST, registrar) })?;
-            loaded.push((file, adapter));
-            Ok(adapter)
-        });
+    let file = path.canonicalize().map_err(|cause| Error::new(OPDOCK_NOT_FOUND, cause.to_string()));
+    let outcome = file.and_then(|file| {
+        if let Some(&adapter) = registry::read().adapters.iter().find(|adapter| adapter.file == file) {
+            return Ok(adapter);
+        }
+        let entry = open(&file)?;
+        // SAFETY: the user chose to trust this file, and the symbol's signature is the same in every version.
+        Registrar::run(&file, |registrar| unsafe { entry(&HOST, registrar) })
+    });
     outcome.map_err(|error| record_skipped(path, error))
 }
 
@@ -74,7 +84,7 @@ fn open(file: &Path) -> Result<Entry> {
     if !file.is_file() {
         return Err(failed("it is not a regular file".into()));
     }
-    if crate::elf::is_cut_short(file).map_err(|cause| failed(cause.to_string()))? {
+    if elf::is_cut_short(file).map_err(|cause| failed(cause.to_string()))? {
         return Err(failed("the file is cut short".into()));
     }
     // SAFETY: loading runs the file's initialisers, which the user chose to trust.
@@ -91,6 +101,7 @@ fn record_skipped(path: &Path, error: Error) -> Error {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let adapter = Adapter {
         name: c_text(stem.strip_prefix("libopdock_").unwrap_or(&stem)),
+        file: PathBuf::new(),
         path: c_text(&path.to_string_lossy()),
         status: error.status(),
         note: error.c_message(),
@@ -104,7 +115,7 @@ fn record_skipped(path: &Path, error: Error) -> Error {
 }
 
 /// Gives the reasons for which files were skipped.
-fn load_search_path() -> Vec<Error> {
+fn load_search_path(turn: &Turn) -> Vec<Error> {
     let mut errors = Vec::new();
     let mut files = Vec::new();
     let variable = secure_variable(c"OPDOCK_ADAPTER_PATH").unwrap_or_default();
@@ -117,39 +128,10 @@ fn load_search_path() -> Vec<Error> {
             files.push(entry);
         }
     }
-    errors.extend(files.iter().filter_map(|file| load(file).err()));
+    errors.extend(files.iter().filter_map(|file| load_in(turn, file).err()));
     // An adapter on the search path takes the place of an installed one of the same name.
-    let installed = installed_folders().flat_map(|folder| adapters_in(&folder)).filter_map(|file| load(&file).err());
+    let installed =
+        installed_folders().flat_map(|folder| adapters_in(&folder)).filter_map(|file| load_in(turn, &file).err());
     errors.extend(installed.filter(|error| error.status() != OPDOCK_ALREADY_EXISTS));
     errors
-}
-
-fn adapters_in(folder: &Path) -> Vec<PathBuf> {
-    let is_adapter = |name: &[u8]| name.starts_with(b"libopdock_") && name.ends_with(b".so");
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut files: Vec<_> = entries.filter(|it| is_adapter(it.file_name().as_bytes())).map(|it| it.path()).collect();
-    files.sort();
-    files
-}
-
-/// The folder beside the library. The `opdock` tool has the library inside it, so it also looks in `../lib`.
-fn installed_folders() -> impl Iterator<Item = PathBuf> {
-    let folder = own_file().and_then(|file| Some(file.parent()?.to_owned()));
-    let candidates = folder.into_iter().flat_map(|folder| {
-        let library_folder = folder.ends_with("bin").then(|| folder.with_file_name("lib"));
-        [Some(folder), library_folder]
-    });
-    candidates.flatten().map(|folder| folder.join(INSTALLED_FOLDER))
-}
-
-/// The file this code is mapped from. `dladdr` would give a path relative to a working directory that may have changed.
-fn own_file() -> Option<PathBuf> {
-    let address = own_file as fn() -> _ as usize;
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    maps.split(|&byte| byte == b'\n').find_map(|line| {
-        let range = str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?.split_once('-')?;
-        let range = usize::from_str_radix(range.0, 16).ok()?..usize::from_str_radix(range.1, 16).ok()?;
-        let path = &line[line.iter().position(|&byte| byte == b'/')?..];
-        range.contains(&address).then(|| OsStr::from_bytes(path).into())
-    })
 }

@@ -106,6 +106,50 @@ static void output_of_unknown_size() {
     CHECK(caller.made->read<float>() == (std::vector<float>{2, 4}));
 }
 
+static void groups_and_metrics() {
+    const opdock::Device sim("sim");
+    const opdock::Context context(sim);
+    opdock::Group world;
+    world.attach(sim);
+    opdock::Group group = world.split(0, 0);
+    CHECK(group.rank() == 0 && group.size() == 1 && group.info().device == sim.get() && !world.split(-1, 0).get());
+    const opdock::Tensor x(context, OPDOCK_F32, {1}, std::vector<float>{3}), y(context, OPDOCK_F32, x.shape());
+    const opdock::Op all_reduce("all_reduce");
+    all_reduce(context, group, x, y, OPDOCK_REDUCE_SUM);
+    CHECK(y.read<float>()[0] == 3 && all_reduce.route(sim).route == OPDOCK_ROUTE_COMPOSITE);
+    CHECK(all_reduce.argument(0).value_type == OPDOCK_TYPE_GROUP && all_reduce.info().argument_count == 4);
+
+    opdock::Metrics metrics;
+    metrics.declare("samples", OPDOCK_METRIC_COUNTER);
+    metrics.declare("loss", OPDOCK_METRIC_MEAN);
+    metrics.add("samples", 5);
+    metrics.record("loss", 1);
+    metrics.record("loss", 4, 2);
+    metrics.reduce(group.get());
+    CHECK(metrics["samples"].count == 5 && metrics["loss"].value == 3);
+
+    group.abort("enough");
+    CHECK(throws(OPDOCK_ABORTED, "enough", [&] { group.check(); }) && group.shrink().size() == 1);
+}
+
+static void buffers_and_events() {
+    const opdock::Device sim("sim");
+    const opdock::Stream imported(sim, nullptr);
+    const opdock::Context context(sim, imported);
+    opdock::Event start(sim), end(sim);
+    start.record(context);
+    for (const int32_t memory : {OPDOCK_MEMORY_DEVICE, OPDOCK_MEMORY_PINNED}) {
+        const opdock::Buffer buffer(context, 4, memory);
+        char text[3] = {};
+        buffer.write("abcd", buffer.bytes());
+        buffer.read(text, 2, 1);
+        CHECK(text == std::string("bc") && throws(OPDOCK_INVALID_ARGUMENT, "fit", [&] { buffer.read(text, 2, 3); }));
+    }
+    end.record(context);
+    end.wait(context);
+    CHECK(start.seconds_until(end) > 0);
+}
+
 static void dispatch_while_adapters_load(const opdock::Op &scale, const std::string &adapter) {
     std::vector<std::thread> threads;
     for (int thread = 0; thread < 6; thread++) {
@@ -139,6 +183,8 @@ int main(int, char **arguments) {
     const opdock::Op scale = define_scale();
     calls_and_exceptions(scale);
     output_of_unknown_size();
+    groups_and_metrics();
+    buffers_and_events();
     dispatch_while_adapters_load(scale, adapter);
     for (const char *device : {"sim:0", "sim:1"}) opdock::Context(opdock::Device(device)).synchronize();
 }
