@@ -28,6 +28,8 @@ struct Terms {
     u64 no_key;
     u32 quads;
     f32 max_gradient;
+    // The sorted look-ups that a block of the last kernel takes, THREADS at most.
+    u32 stretch;
 
     DEVICE u32 table_of(u64 key) const {
         return last_reached(lookups.table_count, [&](u32 table) { return lookups.tables[table].first_key <= key; });
@@ -35,8 +37,9 @@ struct Terms {
 
     DEVICE Quad &chunk_sum(u32 chunk, u32 column) const { return chunk_sums[u64(chunk) * quads + column / 4]; }
 
-    DEVICE void add_term(Quad &sum, u32 place, u32 column, u32 width) const {
-        const Term term = terms[positions[place]];
+    DEVICE Term term_at(u32 place) const { return terms[positions[place]]; }
+
+    DEVICE void add_term(Quad &sum, const Term &term, u32 column, u32 width) const {
         sum.add(values_of(lookups, term.span, term.values, width).load(column).clamped(max_gradient), term.factor);
     }
 };
@@ -84,7 +87,9 @@ KERNEL(embedding_sum_chunks, Terms, THREADS, 4) {
     for (u32 column = 4 * group.lane; column < width; column += 4 * group.lanes) {
         Quad sum{};
 #pragma unroll 1
-        for (u32 place = start; place < start + CHUNK; ++place) params.add_term(sum, place, column, width);
+        for (u32 place = start; place < start + CHUNK; ++place) {
+            params.add_term(sum, params.term_at(place), column, width);
+        }
         params.chunk_sum(u32(group.index), column) = sum;
     }
 }
@@ -99,42 +104,69 @@ struct UpdateParams {
 
 namespace {
 
-// The sorted look-ups of one row. There is a group for each look-up, and the first one's has the run.
-struct Run {
+// The sorted look-ups of one row.
+struct alignas(16) Run {
     u32 start, end;
     u32 table;
     u32 row;
 
-    DEVICE bool find(const Terms &terms, const Group &group) {
-        const u32 count = terms.lookups.count;
-        if (group.index >= count || terms.lookups.verdict->failed()) return false;
-        start = u32(group.index);
+    // Empty unless a row's look-ups begin at `start`.
+    static DEVICE Run from(const Terms &terms, u32 start) {
         const u64 key = terms.keys[start];
-        if (key == terms.no_key || (start > 0 && terms.keys[start - 1] == key)) return false;
+        if (key == terms.no_key || (start > 0 && terms.keys[start - 1] == key)) return {};
         // Most runs are short, so the search first doubles its reach.
+        const u32 left = terms.lookups.count - start;
         u32 reach = 1;
-        while (reach < count - start && terms.keys[start + reach] == key) reach *= 2;
+        while (reach < left && terms.keys[start + reach] == key) reach *= 2;
         const auto is_in_run = [&](u32 at) { return terms.keys[start + at] == key; };
-        end = start + 1 + last_reached(min(reach, count - start), is_in_run);
-        table = terms.table_of(key);
-        row = u32(key - terms.lookups.tables[table].first_key);
-        return true;
+        const u32 end = start + 1 + last_reached(min(reach, left), is_in_run), table = terms.table_of(key);
+        return {start, end, table, u32(key - terms.lookups.tables[table].first_key)};
     }
+};
 
-    DEVICE Quad sum(const Terms &terms, u32 column, u32 width) const {
+// A block's share of the sorted look-ups.
+struct Stretch {
+    Run runs[THREADS];
+    Term terms[THREADS];
+
+    // A run may reach past the stretch in which it begins.
+    DEVICE Quad sum(const Terms &all, const Run &run, u32 column, u32 width) const {
         Quad sum{};
-        for (u32 place = start; place < end;) {
-            if (place % CHUNK != 0 || end - place < CHUNK) {
-                terms.add_term(sum, place++, column, width);
+        for (u32 place = run.start; place < run.end;) {
+            if (place % CHUNK != 0 || run.end - place < CHUNK) {
+                const u32 within = place - blockIdx.x * all.stretch;
+                all.add_term(sum, within < all.stretch ? Term(terms[within]) : all.term_at(place), column, width);
+                ++place;
                 continue;
             }
 #pragma unroll 4
-            for (u32 chunk = place / CHUNK; chunk < end / CHUNK; ++chunk) sum.add(terms.chunk_sum(chunk, column), 1);
-            place = end / CHUNK * CHUNK;
+            for (u32 chunk = place / CHUNK; chunk < run.end / CHUNK; ++chunk) sum.add(all.chunk_sum(chunk, column), 1);
+            place = run.end / CHUNK * CHUNK;
         }
         return sum;
     }
 };
+
+// Finding a run and its terms is a long chain of loads, so a thread for each look-up does that first, all at once.
+// Then the groups share out the runs, and `visit` waits for little but the row and its gradients.
+template <class Visit>
+DEVICE void for_each_run(const Terms &terms, Visit visit) {
+    if (terms.lookups.verdict->failed()) return;
+    __shared__ Stretch stretch;
+    const u32 first = blockIdx.x * terms.stretch, length = min(terms.stretch, terms.lookups.count - first);
+    if (threadIdx.x < length) {
+        stretch.terms[threadIdx.x] = terms.term_at(first + threadIdx.x);
+        stretch.runs[threadIdx.x] = Run::from(terms, first + threadIdx.x);
+    }
+    __syncthreads();
+    const Group group(terms.lookups.lanes);
+    const u32 lane_bits = __ffs(group.lanes) - 1;
+#pragma unroll 1
+    for (u32 at = threadIdx.x >> lane_bits; at < length; at += THREADS >> lane_bits) {
+        const Run run = stretch.runs[at];
+        if (run.end != 0) visit(stretch, run, group);
+    }
+}
 
 // `Noise` in the SDK, bit for bit.
 struct Noise {
@@ -163,34 +195,33 @@ struct Noise {
 template <bool IS_ADAGRAD>
 DEVICE void update(const UpdateParams &params) {
     const Terms &terms = params.terms;
-    const Group group(terms.lookups.lanes);
-    Run run;
-    if (!run.find(terms, group)) return;
-    const Table &table = terms.lookups.tables[run.table];
-    const Row weights = row_of(terms.lookups, table, run.row);
-    f32 rate = params.learning_rate;
-    if (IS_ADAGRAD) {
-        f32 state = table.states[run.row], squares = 0;
+    for_each_run(terms, [&](const Stretch &stretch, const Run &run, const Group &group) {
+        const Table &table = terms.lookups.tables[run.table];
+        const Row weights = row_of(terms.lookups, table, run.row);
+        f32 rate = params.learning_rate;
+        if (IS_ADAGRAD) {
+            f32 state = table.states[run.row], squares = 0;
+            for (u32 column = 4 * group.lane; column < weights.width; column += 4 * group.lanes) {
+                const Quad gradient = stretch.sum(terms, run, column, weights.width);
+                squares += gradient.dot(gradient);
+            }
+            state += group.sum(squares) / f32(weights.width);
+            // Every lane has read the old state by now.
+            __syncwarp(group.mask());
+            if (group.lane == 0) table.states[run.row] = state;
+            rate /= sqrtf(state) + params.eps;
+        }
         for (u32 column = 4 * group.lane; column < weights.width; column += 4 * group.lanes) {
-            const Quad gradient = run.sum(terms, column, weights.width);
-            squares += gradient.dot(gradient);
+            Quad quad = weights.load(column);
+            quad.add(stretch.sum(terms, run, column, weights.width), -rate);
+            if (params.is_stochastic) {
+                const Noise noise = Noise{params.noise}.at(run.table).at(run.row);
+                const auto round = [&](f32 value, u32 at) { return noise.round(value, column + at, weights.type); };
+                quad = {round(quad.a, 0), round(quad.b, 1), round(quad.c, 2), round(quad.d, 3)};
+            }
+            weights.store(column, quad);
         }
-        state += group.sum(squares) / f32(weights.width);
-        // Every lane has read the old state by now.
-        __syncwarp(group.mask());
-        if (group.lane == 0) table.states[run.row] = state;
-        rate /= sqrtf(state) + params.eps;
-    }
-    for (u32 column = 4 * group.lane; column < weights.width; column += 4 * group.lanes) {
-        Quad quad = weights.load(column);
-        quad.add(run.sum(terms, column, weights.width), -rate);
-        if (params.is_stochastic) {
-            const Noise noise = Noise{params.noise}.at(run.table).at(run.row);
-            const auto round = [&](f32 value, u32 next) { return noise.round(value, column + next, weights.type); };
-            quad = {round(quad.a, 0), round(quad.b, 1), round(quad.c, 2), round(quad.d, 3)};
-        }
-        weights.store(column, quad);
-    }
+    });
 }
 
 }  // namespace
@@ -211,15 +242,14 @@ struct StoreParams {
 
 KERNEL(embedding_store, StoreParams, THREADS, 4) {
     const Terms &terms = params.terms;
-    const Group group(terms.lookups.lanes);
-    Run run;
-    if (!run.find(terms, group)) return;
-    const u32 width = terms.lookups.tables[run.table].width;
-    const i64 rank = params.block_ranks[run.start / THREADS] + params.ranks[run.start];
-    if (group.lane == 0) params.rows[rank] = run.row;
-    f32 *first = params.gradients + (params.origins[run.table] + rank * width);
-    const Row gradient{reinterpret_cast<char *>(first), sizeof(f32), FloatType::F32, width};
-    for (u32 column = 4 * group.lane; column < width; column += 4 * group.lanes) {
-        gradient.store(column, run.sum(terms, column, width));
-    }
+    for_each_run(terms, [&](const Stretch &stretch, const Run &run, const Group &group) {
+        const u32 width = terms.lookups.tables[run.table].width;
+        const i64 rank = params.block_ranks[run.start / THREADS] + params.ranks[run.start];
+        if (group.lane == 0) params.rows[rank] = run.row;
+        f32 *first = params.gradients + (params.origins[run.table] + rank * width);
+        const Row gradient{reinterpret_cast<char *>(first), sizeof(f32), FloatType::F32, width};
+        for (u32 column = 4 * group.lane; column < width; column += 4 * group.lanes) {
+            gradient.store(column, stretch.sum(terms, run, column, width));
+        }
+    });
 }

@@ -1,7 +1,7 @@
 //! Launches kernels/embedding_backward.cu.
 
 use super::lookups::Lookups;
-use super::queue::{Address, Queue};
+use super::queue::{Address, Queue, THREADS};
 use super::sort::{Pairs, Ranks};
 use crate::launch::{Module, module};
 use opdock_sdk::embedding::{GRADIENTS_ARGUMENT, ROWS_ARGUMENT, Update};
@@ -10,6 +10,8 @@ use opdock_sdk::{DType, Result, Tensor};
 static MODULE: Module = module!("embedding_backward");
 
 const CHUNK: u32 = 32;
+/// As the launch bounds of `embedding_sgd` state.
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 type Term = [u64; 2];
 type Quad = [f32; 4];
 
@@ -25,6 +27,7 @@ pub struct Sorted {
     no_key: u64,
     quads: u32,
     pub max_gradient: f32,
+    stretch: u32,
 }
 
 #[repr(C)]
@@ -56,6 +59,7 @@ impl Sorted {
         let (count, limit) = (lookups.count, max_gradient as f32);
         let quads = weights.iter().map(|table| (table.shape()[1] as u32).div_ceil(4)).max().unwrap_or(0);
         let means = u64::from(lookups.is_mean * lookups.bags);
+        let resident_blocks = queue.launcher.multiprocessors() as u32 * BLOCKS_PER_MULTIPROCESSOR;
         let mut sorted = Self {
             lookups,
             pairs: Pairs::allocate(queue, count)?,
@@ -65,6 +69,8 @@ impl Sorted {
             no_key: weights.iter().map(|table| table.shape()[0] as u64).sum(),
             quads,
             max_gradient: if limit == 0.0 { f32::INFINITY } else { limit },
+            // Shorter where that spreads a small call over the chip, down to one look-up for each group.
+            stretch: count.div_ceil(resident_blocks).clamp(THREADS / lookups.lanes, THREADS),
         };
         // SAFETY: the struct is the kernels', with room for each index and for each mean.
         unsafe {
@@ -79,7 +85,7 @@ impl Sorted {
     }
 
     fn threads(&self) -> u64 {
-        self.lookups.threads_for(self.lookups.count)
+        u64::from(self.lookups.count.div_ceil(self.stretch)) * u64::from(THREADS)
     }
 
     pub fn update(self, queue: &Queue, update: &Update) -> Result {

@@ -62,7 +62,7 @@ pub struct Lookups {
     is_pooled: u32,
     pub is_mean: u32,
     is_lenient: u32,
-    lanes: u32,
+    pub lanes: u32,
     weight_type: FloatType,
     value_type: FloatType,
 }
