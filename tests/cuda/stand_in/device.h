@@ -8,7 +8,6 @@
 
 #define __device__
 #define __forceinline__ inline
-#define __noinline__ __attribute__((noinline))
 // Blocks run one after another, so they can take turns with the same memory.
 #define __shared__ static
 
@@ -41,7 +40,6 @@ inline float __uint_as_float(unsigned bits) { return copy_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return copy_bits<unsigned>(value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __umulhi(unsigned first, unsigned second) { return 1ull * first * second >> 32; }
 template <class T>
 T __ldg(const T *address) {
@@ -64,8 +62,7 @@ inline unsigned bf16_pair_bits(float low, float high) {
 inline void __syncthreads(const char *file = __builtin_FILE(), int line = __builtin_LINE()) {
     stand_in::block_barrier(file, line);
 }
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void __threadfence_system() { __threadfence(); }
+inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline unsigned own_lane() { return threadIdx.x % 32; }
 inline void __syncwarp(unsigned mask = ~0u) { stand_in::warp_exchange(mask, 0); }
@@ -81,28 +78,17 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
     return __shfl_sync(mask, value, lane / width > own_lane() / width ? own_lane() : lane);
 }
 template <class T>
-T __shfl_down_sync(unsigned mask, T value, unsigned distance, int width = 32) {
-    return __shfl_sync(mask, value, own_lane() + (own_lane() % width + distance < unsigned(width) ? distance : 0));
-}
-template <class T>
 T __shfl_up_sync(unsigned mask, T value, unsigned distance, int width = 32) {
     return __shfl_sync(mask, value, own_lane() - (own_lane() % width >= distance ? distance : 0));
 }
 template <class T>
-unsigned lanes_holding(unsigned mask, T offered, T wanted) {
-    const unsigned long long *values = stand_in::warp_exchange(mask, copy_bits<unsigned long long>(offered));
-    const auto wanted_bits = copy_bits<unsigned long long>(wanted);
+unsigned __match_any_sync(unsigned mask, T value) {
+    const auto bits = copy_bits<unsigned long long>(value);
+    const unsigned long long *values = stand_in::warp_exchange(mask, bits);
     unsigned lanes = 0;
-    for (unsigned lane = 0; lane < 32; ++lane) lanes |= unsigned(values[lane] == wanted_bits) << lane;
+    for (unsigned lane = 0; lane < 32; ++lane) lanes |= unsigned(values[lane] == bits) << lane;
     return lanes & mask;
 }
-template <class T>
-unsigned __match_any_sync(unsigned mask, T value) {
-    return lanes_holding(mask, value, value);
-}
-inline unsigned __ballot_sync(unsigned mask, int holds) { return lanes_holding(mask, holds != 0, true); }
-inline int __any_sync(unsigned mask, int holds) { return __ballot_sync(mask, holds) != 0; }
-inline int __all_sync(unsigned mask, int holds) { return __ballot_sync(mask, !holds) == 0; }
 
 // Threads switch only at barriers and warp operations, so a plain update is atomic.
 #define STAND_IN_ATOMIC(name, updated)              \
@@ -113,10 +99,7 @@ inline int __all_sync(unsigned mask, int holds) { return __ballot_sync(mask, !ho
         return old;                                 \
     }
 STAND_IN_ATOMIC(atomicAdd, old + value)
-STAND_IN_ATOMIC(atomicOr, old | value)
 STAND_IN_ATOMIC(atomicMin, min(old, value))
-STAND_IN_ATOMIC(atomicMax, max(old, value))
-STAND_IN_ATOMIC(atomicExch, value)
 
 template <class T>
 T atomicCAS(T *address, T expected, T value) {

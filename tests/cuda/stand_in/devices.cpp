@@ -162,13 +162,16 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit
     return CUDA_SUCCESS;
 }
 
-// What runs is the host's build of the source, but the kernel must be in the PTX too.
+// What runs is the host's build of the source, but the PTX must have the kernel too, with a struct of the same size.
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     REQUIRE(module->context == current_context(), INVALID_CONTEXT);
-    REQUIRE(std::strstr(module->ptx, (".entry " + std::string(name) + "(").c_str()) && find_kernel(name), NOT_FOUND);
+    const Kernel *kernel = find_kernel(name);
+    REQUIRE(kernel, NOT_FOUND);
+    const std::string params = " " + std::string(name) + "_param_0[" + std::to_string(kernel->params_size) + "]";
+    REQUIRE(std::strstr(module->ptx, params.c_str()), NOT_FOUND);
     TRY(forbid_during_capture());
     drain_context();
-    *function = keep_forever(CUfunc_st{module->context, find_kernel(name)});
+    *function = keep_forever(CUfunc_st{module->context, kernel});
     return CUDA_SUCCESS;
 }
 
