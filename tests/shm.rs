@@ -111,6 +111,7 @@ faults!(
     different_calls,
     different_counts,
     different_messages,
+    too_much_unreceived,
     refused_call,
     undefined_reductions,
     killed_rank,

@@ -35,6 +35,18 @@ void large(Group &group) {
     check_reductions(group, OPDOCK_I64, OPDOCK_REDUCE_SUM, count);
     check_reduce_scatter(group, OPDOCK_I64, OPDOCK_REDUCE_SUM, count);
     check_moves(group, OPDOCK_I64, count);
+
+    // A broadcast's copies start at a cache line, wherever each rank's buffer starts.
+    for (int64_t bytes : {12 * CHUNK + 100, int64_t(8 << 20) + CHUNK - 1}) {
+        for (int skipped : {group.rank * 4, 1 + group.rank}) {
+            const Array all = input_of(group.rank, OPDOCK_U8, skipped + bytes + 64), sent = input_of(7, OPDOCK_U8, bytes);
+            Array data = all.copy(), expected = all.copy();
+            std::memcpy(expected.data + skipped, sent.data, bytes);
+            if (group.rank == 1) data = expected.copy();
+            OK(group.broadcast(data.part(skipped, bytes), 1));
+            CHECK(std::memcmp(data.data, expected.data, data.bytes()) == 0, "skipping %d bytes", skipped);
+        }
+    }
 }
 
 void uneven(Group &group) {

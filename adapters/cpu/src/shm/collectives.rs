@@ -1,18 +1,18 @@
 //! Each collective as a sequence of steps. Every rank takes the same number of them, and at least one.
 
-use super::State;
-use super::copy::Stores::{self, Cached, Streaming};
+use super::copy::Stores::{self, Cached};
 use super::link::Link;
 use super::parts::{Parts, compare_counts};
 use super::ranks::Ranks;
 use super::reduce::Reducer;
-use super::segment::{CACHE_LINE, SLOT_BYTES};
+use super::segment::SLOT_BYTES;
 use super::signature::Signature;
 use super::step::Route::{Private, Shared};
 use super::step::{Reduction, Span, Steps};
+use super::{State, chunks};
+use crate::simd::{CACHE_LINE, finish_streaming};
 use opdock_sdk::abi::*;
-use opdock_sdk::reduction_name;
-use opdock_sdk::{Error, Result};
+use opdock_sdk::{Error, Result, reduction_name};
 
 /// Up to this many bytes from all ranks together, a rank reads them all rather than take a second step.
 const DIRECT_REDUCE_BYTES: usize = 32 << 10;
@@ -102,29 +102,40 @@ fn refuse_reduction(link: &Link, state: &mut State, call: &opdock_collective) ->
 fn broadcast<const PAIR: bool>(link: &Link, state: &mut State, call: &opdock_collective) -> Result {
     let (ranks, buffers, root) = (Ranks::<PAIR>::new(link), Buffers::of(call), call.root as usize);
     let (bytes, is_root) = (buffers.bytes, ranks.own == root);
-    even_steps(ranks, state, call).run(
-        SLOT_BYTES,
-        |_| Ok(bytes),
-        #[inline(always)]
-        |steps, span| {
-            // Once it has used both slots, the root would have to fetch each line back from a reader to write it.
-            let stores = if span.offset < 2 * SLOT_BYTES { Cached } else { Streaming };
-            if is_root {
-                // SAFETY: the span lies within the buffer, and fits a slot.
-                unsafe {
-                    span.send(stores, buffers.input(span.offset), steps.outgoing(span.position), span.within(bytes))
-                };
+    let (mut steps, first) = (even_steps(ranks, state, call), bytes.min(SLOT_BYTES));
+    if is_root {
+        // SAFETY: the chunk lies within the buffer, and fits a slot.
+        unsafe { Cached.copy(buffers.send, steps.outgoing(0), first) };
+    }
+    steps.begin()?;
+    if !is_root {
+        // SAFETY: as above, and the root has published it.
+        unsafe { Cached.copy(steps.incoming(Shared, root, 0), buffers.receive, first) };
+    }
+    if bytes > first { broadcast_rest(steps, buffers, root) } else { Ok(()) }
+}
+
+/// The chunks after the first. The root writes one while the others read the one before.
+#[inline(never)]
+fn broadcast_rest<const PAIR: bool>(mut steps: Steps<PAIR>, buffers: Buffers, root: usize) -> Result {
+    let (is_root, stores) = (steps.ranks.own == root, Stores::for_output(buffers.bytes));
+    for offset in (SLOT_BYTES..buffers.bytes).step_by(SLOT_BYTES) {
+        let (input, slot, length) = (buffers.input(offset), steps.outgoing(0), SLOT_BYTES.min(buffers.bytes - offset));
+        // SAFETY: the chunk lies within the buffer and fits a slot, which is read once the root has published it.
+        unsafe {
+            if is_root && offset > SLOT_BYTES && length == SLOT_BYTES {
+                steps.state.refiller.fill(input, slot);
+            } else if is_root {
+                Cached.copy(input, slot, length);
             }
-        },
-        #[inline(always)]
-        |steps, span| {
+            steps.exchange()?;
             if !is_root {
-                let (from, to) = (steps.incoming(Shared, root, span.position), buffers.output(span.offset));
-                // SAFETY: as above.
-                unsafe { Stores::for_output(bytes).copy(from, to, span.within(bytes)) };
+                chunks::copy(stores, steps.incoming(Shared, root, 0), buffers.output(offset), length);
+                finish_streaming();
             }
-        },
-    )
+        }
+    }
+    Ok(())
 }
 
 /// Reduces to the root, or to every rank.

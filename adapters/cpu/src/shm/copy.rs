@@ -1,7 +1,7 @@
 //! Copies between the caller's buffers and shared memory, through the caches or past them.
 
-use super::segment::{CACHE_LINE, SLOT_BYTES};
-use crate::simd::{self, Kernel, Memory, Simd, Vector};
+use super::segment::SLOT_BYTES;
+use crate::simd::{self, CACHE_LINE, Kernel, Memory, Simd, Vector};
 
 const LONG_COPY_BYTES: usize = 1024;
 
@@ -95,16 +95,6 @@ impl Lines {
         }
         self.lines * CACHE_LINE
     }
-}
-
-/// Orders earlier streaming stores before all later stores, which nothing else does.
-#[inline]
-pub fn finish_streaming() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_sfence()
-    };
 }
 
 /// Starts to take the cache line at `address` from the processors that have read it.

@@ -36,6 +36,7 @@ pub fn share_segment(setup: &Setup) -> Result<(Segment, Presence)> {
 
 /// Gathers every rank's `value`, or fails on all ranks if the `outcome` of any is a failure.
 fn agree<T>(setup: &Setup, outcome: Result<T>, value: u128) -> Result<(T, Vec<u128>)> {
+    /// This size, and the version at the start, stay the same in every release.
     const RECORD_BYTES: usize = 256;
     let problem = outcome.as_ref().err().map_or("", Error::message);
     let mut record = [&PROTOCOL_VERSION.to_ne_bytes()[..], &value.to_ne_bytes(), problem.as_bytes()].concat();

@@ -1,9 +1,11 @@
 //! The shared-memory transport, for ranks on one host. `docs/shared-memory.md` describes the protocol.
 
+mod chunks;
 mod collectives;
 mod copy;
 mod handover;
 mod link;
+mod mailbox;
 mod messages;
 mod parts;
 mod presence;
@@ -14,8 +16,9 @@ mod signature;
 mod step;
 mod wait;
 
+use chunks::Refiller;
 use link::Link;
-use messages::Mailbox;
+use mailbox::Mailbox;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Connection, Error, Native, Registrar, Result, Setup, Transport};
 use std::cell::UnsafeCell;
@@ -23,6 +26,7 @@ use std::ffi::CStr;
 use wait::Waiter;
 
 pub fn register(registrar: &mut Registrar) -> Result {
+    presence::protect_from_fork()?;
     registrar.transport(SharedMemory)
 }
 
@@ -45,6 +49,8 @@ impl Transport for SharedMemory {
             step: 0,
             waiter: Waiter::new(setup.timeout()),
             mailbox: Mailbox::new(setup.size()),
+            fragments_sent: 0,
+            refiller: Refiller::default(),
             sources: vec![std::ptr::null(); setup.size()],
         };
         Ok(Endpoint { link: Link::new(setup, segment, presence), state: UnsafeCell::new(state) })
@@ -62,6 +68,8 @@ struct State {
     step: u64,
     waiter: Waiter,
     mailbox: Mailbox,
+    fragments_sent: u64,
+    refiller: Refiller,
     /// Room for the inputs of a reduction, so that a collective allocates nothing.
     sources: Vec<*const u8>,
 }

@@ -5,16 +5,40 @@
 //! common pid namespace and no descriptor for each peer.
 
 use opdock_sdk::{Error, Result};
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 /// The ranks of one group that are threads of this process. Closing any descriptor of a file drops all the process's
 /// locks on it, so they keep each other's open.
 type Housemates = Mutex<Vec<(usize, File)>>;
 
-static GROUPS: Mutex<Vec<(u128, Weak<Housemates>)>> = Mutex::new(Vec::new());
+type Groups = Vec<(u128, Weak<Housemates>)>;
+
+static GROUPS: Mutex<Groups> = Mutex::new(Vec::new());
+
+fn groups() -> MutexGuard<'static, Groups> {
+    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Holds the list across `fork`, or a child could inherit it locked by a thread that is joining a group.
+pub fn protect_from_fork() -> Result {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Groups>>> = const { Cell::new(None) });
+    extern "C" fn hold() {
+        _ = HELD.try_with(|held| held.set(Some(groups())));
+    }
+    extern "C" fn let_go() {
+        _ = HELD.try_with(Cell::take);
+    }
+    static CODE: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the library is never unloaded, so the handlers stay valid.
+    match *CODE.get_or_init(|| unsafe { libc::pthread_atfork(Some(hold), Some(let_go), Some(let_go)) }) {
+        0 => Ok(()),
+        code => Err(Error::system("pthread_atfork", io::Error::from_raw_os_error(code))),
+    }
+}
 
 pub struct Presence {
     descriptor: RawFd,
@@ -48,7 +72,7 @@ impl Presence {
 }
 
 fn housemates(token: u128) -> Arc<Housemates> {
-    let mut groups = GROUPS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut groups = groups();
     groups.retain(|group| group.1.strong_count() > 0);
     groups.iter().find(|group| group.0 == token).and_then(|group| group.1.upgrade()).unwrap_or_else(|| {
         let housemates = Arc::default();

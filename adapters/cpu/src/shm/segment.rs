@@ -1,6 +1,7 @@
 //! The layout of the memory that a group shares: one header, then one block for each rank.
 
 use super::signature::Signature;
+use crate::simd::CACHE_LINE;
 use opdock_sdk::{DType, Error, Result};
 use std::cell::UnsafeCell;
 use std::fs::File;
@@ -9,12 +10,11 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
-/// Changes with the layout or the protocol, so that ranks from different releases refuse each other.
+/// Changes with the layout or the protocol, so that ranks whose releases differ in it refuse each other.
 pub const PROTOCOL_VERSION: u32 = 1;
 /// With more, a lane would be less than a cache line.
 pub const MAX_RANKS: usize = ALL_LANES_BYTES / CACHE_LINE;
 
-pub const CACHE_LINE: usize = 64;
 /// The most that a rank gives a peer in one step: enough to hide the wait, and little enough to stay in its cache.
 pub const SLOT_BYTES: usize = 64 << 10;
 const ALL_LANES_BYTES: usize = 256 << 10;

@@ -4,15 +4,15 @@
 //! of the step before is free to be filled again, and no rank has to acknowledge anything.
 
 use super::State;
-use super::copy::{Stores, finish_streaming, prefetch_for_writing};
+use super::copy::{Stores, prefetch_for_writing};
 use super::link::Link;
-use super::messages::Mailbox;
+use super::mailbox::Mailbox;
 use super::ranks::Ranks;
 use super::reduce::Reducer;
-use super::segment::{Apart, CACHE_LINE, INLINE_BYTES};
+use super::segment::{Apart, INLINE_BYTES};
 use super::signature::Signature;
 use super::wait::{Events, Goal};
-use crate::simd::prefetch;
+use crate::simd::{CACHE_LINE, finish_streaming, prefetch};
 use opdock_sdk::abi::OPDOCK_MISMATCH;
 use opdock_sdk::{Error, Result};
 use std::mem::MaybeUninit;
@@ -68,7 +68,7 @@ pub enum Route {
 /// The steps of one call.
 pub struct Steps<'a, const PAIR: bool> {
     pub ranks: Ranks<'a, PAIR>,
-    state: &'a mut State,
+    pub state: &'a mut State,
     /// A copy of the one in `state`, which can stay in a register.
     step: u64,
     signature: Signature,
