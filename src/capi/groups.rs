@@ -49,7 +49,7 @@ pub struct opdock_group_desc {
     /// 0 takes rank and size from the launcher's variables; with no launcher there is one rank.
     pub size: i64,
     /// Tells apart groups that one job makes at the same time. Given with `size` and no launcher, it must differ
-    /// between jobs too.
+    /// between jobs too. At most 1,024 bytes.
     pub name: *const c_char,
     /// The longest wait for another rank, here and in later calls. 0 follows `OPDOCK_TIMEOUT_SECONDS`, or is 600.
     pub timeout_seconds: f64,
@@ -213,10 +213,14 @@ pub unsafe extern "C" fn opdock_group_size(group: *const opdock_group, out: *mut
 }
 
 /// Leaves a group and frees it. `group` may be NULL. In a forked child it leaves the parent's group as it is.
+/// Calls on other threads must have returned, except for an `opdock_group_abort` that has taken effect.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_group_destroy(group: *mut opdock_group) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
-    guard(|| unsafe { Group::take_handle(group, "group") }.map(|group| group.map_or((), Group::destroy)))
+    guard(|| unsafe {
+        Group::try_handle(group).map_or(Ok(()), Group::wait_until_unused)?;
+        Group::take_handle(group, "group").map(|group| group.map_or((), Group::destroy))
+    })
 }
 
 /// Runs a step that all ranks take together, so that a failure here ends their wait too.

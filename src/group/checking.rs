@@ -15,7 +15,7 @@ pub unsafe fn compare_calls(group: &Group, call: &opdock_collective, link: Optio
     let (sends, receives) = unsafe { (counts(call.send_counts, group.size), counts(call.receive_counts, group.size)) };
     let bytes = |counts: Option<&[i64]>| counts.into_iter().flatten().flat_map(|count| count.to_le_bytes()).collect();
     let mine: [Vec<u8>; 3] = [describe(call, sends, receives, link).into(), bytes(sends), bytes(receives)];
-    let all = ThroughConnection(group).exchange(&pack(mine))?;
+    let all = ThroughConnection(group).exchange(&pack(mine)?).map_err(|error| error.context("the checking round"))?;
     let parse = |bytes: &Vec<u8>| <[Vec<u8>; 3]>::try_from(unpack(bytes)?).map_err(|_| damaged());
     let all: Vec<_> = all.iter().map(parse).collect::<Result<_>>()?;
 

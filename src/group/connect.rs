@@ -61,7 +61,7 @@ impl Options {
                 "the job has several hosts ({variables}), and its ranks have no way to meet. {NO_ENGINE_ADVICE}"
             ))),
             _ => {
-                let key = format!("{:?} {:?}", launch::job_identity(self.self_placed), self.name);
+                let key = format!("{}\0{}", launch::job_identity(self.self_placed), self.name);
                 venue(settings, &key, rank, size, timeout)
             }
         }
@@ -128,7 +128,9 @@ impl Group {
         if hosts.count() > 1 {
             agree(&hellos, "engine", |hello| &hello.engine)?;
         }
-        let host_link = connect_hosts(meeting, settings, &hosts)?;
+        // An engine may decline among the leaders alone, while the other ranks go on to the next round.
+        let host_link =
+            connect_hosts(meeting, settings, &hosts).inspect_err(|error| _ = meeting.all_gather(Err(error.clone())))?;
         let device_link = connect_device(meeting, device, &hosts, settings.timeout)?;
         let through_device = || {
             let (device, link) = device.zip(device_link.as_ref())?;
@@ -157,6 +159,7 @@ impl Group {
             stage: Stage::new(rank, size, OPDOCK_MEMORY_PINNED),
             busy: false.into(),
             failure: OnceLock::new(),
+            failing: 0.into(),
             generation: Generation::current(),
             session: hellos[0].nonce.clone(),
             processes: hellos.iter().map(|hello| hello.process.filter(|_| is_near(hello))).collect(),

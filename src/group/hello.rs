@@ -1,6 +1,6 @@
 //! What each rank tells the others first.
 
-use super::meeting::{Meeting, damaged, pack, unpack};
+use super::meeting::{Meeting, damaged, digest, pack, unpack};
 use super::options::Settings;
 use super::process::{self, Process};
 use opdock_sdk::abi::*;
@@ -23,19 +23,20 @@ impl Hello {
         meeting.all_gather(Self::encode(meeting.size(), settings))?.iter().map(|bytes| Self::decode(bytes)).collect()
     }
 
-    fn encode(size: usize, settings: &Settings) -> Result<Vec<u8>> {
-        Ok(pack([
+    pub fn encode(size: usize, settings: &Settings) -> Result<Vec<u8>> {
+        pack([
             size.to_string(),
-            process::host_identity()?,
+            digest(process::host_identity()?),
             process::nonce()?,
             settings.engine.as_ref().map(|engine| engine.name.clone()).unwrap_or_default(),
             settings.checking.to_string(),
-            process::numbering_identity()?,
-            Process::current().map(|it| format!("{} {}", it.pid, it.started)).unwrap_or_default(),
-        ]))
+            digest(process::numbering_identity()?),
+            Process::current().map(|it| it.to_string()).unwrap_or_default(),
+        ])
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    /// A later release may add fields at the end.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let mut fields = unpack(bytes)?.into_iter().map(String::from_utf8);
         let mut next = || fields.next().and_then(|field| field.ok()).ok_or_else(damaged);
         let process =

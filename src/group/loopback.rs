@@ -4,8 +4,7 @@ use super::descriptor::traffic;
 use crate::device::Device;
 use crate::registry;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Connection, Error, Native, Result, Transfer};
-use std::collections::{BTreeMap, VecDeque};
+use opdock_sdk::{Connection, Error, Native, Result, Transfer, try_collect};
 use std::ffi::c_void;
 
 /// # Safety
@@ -41,36 +40,40 @@ pub unsafe fn deliver_own<'a>(
     rank: usize,
     messages: &'a [opdock_message],
 ) -> Result<Vec<&'a opdock_message>> {
-    let (own, others): (Vec<&opdock_message>, Vec<_>) =
-        messages.iter().partition(|message| message.peer == rank as i64);
-    let mut sends = BTreeMap::<i64, VecDeque<_>>::new();
-    for &send in own.iter().filter(|message| message.direction == OPDOCK_MESSAGE_SEND) {
-        sends.entry(send.tag).or_default().push_back(send);
-    }
-    let unmatched = |tag| {
-        Error::invalid(format!("a message from this rank to itself needs both halves in one batch; tag {tag} has one"))
+    let own = |direction| -> Result<Vec<&opdock_message>> {
+        let mut own = try_collect(messages.iter().filter(|it| it.peer == rank as i64 && it.direction == direction))?;
+        own.sort_unstable_by_key(|&message| (message.tag, std::ptr::from_ref(message)));
+        Ok(own)
     };
-    let mut pairs = Vec::new();
-    for receive in own.iter().filter(|message| message.direction == OPDOCK_MESSAGE_RECEIVE) {
-        let send = sends.get_mut(&receive.tag).and_then(VecDeque::pop_front).ok_or_else(|| unmatched(receive.tag))?;
-        if (send.dtype, send.count) != (receive.dtype, receive.count) {
-            let message = format!(
-                "rank {rank} sends itself {} elements of {} with tag {}, but receives {} of {}",
-                send.count, send.dtype, send.tag, receive.count, receive.dtype
-            );
-            return Err(Error::new(OPDOCK_MISMATCH, message));
+    let (sends, receives) = (own(OPDOCK_MESSAGE_SEND)?, own(OPDOCK_MESSAGE_RECEIVE)?);
+    for index in 0..sends.len().max(receives.len()) {
+        match (sends.get(index), receives.get(index)) {
+            (Some(send), Some(receive)) if send.tag == receive.tag => compare(rank, send, receive)?,
+            (send, receive) => {
+                let tag = send.into_iter().chain(receive).map(|message| message.tag).fold(i64::MAX, i64::min);
+                let rule = "a message from this rank to itself needs both halves in one batch";
+                return Err(Error::invalid(format!("{rule}; tag {tag} has one")));
+            }
         }
-        pairs.push((send, receive));
     }
-    if let Some(send) = sends.values().flatten().next() {
-        return Err(unmatched(send.tag));
-    }
-    for (send, receive) in pairs {
+    let others = try_collect(messages.iter().filter(|message| message.peer != rank as i64))?;
+    for (send, receive) in sends.into_iter().zip(receives) {
         let bytes = send.count as usize * send.dtype.size();
         // SAFETY: the caller's promise; validation keeps a receive apart from every other buffer.
         unsafe { copy(device, stream, (receive.data, receive.offset), (send.data, send.offset), bytes) }?;
     }
     Ok(others)
+}
+
+fn compare(rank: usize, send: &opdock_message, receive: &opdock_message) -> Result {
+    if (send.dtype, send.count) == (receive.dtype, receive.count) {
+        return Ok(());
+    }
+    let message = format!(
+        "rank {rank} sends itself {} elements of {} with tag {}, but receives {} of {}",
+        send.count, send.dtype, send.tag, receive.count, receive.dtype
+    );
+    Err(Error::new(OPDOCK_MISMATCH, message))
 }
 
 /// The host connection of one rank.

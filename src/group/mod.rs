@@ -34,8 +34,8 @@ use process::{Generation, Process};
 use staging::{Crossing, Stage};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 use transport::Link;
 
 #[repr(C)]
@@ -51,6 +51,8 @@ pub struct Group {
     stage: Stage,
     busy: AtomicBool,
     failure: OnceLock<Error>,
+    /// How many threads are telling the links of a failure.
+    failing: AtomicUsize,
     generation: Generation,
     /// The same on all ranks, and in no other group.
     session: String,
@@ -224,9 +226,14 @@ impl Group {
     /// Ends the group because one of this rank's calls failed, so that its peers get an error instead of waiting.
     pub fn fail(&self, error: &Error) {
         // A forked child shares the parent's connections, and must leave them alone.
-        if self.generation.check().is_ok() && self.failure.set(error.clone()).is_ok() {
+        if self.generation.check().is_err() {
+            return;
+        }
+        self.failing.fetch_add(1, Ordering::AcqRel);
+        if self.failure.set(error.clone()).is_ok() {
             self.links().for_each(|link| link.connection.abort(error.clone()));
         }
+        self.failing.fetch_sub(1, Ordering::Release);
     }
 
     pub fn abort(&self, reason: &str) -> Result {
@@ -242,6 +249,17 @@ impl Group {
         }
         // Only reported: a peer that has left may have finished its part of a call still in progress here.
         self.links().try_for_each(|link| link.connection.check())
+    }
+
+    /// Comes before `destroy`. A thread whose call was aborted gets here while the aborting one is still at work.
+    pub fn wait_until_unused(&self) -> Result {
+        if self.generation.check().is_ok() {
+            drop(self.take_turn_even_if_failed()?);
+            while self.failing.load(Ordering::Acquire) != 0 {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        Ok(())
     }
 
     pub fn destroy(self) {

@@ -12,9 +12,12 @@ use opdock_sdk::{Error, Result, ensure};
 use std::sync::Arc;
 use std::time::Duration;
 
+const TIMEOUT: &str = "OPDOCK_TIMEOUT_SECONDS";
+const CHECKING: &str = "OPDOCK_CHECK_COLLECTIVES";
 const DEFAULT_TIMEOUT_SECONDS: f64 = 600.0;
 /// About three years, which keeps every deadline in range.
 const LONGEST_SECONDS: f64 = 1e8;
+const MAX_NAME_BYTES: usize = 1024;
 
 /// The transport between hosts.
 #[derive(Clone)]
@@ -78,6 +81,7 @@ impl Options {
                 optional_text(desc.engine_name, "desc.engine_name")?,
             )
         };
+        ensure!(name.len() <= MAX_NAME_BYTES, "desc.name has at most {MAX_NAME_BYTES} bytes, got {}", name.len());
         let unknown = desc.flags & !OPDOCK_GROUP_CHECK_COLLECTIVES;
         ensure!(unknown == 0, "desc.flags has the unknown flags {unknown:#x}");
         ensure!(supplied.is_none() || engine_name.is_none(), "give desc.engine or desc.engine_name, not both");
@@ -85,8 +89,8 @@ impl Options {
         let engine_name = engine_name.map(String::from).or_else(|| variable("OPDOCK_ENGINE"));
         let engine_named = supplied.is_none() && engine_name.is_some();
         let settings = Settings {
-            timeout: timeout(desc.timeout_seconds)?,
-            checking: switch("OPDOCK_CHECK_COLLECTIVES")? || desc.flags != 0,
+            timeout: timeout(desc.timeout_seconds, variable(TIMEOUT))?,
+            checking: checking(variable(CHECKING))? || desc.flags & OPDOCK_GROUP_CHECK_COLLECTIVES != 0,
             store,
             engine: engine(supplied, engine_name.as_deref())?,
         };
@@ -111,21 +115,20 @@ pub fn duration(name: &str, seconds: f64) -> Result<Duration> {
     Ok(Duration::from_secs_f64(seconds.min(LONGEST_SECONDS)))
 }
 
-fn timeout(seconds: f64) -> Result<Duration> {
-    const NAME: &str = "OPDOCK_TIMEOUT_SECONDS";
+fn timeout(seconds: f64, variable: Option<String>) -> Result<Duration> {
     if seconds != 0.0 {
         return duration("desc.timeout_seconds", seconds);
     }
-    let parse =
-        |text: String| text.parse().map_err(|_| Error::invalid(format!("{NAME} must be a number, got {text:?}")));
-    duration(NAME, variable(NAME).map_or(Ok(DEFAULT_TIMEOUT_SECONDS), parse)?)
+    let refuse = |text: &str| Error::invalid(format!("{TIMEOUT} must be a number, got {text:?}"));
+    let parse = |text: String| text.trim().parse().map_err(|_| refuse(&text));
+    duration(TIMEOUT, variable.map_or(Ok(DEFAULT_TIMEOUT_SECONDS), parse)?)
 }
 
-fn switch(name: &str) -> Result<bool> {
-    match variable(name).as_deref() {
+fn checking(variable: Option<String>) -> Result<bool> {
+    match variable.as_deref() {
         None | Some("0") => Ok(false),
         Some("1") => Ok(true),
-        Some(other) => Err(Error::invalid(format!("{name} must be 0 or 1, got {other:?}"))),
+        Some(other) => Err(Error::invalid(format!("{CHECKING} must be 0 or 1, got {other:?}"))),
     }
 }
 
@@ -142,4 +145,57 @@ fn engine(supplied: Option<Transport>, name: Option<&str>) -> Result<Option<Engi
         Error::new(OPDOCK_NOT_FOUND, format!("no engine is named {name:?}; the loaded adapters offer {known:?}"))
     };
     engines().find(|engine| engine.name == name).map(|engine| Some(Engine::Registered(engine))).ok_or_else(missing)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::group::meeting::tests::{any_text, seeded};
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use std::ffi::CString;
+
+    fn any_integer() -> impl Strategy<Value = i64> {
+        prop_oneof![4 => 0..4i64, 1 => OPDOCK_MAX_RANKS - 1..OPDOCK_MAX_RANKS + 2, 1 => any::<i64>()]
+    }
+
+    proptest! {
+        #![proptest_config(seeded(1000))]
+
+        #[test]
+        fn any_variable_is_understood_or_named(text in any_text()) {
+            match timeout(0.0, Some(text.clone())) {
+                Ok(timeout) => prop_assert!(timeout.as_secs_f64() <= LONGEST_SECONDS && !text.trim().starts_with('-')),
+                Err(error) => prop_assert!(error.message().starts_with(TIMEOUT)),
+            }
+            match checking(Some(text.clone())) {
+                Ok(on) => prop_assert_eq!(u8::from(on).to_string(), text),
+                Err(error) => prop_assert!(error.message().starts_with(CHECKING)),
+            }
+        }
+
+        #[test]
+        fn any_description_is_understood_or_has_its_field_named(
+            (rank, size) in (any_integer(), any_integer().prop_filter("0 reads the environment", |&size| size != 0)),
+            timeout_seconds in prop_oneof![0.0..9.0, prop::num::f64::ANY],
+            flags in prop_oneof![6 => 0..2u64, 1 => any::<u64>()],
+            name in prop_oneof![4 => vec(1..128u8, 0..MAX_NAME_BYTES + 200), 1 => vec(1..=255u8, 0..9)],
+        ) {
+            let name = CString::new(name).unwrap();
+            // SAFETY: zeros are the defaults, and the name outlives the call.
+            let options = unsafe {
+                let (struct_size, name) = (size_of::<opdock_group_desc>() as u64, name.as_ptr());
+                let defaults = std::mem::zeroed();
+                Options::read(&opdock_group_desc { struct_size, rank, size, timeout_seconds, flags, name, ..defaults })
+            };
+            match options {
+                Ok(options) => {
+                    prop_assert_eq!((options.place.rank as i64, options.place.size as i64), (rank, size));
+                    prop_assert!((0..size).contains(&rank) && size <= OPDOCK_MAX_RANKS && flags < 2);
+                    prop_assert!(timeout_seconds >= 0.0 && options.name.len() <= MAX_NAME_BYTES);
+                }
+                Err(error) => prop_assert!(error.message().starts_with("desc."), "{error}"),
+            }
+        }
+    }
 }

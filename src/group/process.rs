@@ -1,14 +1,23 @@
 //! What the operating system says about this process and its neighbours.
 
+use super::launch::variable;
 use opdock_sdk::{Error, Result};
+use std::fmt;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A process, told apart from a later one with the same number by its start time.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Process {
     pub pid: u32,
     pub started: u64,
+}
+
+/// Other releases read this, so it cannot be left to `Debug`.
+impl fmt::Display for Process {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.pid, self.started)
+    }
 }
 
 struct Status {
@@ -79,7 +88,8 @@ fn identity(namespace: &str) -> Result<String> {
     let read = || {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let namespace = std::fs::read_link(format!("/proc/self/ns/{namespace}"))?;
-        Ok(format!("{} {namespace:?} {} {:?}", boot.trim(), user(), std::env::var_os("OPDOCK_HOST_ID")))
+        let chosen = variable("OPDOCK_HOST_ID").unwrap_or_default();
+        Ok(format!("{} {} {} {chosen}", boot.trim(), namespace.display(), user()))
     };
     read().map_err(|cause| Error::system("identifying this host through /proc", cause))
 }
@@ -94,10 +104,12 @@ pub fn numbering_identity() -> Result<String> {
     identity("pid")
 }
 
-/// Text that no other call gives.
+pub const NONCE_BYTES: usize = 32;
+
+/// Hexadecimal digits that no other call gives.
 pub fn nonce() -> Result<String> {
     let uuid = std::fs::read_to_string("/proc/sys/kernel/random/uuid");
-    Ok(uuid.map_err(|cause| Error::system("reading a random identifier from /proc", cause))?.trim().into())
+    Ok(uuid.map_err(|cause| Error::system("reading a random identifier from /proc", cause))?.trim().replace('-', ""))
 }
 
 static FORKS: AtomicU64 = AtomicU64::new(0);

@@ -29,7 +29,9 @@ impl Group {
         let _turn = self.take_turn_even_if_failed()?;
         let presence = self.mark_present()?;
         let survivors = self.roll_call(wait)?;
-        let (rank, size) = (survivors.partition_point(|&other| other < self.rank), survivors.len());
+        let lost =
+            || Error::new(OPDOCK_MISMATCH, format!("the store shows this rank, {}, as absent or dead", self.rank));
+        let (rank, size) = (survivors.binary_search(&self.rank).map_err(|_| lost())?, survivors.len());
         let key = format!("{}/{survivors:?}", self.session);
         let made =
             connect::venue(&self.settings, &key, rank, size, wait.max(LEAST_MEETING_TIME)).and_then(|mut venue| {
@@ -63,7 +65,7 @@ impl Group {
     fn is_present(&self, rank: usize) -> Result<bool> {
         let mark = self.mark("present", rank);
         match &self.settings.store {
-            Some(store) => Ok(store.get(&mark)?.is_some()),
+            Some(store) => Ok(store.get(&mark, 1)?.is_some()),
             None => UnixDatagram::unbound()
                 .map(|probe| probe.connect_addr(&address(&mark)).is_ok())
                 .map_err(|cause| Error::system("looking for the other ranks", cause)),
@@ -75,7 +77,7 @@ impl Group {
         let (seen, mark) = (self.processes[rank].is_some_and(Process::is_dead), self.mark("dead", rank));
         match &self.settings.store {
             Some(store) if seen => store.set(&mark, b"1").map(|()| true),
-            Some(store) => Ok(store.get(&mark)?.is_some()),
+            Some(store) => Ok(store.get(&mark, 1)?.is_some()),
             None => Ok(seen),
         }
     }

@@ -7,7 +7,7 @@ use crate::device::{DEFAULT_ALIGNMENT, Device};
 use crate::lock;
 use crate::log::log;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Connection, Error, Native, Result, Transfer};
+use opdock_sdk::{Connection, Error, Native, Result, Transfer, try_collect, try_reserve};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -99,9 +99,11 @@ impl Crossing<'_> {
     /// The buffers are as `messages` describe them, and nothing else is using `connection`.
     pub unsafe fn send_receive(&self, connection: &dyn Connection, messages: &[&opdock_message]) -> Result {
         let (mut inputs, mut outputs, mut staged, mut staged_at) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        try_reserve(&mut staged, messages.len())?;
         for &&message in messages {
             let bytes = message.count as usize * message.dtype.size();
             let pieces = if message.direction == OPDOCK_MESSAGE_SEND { &mut inputs } else { &mut outputs };
+            try_reserve(pieces, 1)?;
             pieces.push(Piece { base: message.data, offset: message.offset, staged_at, bytes });
             staged.push(opdock_message { offset: staged_at as u64, ..message });
             staged_at += padded(bytes);
@@ -110,10 +112,9 @@ impl Crossing<'_> {
         unsafe {
             self.cross(&inputs, &outputs, |base, stream| {
                 staged.iter_mut().for_each(|message| message.data = base);
-                connection.send_receive(&staged.iter().collect::<Vec<_>>(), stream)
-            })?;
+                connection.send_receive(&try_collect(&staged)?, stream)
+            })
         }
-        Ok(())
     }
 
     /// # Safety

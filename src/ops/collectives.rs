@@ -5,8 +5,10 @@ use crate::context::Context;
 use crate::group::{Group, collective};
 use crate::op::Op;
 use opdock_sdk::abi::*;
-use opdock_sdk::reduction_name;
-use opdock_sdk::{Call, DType, Error, List, Registrar, Result, Tensor, ensure, ops};
+use opdock_sdk::{Call, DType, Error, List, Registrar, Result, Tensor, ensure, ops, reduction_name, try_reserve};
+
+/// The most sends, and the most receives, in a batch.
+const MAX_MESSAGES: usize = 1 << 16;
 
 pub fn register(registrar: &mut Registrar) -> Result {
     registrar.define::<ops::AllReduce>(validate_all_reduce)?;
@@ -231,6 +233,7 @@ fn sides<'a>(args: &opdock_send_receive_args<'a>) -> [Side<'a>; 2] {
 fn validate_send_receive(_: &Call, args: &opdock_send_receive_args) -> Result {
     for Side { name, tensors, peers, tags, .. } in sides(args) {
         let count = tensors.len();
+        ensure!(count <= MAX_MESSAGES, "argument '{name}s': expected at most {MAX_MESSAGES} tensors, got {count}");
         ensure!(peers.len() == count, "argument '{name}_peers': expected {count} ranks, got {}", peers.len());
         let tag_count = tags.map_or(count, <[_]>::len);
         ensure!(tag_count == count, "argument '{name}_tags': expected {count} tags, got {tag_count}");
@@ -313,6 +316,7 @@ fn all_to_all(call: &Call, args: &opdock_all_to_all_args) -> Result {
 fn send_receive(call: &Call, args: &opdock_send_receive_args) -> Result {
     let mut messages = Vec::new();
     for Side { direction, tensors, peers, tags, .. } in sides(args) {
+        try_reserve(&mut messages, tensors.len())?;
         messages.extend(tensors.iter().zip(peers).enumerate().map(|(index, (tensor, &peer))| opdock_message {
             struct_size: size_of::<opdock_message>() as u64,
             direction,

@@ -33,6 +33,11 @@ fn a_transport_that_fails_to_connect_fails_every_rank() {
 }
 
 #[test]
+fn an_engine_that_declines_among_the_leaders_fails_every_rank() {
+    assert_all_say(&Job::new("aab", "join engine=1 declines_size=2").with_store().run(), &["the relay declines"]);
+}
+
+#[test]
 fn a_device_can_be_chosen_by_local_rank() {
     assert_eq!(Job::new("aaa", "attach device_transport=1").run(), reports("aaa", "shm and relay"));
 }
@@ -64,6 +69,7 @@ fn several_hosts_with_no_engine_say_what_to_do() {
     for (variables, named) in [
         ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE=3 and WORLD_SIZE=4"),
         ("SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2", "SLURM_STEP_NUM_NODES=2"),
+        ("PMI_RANK=1 PMI_SIZE=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2", "SLURM_STEP_NUM_NODES=2"),
     ] {
         assert_all_say(&[start_rank(variables, "join").finish()], &[named, advice[0], advice[1]]);
     }
@@ -102,6 +108,22 @@ fn staging_keeps_a_mismatch_visible() {
 fn another_thread_can_abort_but_not_call() {
     assert_all_say(&Job::new("aa", "threads aborts=1").run()[1..], &["OPDOCK_PEER_FAILED", "rank 0", "enough"]);
     assert_all_say(&Job::new("aa", "threads").run(), &["serves one call at a time"]);
+}
+
+#[test]
+fn destroy_refuses_a_call_in_progress_and_waits_for_an_abort() {
+    let lines = Job::new("ab", "watchdog engine=1 slow_abort=1").run();
+    assert_eq!(lines[0], "destroyed");
+    assert_all_say(&lines[1..], &["OPDOCK_PEER_FAILED", "enough"]);
+}
+
+#[test]
+fn every_large_allocation_can_fail() {
+    let program = build_rank_with("scarce", "rank_scarce", &[]);
+    for (hosts, extra, least) in [("aa", "", 5), ("aab", "engine=1", 8), ("aa", "device=sim", 7)] {
+        let lines = Job::new(hosts, &format!("scarce {extra}")).running(&program).run();
+        assert!(lines[0].parse::<usize>().unwrap() >= least, "{hosts} {extra}: {lines:?} allocations were failed");
+    }
 }
 
 #[test]

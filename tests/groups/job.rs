@@ -15,11 +15,17 @@ static OWN_LIBRARY: LazyLock<String> = LazyLock::new(|| {
     std::fs::create_dir_all(folder.join("opdock-adapters")).unwrap();
     std::fs::copy(support::built("libopdock.so"), folder.join("libopdock.so.1")).unwrap();
     std::fs::copy(support::built("libopdock_sim.so"), folder.join("opdock-adapters/libopdock_sim.so")).unwrap();
-    format!("-Wl,-rpath,{}", folder.display())
+    // The old kind of path comes before cargo's `LD_LIBRARY_PATH`.
+    format!("-Wl,--disable-new-dtags,-rpath,{}", folder.display())
 });
 
 pub fn build_rank(name: &str, flags: &[&str]) -> PathBuf {
-    let sources = ["scenarios", "values", "refusals", "mocks"].map(|name| format!("tests/groups/{name}.c"));
+    build_rank_with("scenarios", name, flags)
+}
+
+/// `scenarios` is the source that has `run_scenario`.
+pub fn build_rank_with(scenarios: &str, name: &str, flags: &[&str]) -> PathBuf {
+    let sources = [scenarios, "values", "refusals", "mocks"].map(|name| format!("tests/groups/{name}.c"));
     support::link(
         "tests/groups/rank.c",
         name,
@@ -127,6 +133,7 @@ pub fn start_rank(variables: &str, arguments: &str) -> Running {
 
 /// Ranks that find each other by `RANK` and `WORLD_SIZE`. Each letter of `hosts` is a rank, on the host it names.
 pub struct Job {
+    program: Option<PathBuf>,
     hosts: &'static str,
     variables: String,
     arguments: String,
@@ -136,12 +143,16 @@ pub struct Job {
 impl Job {
     pub fn new(hosts: &'static str, arguments: &str) -> Self {
         let variables = format!("OPDOCK_JOB_ID={} WORLD_SIZE={}", unique(), hosts.len());
-        Self { hosts, variables, arguments: arguments.into(), store: None }
+        Self { program: None, hosts, variables, arguments: arguments.into(), store: None }
     }
 
     pub fn with(mut self, variables: &str) -> Self {
         self.variables += &format!(" {variables}");
         self
+    }
+
+    pub fn running(self, program: &Path) -> Self {
+        Self { program: Some(program.into()), ..self }
     }
 
     pub fn with_store(self) -> Self {
@@ -157,7 +168,8 @@ impl Job {
         let variables =
             format!("{} RANK={rank} OPDOCK_HOST_ID={} {variables}", self.variables, &self.hosts[rank..=rank]);
         let store = self.store.as_ref().map(|folder| format!("store={}", folder.path().display()));
-        Running::start(clean(&*RANK, &variables).args(self.arguments.split_whitespace()).args(store))
+        let program = self.program.as_ref().unwrap_or_else(|| &RANK);
+        Running::start(clean(program, &variables).args(self.arguments.split_whitespace()).args(store))
     }
 
     pub fn start(&self, rank: usize) -> Running {

@@ -2,8 +2,10 @@
 
 use crate::job::*;
 use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 
 /// The inode numbers of a process's sockets.
 fn sockets(process: &Running) -> Vec<String> {
@@ -64,6 +66,36 @@ fn stray_connections_are_dropped_and_the_job_goes_on() {
     drop(stray(b"opdock"));
     let _silent: Vec<_> = (0..100).map(|count| stray(&b"opdock"[..count % 7])).collect();
     assert_eq!(finish([job.start(1), hub]), [&*reports("aa", "shm")[1], &reports("aa", "shm")[0]]);
+}
+
+/// Runs `program` as another user, with the socket that `open` makes as its input.
+fn as_another_user(program: &str, open: impl Fn() -> std::io::Result<OwnedFd> + Send + Sync + 'static) -> Running {
+    let mut command = clean("sh", "");
+    command.args(["-c", program]).uid(65534).current_dir("/");
+    // SAFETY: making a socket and copying its descriptor are safe between `fork` and `exec`.
+    unsafe { command.pre_exec(move || open().map(|socket| _ = libc::dup2(socket.as_raw_fd(), 0))) };
+    Running::start(&mut command)
+}
+
+#[test]
+fn another_user_can_neither_join_nor_hold_the_meeting() {
+    let job = Job::new("aa", "join");
+    let hub = job.start(0);
+    let address = address_of(&hub);
+    let target = address.clone();
+    let stranger = as_another_user("cat 2>/dev/null | wc -c", move || {
+        let stream = UnixStream::connect_addr(&target)?;
+        // From our own user, this would take rank 1's seat. Rank 0 may hang up before it is written.
+        let greeting = b"opdock meeting\x01\0\0\0\x02\0\0\0";
+        // SAFETY: the buffer has that length.
+        unsafe { libc::send(stream.as_raw_fd(), greeting.as_ptr().cast(), greeting.len(), libc::MSG_NOSIGNAL) };
+        Ok(stream.into())
+    });
+    assert_eq!(stranger.finish(), "0");
+    assert_eq!(finish([hub, job.start(1)]), reports("aa", "shm"));
+
+    let _holder = as_another_user("exec sleep 300", move || UnixListener::bind_addr(&address).map(Into::into));
+    assert_all_say(&job.run(), &["OPDOCK_SYSTEM_ERROR", "another user's process holds the meeting socket"]);
 }
 
 #[test]

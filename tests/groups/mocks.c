@@ -49,12 +49,15 @@ typedef struct connection {
     opdock_context context;
     opdock_location location;
     int64_t rank, size;
+    volatile bool aborting;
 } connection;
 
 static opdock_status relay_connect(void *device_kind, const opdock_transport_setup *setup, void **out) {
     static int connections;
     int64_t rank = setup->group_ranks[setup->rank];
-    if (rank == number("declines", -1)) return opdock_fail(OPDOCK_UNSUPPORTED, "the relay declines");
+    if (rank == number("declines", -1) || setup->size == number("declines_size", -1)) {
+        return opdock_fail(OPDOCK_UNSUPPORTED, "the relay declines");
+    }
     if (rank == number("breaks", -1)) return opdock_fail(OPDOCK_DEVICE_ERROR, "the relay is broken");
     char name[32] = "", names[8][32];
     snprintf(name, sizeof name, "relay %d %d", (int)getpid(), connections++);
@@ -149,10 +152,18 @@ static opdock_status relay_send_receive(void *handle, const opdock_message *cons
 
 static opdock_status relay_abort(void *handle, opdock_status status, const char *reason) {
     (void)status;
-    return opdock_group_abort(((connection *)handle)->inner, reason);
+    connection *self = handle;
+    self->aborting = true;
+    OK(opdock_group_abort(self->inner, reason));
+    if (option("slow_abort")) usleep(300000);
+    self->aborting = false;
+    return OPDOCK_OK;
 }
 
+static opdock_status relay_check(void *handle) { return opdock_group_check(((connection *)handle)->inner); }
+
 static opdock_status relay_disconnect(void *handle) {
+    CHECK(!((connection *)handle)->aborting);
     OK(opdock_group_destroy(((connection *)handle)->inner));
     free(handle);
     return OPDOCK_OK;
@@ -171,6 +182,7 @@ opdock_transport_desc relay(const char *device_kind) {
         .collective = relay_collective,
         .send_receive = relay_send_receive,
         .abort = relay_abort,
+        .check = relay_check,
         .disconnect = relay_disconnect,
     };
 }

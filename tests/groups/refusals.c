@@ -94,6 +94,10 @@ static void check_calls(void) {
     REFUSED(CALL(send_receive, ONE(F32(0, 4)), INTEGERS(0), NULL, NULL, NULL, NULL), "both halves in one batch");
     FAILS(CALL(send_receive, ONE(F32(0, 4)), INTEGERS(0), NULL, ONE(F32(8, 3)), INTEGERS(0), NULL), OPDOCK_MISMATCH,
           "sends itself 4 elements");
+    static const opdock_tensor *many[65537];
+    const opdock_tensor *nothing = F32(0, 0);
+    for (int index = 0; index < 65537; index++) many[index] = nothing;
+    REFUSED(CALL(send_receive, LIST(65537, many), NULL, NULL, NULL, NULL, NULL), "at most 65536 tensors, got 65537");
     REFUSED(opdock_group_attach(fresh(), NULL), "device is NULL");
     FAILS(opdock_group_check(pair[1]), OPDOCK_PEER_FAILED, "device is NULL");
     CHECK(memcmp(memory, before, sizeof memory) == 0);

@@ -153,6 +153,28 @@ static void threads(opdock_group *group) {
     pthread_join(thread, NULL);
 }
 
+static void *end_the_call(void *group) {
+    while (!__atomic_load_n(&relayed, __ATOMIC_RELAXED)) usleep(1000);
+    REFUSED(opdock_group_destroy(group), "another call is using the group");
+    OK(opdock_group_abort(group, "enough"));
+    return NULL;
+}
+
+// Rank 0 destroys its group as soon as its call has been aborted, with the abort still in progress.
+static void watchdog(opdock_group **group) {
+    if (describe(*group).rank != 0) {
+        threads(*group);
+        return;
+    }
+    pthread_t thread;
+    pthread_create(&thread, NULL, end_the_call, *group);
+    FAILS(opdock_barrier(&context, *group), OPDOCK_ABORTED, "enough");
+    OK(opdock_group_destroy(*group));
+    *group = NULL;
+    pthread_join(thread, NULL);
+    puts("destroyed");
+}
+
 static void forked(opdock_group *group) {
     opdock_group *other = NULL;
     int status = 1;
@@ -218,6 +240,8 @@ void run_scenario(const char *name, opdock_group **handle) {
         misfit(group);
     } else if (IS("threads")) {
         threads(group);
+    } else if (IS("watchdog")) {
+        watchdog(handle);
     } else if (IS("attach")) {
         attach(group);
     } else {

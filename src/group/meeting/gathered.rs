@@ -4,11 +4,11 @@ use super::{Venue, damaged, wire};
 use crate::capi::boundary::callback_result;
 use crate::group::{Group, Transport, collective};
 use opdock_sdk::abi::*;
-use opdock_sdk::{DType, Result};
+use opdock_sdk::{DType, Error, Result, try_filled};
 use std::time::Duration;
 
 /// Builds an exchange of any lengths from two gathers of equal ones.
-fn exchange(mine: &[u8], size: usize, mut gather: impl FnMut(&[u8], &mut [u8]) -> Result) -> Result<Vec<Vec<u8>>> {
+pub fn exchange(mine: &[u8], size: usize, mut gather: impl FnMut(&[u8], &mut [u8]) -> Result) -> Result<Vec<Vec<u8>>> {
     // A rank that makes some other call of the same size is unlikely to send this.
     const MARK: [u8; 7] = *b"meeting";
     const HEAD: usize = MARK.len() + 4;
@@ -18,12 +18,15 @@ fn exchange(mine: &[u8], size: usize, mut gather: impl FnMut(&[u8], &mut [u8]) -
     let lengths: Vec<usize> = heads.chunks(HEAD).map(length).collect::<Option<_>>().ok_or_else(damaged)?;
     let longest = lengths.iter().copied().max().unwrap_or(0).max(1);
     if longest * size > wire::MAX_BYTES {
-        return Err(damaged());
+        let (rank, most) = (lengths.iter().position(|&length| length == longest).unwrap_or(0), wire::MAX_BYTES / size);
+        return Err(Error::unsupported(format!(
+            "rank {rank} has {longest} bytes for a round that takes {most} from each"
+        )));
     }
-    let (mut padded, mut all) = (mine.to_vec(), vec![0; longest * size]);
-    padded.resize(longest, 0);
-    gather(&padded, &mut all)?;
-    Ok(all.chunks(longest).zip(lengths).map(|(bytes, length)| bytes[..length].to_vec()).collect())
+    let (mut padded, mut all) = (try_filled(0, longest.max(mine.len()))?, try_filled(0, longest * size)?);
+    padded[..mine.len()].copy_from_slice(mine);
+    gather(&padded[..longest], &mut all)?;
+    all.chunks(longest).zip(lengths).map(|(bytes, length)| wire::join(&[&bytes[..length]])).collect()
 }
 
 /// The caller holds the group's turn.

@@ -4,20 +4,23 @@
 //! with nothing to say, or with a failure to report, says that in the same round.
 
 mod gathered;
+mod peer;
 mod socket;
 mod store;
+#[cfg(test)]
+pub mod tests;
 mod wire;
 
 pub use gathered::{ThroughConnection, ThroughEngine};
 pub use socket::{SocketVenue, address};
 pub use store::{Store, StoreVenue};
-pub use wire::{damaged, pack, unpack};
+pub use wire::{damaged, digest, pack, unpack};
 
 use super::Transport;
 use super::transport::Link;
 use crate::capi::boundary::guard;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Error, Native, Result, ensure};
+use opdock_sdk::{Error, Native, Result, ensure, try_reserve};
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
@@ -55,6 +58,14 @@ fn absent(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> Error {
     let (shown, plural) = (ranks[..ranks.len().min(16)].join(", "), if ranks.len() > 1 { "s" } else { "" });
     let more = if ranks.len() > 16 { format!(" and {} more", ranks.len() - 16) } else { String::new() };
     Error::new(OPDOCK_TIMEOUT, format!("rank{plural} {shown}{more} did not arrive within {timeout:?}"))
+}
+
+fn different_sizes(first_size: usize, rank: usize, size: usize) -> String {
+    format!("rank 0 has a group of {first_size} ranks, but rank {rank} of {size}")
+}
+
+fn taken_twice(rank: usize) -> String {
+    format!("two processes are both rank {rank}")
 }
 
 /// What a rank says in a round, unless it has failed.
@@ -100,16 +111,21 @@ impl<'a> Meeting<'a> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        let body = mine.map(|(says, data)| [&[says as u8], data].concat());
-        let heard = self.venue.exchange(&wire::encode(body.as_deref().map_err(|error| *error))).and_then(|all| {
-            if all.len() != self.seats {
-                let message =
-                    format!("rank 0 has a group of {} ranks, but rank {} of {}", all.len(), self.seat, self.seats);
-                return Err(Error::new(OPDOCK_MISMATCH, message));
-            }
-            all.iter().enumerate().map(|(seat, bytes)| parse(seat, bytes)).collect()
-        });
+        let body = mine.map_err(Error::clone).and_then(|(says, data)| wire::join(&[&[says as u8], data]));
+        let heard = wire::encode(body.as_deref()).and_then(|said| self.exchange(&said));
         heard.inspect_err(|error| self.failure = Some(error.clone()))
+    }
+
+    fn exchange(&mut self, said: &[u8]) -> Result<Vec<(Says, Vec<u8>)>> {
+        let (all, seat, seats) = (self.venue.exchange(said)?, self.seat, self.seats);
+        if all.len() != seats {
+            return Err(Error::new(OPDOCK_MISMATCH, different_sizes(all.len(), seat, seats)));
+        }
+        // In a store, one process can overwrite another's message.
+        if all[seat] != said {
+            return Err(Error::new(OPDOCK_MISMATCH, taken_twice(seat)));
+        }
+        all.iter().enumerate().map(|(seat, bytes)| parse(seat, bytes)).collect()
     }
 
     /// The bytes of each rank of the group. Everyone at the venue calls this together.
@@ -157,9 +173,10 @@ impl<'a> Meeting<'a> {
 
 fn parse(seat: usize, bytes: &[u8]) -> Result<(Says, Vec<u8>)> {
     let blame = |error| Error::new(OPDOCK_PEER_FAILED, format!("rank {seat} failed: {error}"));
-    let (&says, data) = wire::decode(bytes).map_err(blame)?.split_first().ok_or_else(damaged)?;
+    let damaged = || wire::damaged_from(seat);
+    let (&says, data) = wire::decode(bytes, seat)?.map_err(blame)?.split_first().ok_or_else(damaged)?;
     let says = [Says::Data, Says::Done, Says::Declined].get(usize::from(says)).ok_or_else(damaged)?;
-    Ok((*says, data.to_vec()))
+    Ok((*says, wire::join(&[data])?))
 }
 
 /// A transport to connect, and the ranks of the group that it joins.
@@ -178,6 +195,7 @@ impl Subset<'_, '_> {
     fn all_gather(&mut self, mine: &[u8]) -> Result<Vec<u8>> {
         let heard = self.meeting.round(Ok((Says::Data, mine)))?;
         let mut all = Vec::new();
+        try_reserve(&mut all, mine.len() * self.seats.len())?;
         for &seat in self.seats {
             match &heard[seat] {
                 (Says::Data, data) if data.len() == mine.len() => all.extend(data),

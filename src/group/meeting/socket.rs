@@ -1,21 +1,21 @@
 //! A meeting on one host, over an abstract Unix socket at which rank 0 listens. It leaves no file behind.
 
-use super::{Deadline, Venue, absent, wire};
-use crate::group::process::{Process, peer_of, user};
+use super::peer::{Listener, Peer, connect, wait};
+use super::{Deadline, Venue, absent, different_sizes, taken_twice, wire};
+use crate::group::process::user;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
-use std::io::{ErrorKind, Read};
-use std::os::fd::{AsRawFd, RawFd};
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 /// A rank's first bytes are this, its rank and the size.
-const GREETING: &[u8; 16] = b"opdock meeting 1";
+const GREETING: &[u8] = b"opdock meeting";
 const GREETING_BYTES: usize = GREETING.len() + 8;
 /// How many silent connections may wait, beyond one for each rank.
 const MAX_STRAYS: usize = 64;
-const TICK_MILLISECONDS: i32 = 100;
 /// How long rank 0 stays after a failure, to tell the ranks that have yet to arrive.
 const LINGER: Duration = Duration::from_millis(500);
 
@@ -24,67 +24,8 @@ pub fn address(key: &str) -> SocketAddr {
         .expect("the name is short")
 }
 
-/// Sleeps until a socket is ready or a tick has passed, and says whether one is.
-fn wait(sockets: impl IntoIterator<Item = RawFd>, events: i16) -> bool {
-    let mut polled: Vec<_> = sockets.into_iter().map(|fd| libc::pollfd { fd, events, revents: 0 }).collect();
-    // SAFETY: the array has the length given.
-    unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as libc::nfds_t, TICK_MILLISECONDS) > 0 }
-}
-
 fn gone(rank: usize) -> Error {
     Error::new(OPDOCK_PEER_FAILED, format!("rank {rank} died or left while the group was being made"))
-}
-
-struct Peer {
-    stream: UnixStream,
-    process: Option<Process>,
-    received: Vec<u8>,
-    closed: bool,
-}
-
-impl Peer {
-    /// `None` for a process of another user.
-    fn new(stream: UnixStream) -> Option<Self> {
-        let peer = peer_of(stream.as_raw_fd()).filter(|peer| peer.uid == user())?;
-        stream.set_nonblocking(true).ok()?;
-        Some(Self { stream, process: Process::find(peer.pid as u32), received: Vec::new(), closed: false })
-    }
-
-    /// Reads what has come, until `received` holds `limit` bytes.
-    fn read(&mut self, limit: usize) {
-        let room = limit.saturating_sub(self.received.len());
-        match (&self.stream).take(room as u64).read_to_end(&mut self.received) {
-            Ok(count) => self.closed |= count < room,
-            Err(cause) => self.closed |= cause.kind() != ErrorKind::WouldBlock,
-        }
-    }
-
-    /// A dead process's forked child keeps its socket open.
-    fn notice_death(&mut self) {
-        self.closed |= self.process.is_some_and(Process::is_dead);
-    }
-
-    fn message(&self) -> Option<&[u8]> {
-        wire::first_part(&self.received).map(|(message, _)| message)
-    }
-
-    fn send(&self, mut bytes: &[u8], deadline: &Deadline) -> bool {
-        let socket = self.stream.as_raw_fd();
-        while !bytes.is_empty() {
-            // SAFETY: the buffer has the length given.
-            let sent = unsafe { libc::send(socket, bytes.as_ptr().cast(), bytes.len(), libc::MSG_NOSIGNAL) };
-            if sent >= 0 {
-                bytes = &bytes[sent as usize..];
-                continue;
-            }
-            let full = matches!(std::io::Error::last_os_error().kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
-            if !full || deadline.has_passed() {
-                return false;
-            }
-            wait([socket], libc::POLLOUT);
-        }
-        true
-    }
 }
 
 pub struct SocketVenue(Role);
@@ -99,17 +40,24 @@ impl SocketVenue {
         let (address, deadline) = (address(key), Deadline::after(timeout));
         loop {
             if rank == 0 {
-                match UnixListener::bind_addr(&address).and_then(|it| it.set_nonblocking(true).map(|()| it)) {
+                match Listener::bind(&address) {
                     Ok(listener) => return Ok(Self(Role::Hub(Hub::new(listener, size, timeout)))),
                     // Greeting the other rank 0 makes both jobs fail, instead of mixing their ranks.
                     Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
                     Err(cause) => return Err(Error::system("opening the meeting socket", cause)),
                 }
             }
-            match UnixStream::connect_addr(&address) {
+            match connect(&address) {
                 Ok(stream) => return Guest::new(stream, rank, size, timeout).map(|guest| Self(Role::Guest(guest))),
-                Err(cause) if !matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::Interrupted) => {
+                Err(cause) if !matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {
                     return Err(Error::system("connecting to the meeting socket", cause));
+                }
+                Err(_) if deadline.has_passed() && rank == 0 => {
+                    let holder = "another process, such as a child forked during an earlier meeting,";
+                    return Err(Error::new(
+                        OPDOCK_TIMEOUT,
+                        format!("{holder} held the meeting socket for {timeout:?}"),
+                    ));
                 }
                 Err(_) if deadline.has_passed() => return Err(never_came([0], timeout)),
                 Err(_) => deadline.pause(),
@@ -142,7 +90,7 @@ impl Guest {
     fn new(stream: UnixStream, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
         let foreign = || Error::new(OPDOCK_SYSTEM_ERROR, "another user's process holds the meeting socket");
         let hub = Peer::new(stream).ok_or_else(foreign)?;
-        let greeting = [&GREETING[..], &(rank as u32).to_le_bytes(), &(size as u32).to_le_bytes()].concat();
+        let greeting = [GREETING, &(rank as u32).to_le_bytes(), &(size as u32).to_le_bytes()].concat();
         hub.send(&greeting, &Deadline::after(timeout));
         Ok(Self { hub, timeout })
     }
@@ -150,19 +98,19 @@ impl Guest {
     fn exchange(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let deadline = Deadline::after(self.timeout + Deadline::GRACE);
         // If this fails, rank 0 has left, and may have said why.
-        self.hub.send(&wire::pack([mine]), &deadline);
+        self.hub.send(&wire::pack([mine])?, &deadline);
         loop {
             let expired = deadline.has_passed();
-            self.hub.read(wire::MAX_BYTES);
+            self.hub.read_message(0, wire::MAX_BYTES)?;
             if let Some(answer) = self.hub.message() {
-                let (length, all) = (4 + answer.len(), wire::decode(answer).and_then(wire::unpack));
+                let (length, all) = (4 + answer.len(), wire::open_answer(answer));
                 self.hub.received.drain(..length);
                 return all;
             } else if self.hub.closed {
                 return Err(gone(0));
             } else if expired {
                 return Err(absent([0], self.timeout));
-            } else if !wait([self.hub.stream.as_raw_fd()], libc::POLLIN) {
+            } else if !wait([self.hub.socket()], libc::POLLIN) {
                 self.hub.notice_death();
             }
         }
@@ -171,7 +119,7 @@ impl Guest {
 
 struct Hub {
     /// Closed once all have come, which frees the address for the job's next group.
-    listener: Option<UnixListener>,
+    listener: Option<Listener>,
     /// Connections that have yet to greet.
     strangers: Vec<Peer>,
     /// By rank; the first is always `None`.
@@ -182,14 +130,14 @@ struct Hub {
 }
 
 impl Hub {
-    fn new(listener: UnixListener, size: usize, timeout: Duration) -> Self {
+    fn new(listener: Listener, size: usize, timeout: Duration) -> Self {
         let guests = (0..size).map(|_| None).collect();
         Self { listener: Some(listener), strangers: Vec::new(), guests, misfits: Vec::new(), timeout }
     }
 
     fn exchange(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let all = self.collect(mine).inspect_err(|error| self.announce(error))?;
-        let (answer, deadline) = (wire::pack([wire::encode(Ok(&wire::pack(&all)))]), Deadline::after(self.timeout));
+        let (answer, deadline) = (wire::pack([wire::encode(Ok(&wire::pack(&all)?))?])?, Deadline::after(self.timeout));
         for guest in self.guests.iter_mut().flatten() {
             guest.received.clear();
             // A guest that has gone is found in the next round, or by the transport.
@@ -199,14 +147,14 @@ impl Hub {
     }
 
     fn collect(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let deadline = Deadline::after(self.timeout);
+        let (deadline, most) = (Deadline::after(self.timeout), wire::share(self.guests.len()));
         loop {
             let expired = deadline.has_passed();
             self.admit()?;
             let mut silent = Vec::new();
             for (rank, guest) in self.guests.iter_mut().enumerate().skip(1) {
                 if let Some(guest) = guest {
-                    guest.read(wire::MAX_BYTES);
+                    guest.read_message(rank, most)?;
                     if guest.closed {
                         return Err(gone(rank));
                     }
@@ -215,7 +163,7 @@ impl Hub {
             }
             if silent.is_empty() {
                 let messages = self.guests.iter().flatten().filter_map(Peer::message);
-                return Ok(std::iter::once(mine).chain(messages).map(<[u8]>::to_vec).collect());
+                return std::iter::once(mine).chain(messages).map(|message| wire::join(&[message])).collect();
             } else if expired && self.listener.is_some() {
                 return Err(never_came(silent, self.timeout));
             } else if expired {
@@ -228,15 +176,15 @@ impl Hub {
 
     fn wait(&self) -> bool {
         let peers = self.guests.iter().flatten().chain(&self.strangers).filter(|peer| !peer.closed);
-        let listener = self.listener.as_ref().map(AsRawFd::as_raw_fd);
-        wait(peers.map(|peer| peer.stream.as_raw_fd()).chain(listener), libc::POLLIN)
+        let listener = self.listener.as_ref().map(|listener| listener.0.as_raw_fd());
+        wait(peers.map(Peer::socket).chain(listener), libc::POLLIN)
     }
 
     /// Accepts connections, seats those that greet, and drops those that send anything else.
     fn admit(&mut self) -> Result {
         let Some(listener) = &self.listener else { return Ok(()) };
         for _ in 0..MAX_STRAYS {
-            match listener.accept() {
+            match listener.0.accept() {
                 Ok((stream, _)) => self.strangers.extend(Peer::new(stream)),
                 Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionAborted) => break,
                 Err(cause) => return Err(Error::system("accepting a rank at the meeting socket", cause)),
@@ -244,7 +192,7 @@ impl Hub {
         }
         let mut outcome = Ok(());
         for mut peer in std::mem::take(&mut self.strangers) {
-            peer.read(GREETING_BYTES);
+            peer.read(GREETING_BYTES)?;
             if !peer.received.iter().zip(GREETING).all(|(got, wanted)| got == wanted) {
                 continue;
             } else if peer.received.len() == GREETING_BYTES {
@@ -265,9 +213,9 @@ impl Hub {
         let numbers = greeting[GREETING.len()..].as_chunks().0;
         let (rank, size) = (u32::from_le_bytes(numbers[0]) as usize, u32::from_le_bytes(numbers[1]) as usize);
         let problem = if size != self.guests.len() || rank >= size {
-            format!("rank 0 has a group of {} ranks, but rank {rank} of {size}", self.guests.len())
+            different_sizes(self.guests.len(), rank, size)
         } else if rank == 0 || self.guests[rank].is_some() {
-            format!("two processes are both rank {rank}; if they belong to different jobs, give each its OPDOCK_JOB_ID")
+            taken_twice(rank) + "; if they belong to different jobs, give each its OPDOCK_JOB_ID"
         } else {
             self.guests[rank] = Some(peer);
             return Ok(());
@@ -278,7 +226,8 @@ impl Hub {
 
     /// Gives `error` to all who have come, and to those who come soon.
     fn announce(&mut self, error: &Error) {
-        let (answer, deadline) = (wire::pack([wire::encode(Err(error))]), Deadline::after(LINGER));
+        let Ok(answer) = wire::encode(Err(error)).and_then(|message| wire::pack([message])) else { return };
+        let deadline = Deadline::after(LINGER);
         loop {
             for peer in self.guests.iter_mut().flatten().chain(&mut self.misfits).filter(|peer| !peer.closed) {
                 peer.send(&answer, &deadline);

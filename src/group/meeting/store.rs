@@ -6,9 +6,9 @@
 use super::{Deadline, Venue, absent, wire};
 use crate::capi::boundary::{User, c_text, callback_result, read_table};
 use crate::capi::opdock_store;
-use crate::group::process::nonce;
+use crate::group::process::{NONCE_BYTES, nonce};
 use opdock_sdk::abi::*;
-use opdock_sdk::{Result, ensure};
+use opdock_sdk::{Error, Result, ensure, try_filled};
 use std::time::Duration;
 
 pub struct Store {
@@ -38,23 +38,30 @@ impl Store {
             .map_err(|error| error.context("store.set"))
     }
 
-    pub fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+    /// A value that is far longer than `most` bytes is refused unread.
+    pub fn get(&self, key: &str, most: usize) -> Result<Option<Vec<u8>>> {
         let (get, key) = (self.table.get.expect("`read` requires it"), c_text(&format!("opdock/{key}")));
         let mut value = vec![0u8; 4096];
-        loop {
+        // A value can be replaced by a longer one between two reads, but not again and again.
+        for _ in 0..4 {
             let (capacity, mut bytes) = (value.len() as u64, 0);
             // SAFETY: `value` has the capacity given.
             let status = unsafe { get(self.user.get(), key.as_ptr(), value.as_mut_ptr().cast(), capacity, &mut bytes) };
             match callback_result(status) {
                 Err(error) if error.status() == OPDOCK_NOT_FOUND => return Ok(None),
                 Err(error) => return Err(error.context("store.get")),
-                Ok(()) if bytes > wire::MAX_BYTES as u64 => return Err(wire::damaged()),
-                Ok(()) => value.resize(bytes as usize, 0),
-            }
-            if bytes <= capacity {
-                return Ok(Some(value));
+                Ok(()) if bytes <= capacity => {
+                    value.truncate(bytes as usize);
+                    value.shrink_to_fit();
+                    return Ok(Some(value));
+                }
+                Ok(()) => {
+                    ensure!(bytes <= most as u64, "store.get: {key:?} has {bytes} bytes, and can have {most}");
+                    value = try_filled(0, bytes as usize)?;
+                }
             }
         }
+        Err(Error::invalid(format!("store.get: the value of {key:?} never fits the size that it was said to have")))
     }
 }
 
@@ -74,7 +81,8 @@ impl<'a> StoreVenue<'a> {
         if rank != 0 {
             store.set(&format!("{}/hello/{rank}", venue.prefix), venue.session.as_bytes())?;
             let session = venue.wait_for(&format!("welcome/{}", wire::digest(&venue.session)), timeout)?;
-            venue.session = String::from_utf8(session).map_err(|_| wire::damaged())?;
+            let is_nonce = |text: &String| text.len() == NONCE_BYTES && text.bytes().all(|it| it.is_ascii_hexdigit());
+            venue.session = String::from_utf8(session).ok().filter(is_nonce).ok_or_else(|| wire::damaged_from(0))?;
         }
         Ok(venue)
     }
@@ -88,7 +96,7 @@ impl<'a> StoreVenue<'a> {
         let deadline = Deadline::after(limit);
         loop {
             let expired = deadline.has_passed();
-            match self.store.get(key)? {
+            match self.store.get(key, wire::MAX_BYTES)? {
                 Some(value) => return Ok(value),
                 None if expired => return Err(absent([0], self.timeout)),
                 None => deadline.pause(),
@@ -98,18 +106,18 @@ impl<'a> StoreVenue<'a> {
 
     fn collect(&self, mine: &[u8]) -> Result<Vec<u8>> {
         let (mut parts, mut greeted) = (vec![None; self.size], vec![None; self.size]);
-        parts[0] = Some(mine.to_vec());
+        parts[0] = Some(wire::join(&[mine])?);
         let deadline = Deadline::after(self.timeout);
         loop {
             let expired = deadline.has_passed();
             for (rank, part) in parts.iter_mut().enumerate().filter(|(_, part)| part.is_none()) {
-                *part = self.store.get(&self.key(rank))?;
+                *part = self.store.get(&self.key(rank), wire::share(self.size))?;
                 if part.is_none() && self.round == 0 {
                     self.greet(rank, &mut greeted[rank])?;
                 }
             }
             if parts.iter().all(Option::is_some) {
-                return Ok(wire::pack(parts.iter().flatten()));
+                return wire::pack(parts.iter().flatten());
             }
             if expired {
                 return Err(absent((0..self.size).filter(|&rank| parts[rank].is_none()), self.timeout));
@@ -120,9 +128,9 @@ impl<'a> StoreVenue<'a> {
 
     /// Answers the nonce that stands for `rank`, which may be an old one that is yet to be replaced.
     fn greet(&self, rank: usize, answered: &mut Option<Vec<u8>>) -> Result {
-        let hello = self.store.get(&format!("{}/hello/{rank}", self.prefix))?;
+        let hello = self.store.get(&format!("{}/hello/{rank}", self.prefix), NONCE_BYTES)?;
         if let Some(nonce) = hello.filter(|nonce| answered.as_ref() != Some(nonce)) {
-            let key = format!("welcome/{}", wire::digest(&String::from_utf8_lossy(&nonce)));
+            let key = format!("welcome/{}", wire::digest(&nonce));
             self.store.set(&key, self.session.as_bytes())?;
             *answered = Some(nonce);
         }
@@ -133,7 +141,7 @@ impl<'a> StoreVenue<'a> {
 impl Venue for StoreVenue<'_> {
     fn exchange(&mut self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let answer = if self.rank == 0 {
-            let answer = wire::encode(self.collect(mine).as_deref());
+            let answer = wire::encode(self.collect(mine).as_deref())?;
             self.store.set(&self.key("all"), &answer)?;
             answer
         } else {
@@ -141,6 +149,6 @@ impl Venue for StoreVenue<'_> {
             self.wait_for(&self.key("all"), self.timeout + Deadline::GRACE)?
         };
         self.round += 1;
-        wire::unpack(wire::decode(&answer)?)
+        wire::open_answer(&answer)
     }
 }

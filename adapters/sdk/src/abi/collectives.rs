@@ -108,6 +108,7 @@ pub struct opdock_barrier_args<'a> {
 }
 
 /// `send_receive`: a batch of messages that progress together. Only the ranks named take part.
+/// It holds at most 65,536 sends and as many receives. Tags are from 0 to `INT32_MAX`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_send_receive_args<'a> {
