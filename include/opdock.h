@@ -231,7 +231,7 @@ typedef struct opdock_group_desc {
     // 0 takes rank and size from the launcher's variables; with no launcher there is one rank.
     int64_t size;
     // Tells apart groups that one job makes at the same time. Given with `size` and no launcher, it must differ
-    // between jobs too.
+    // between jobs too. At most 1,024 bytes.
     const char *name;
     // The longest wait for another rank, here and in later calls. 0 follows `OPDOCK_TIMEOUT_SECONDS`, or is 600.
     double timeout_seconds;
@@ -558,6 +558,7 @@ opdock_status opdock_group_rank(const opdock_group *group, int64_t *out);
 opdock_status opdock_group_size(const opdock_group *group, int64_t *out);
 
 // Leaves a group and frees it. `group` may be NULL. In a forked child it leaves the parent's group as it is.
+// Calls on other threads must have returned, except for an `opdock_group_abort` that has taken effect.
 opdock_status opdock_group_destroy(opdock_group *group);
 
 // Dispatches `all_reduce`; see `opdock_all_reduce_args`.

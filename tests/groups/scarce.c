@@ -26,8 +26,9 @@ static opdock_status early_message(opdock_group *group) {
     for (int64_t turn = 0; turn < 2 && status == OPDOCK_OK; turn++) {
         const int64_t tag = rank == 0 ? 1 - turn : turn;
         const opdock_list *tensors = LIST(1, &(opdock_tensor *){&data->tensor}), *peers = LIST(1, &peer);
-        if (rank == 0) status = opdock_send_receive(&context, group, NULL, NULL, NULL, tensors, peers, LIST(1, &tag));
-        if (rank == last) status = opdock_send_receive(&context, group, tensors, peers, LIST(1, &tag), NULL, NULL, NULL);
+        const opdock_list *tags = LIST(1, &tag);
+        if (rank == 0) status = opdock_send_receive(&context, group, NULL, NULL, NULL, tensors, peers, tags);
+        if (rank == last) status = opdock_send_receive(&context, group, tensors, peers, tags, NULL, NULL, NULL);
     }
     return status;
 }
@@ -52,6 +53,7 @@ void run_scenario(const char *name, opdock_group **handle) {
     data = array_new(OPDOCK_BF16, COUNT, NULL);
     part = array_new(OPDOCK_BF16, COUNT / describe(whole).size, NULL);
     empty = array_new(OPDOCK_BF16, 0, NULL);
+    empty->tensor.strides = &(int64_t){1};
     if (describe(whole).rank == 0) {
         printf("%ld\n", fail_each_large_allocation(attempt, whole));
     } else {

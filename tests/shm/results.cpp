@@ -39,7 +39,8 @@ void large(Group &group) {
     // A broadcast's copies start at a cache line, wherever each rank's buffer starts.
     for (int64_t bytes : {12 * CHUNK + 100, int64_t(8 << 20) + CHUNK - 1}) {
         for (int skipped : {group.rank * 4, 1 + group.rank}) {
-            const Array all = input_of(group.rank, OPDOCK_U8, skipped + bytes + 64), sent = input_of(7, OPDOCK_U8, bytes);
+            const Array all = input_of(group.rank, OPDOCK_U8, skipped + bytes + 64);
+            const Array sent = input_of(7, OPDOCK_U8, bytes);
             Array data = all.copy(), expected = all.copy();
             std::memcpy(expected.data + skipped, sent.data, bytes);
             if (group.rank == 1) data = expected.copy();

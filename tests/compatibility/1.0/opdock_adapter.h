@@ -895,6 +895,7 @@ typedef struct opdock_barrier_args {
 } opdock_barrier_args;
 
 // `send_receive`: a batch of messages that progress together. Only the ranks named take part.
+// It holds at most 65,536 sends and as many receives. Tags are from 0 to `INT32_MAX`.
 typedef struct opdock_send_receive_args {
     uint64_t struct_size;
     const struct opdock_group *group;
