@@ -18,7 +18,7 @@ pub fn visible_models() -> Result<Vec<String>> {
     unsafe {
         // cudarc prefers `libcuda.so`. If that is the toolkit's stub and is loaded first, it takes the driver's name,
         // and the framework gets it too.
-        std::mem::forget(Library::new("libcuda.so.1"));
+        _ = Library::new("libcuda.so.1").map(ManuallyDrop::new);
         if !driver::is_culib_present() {
             return Err(Error::unsupported("NVIDIA's driver (libcuda.so.1) is not installed"));
         }
