@@ -41,9 +41,19 @@ fn a_moved_install_serves_pkg_config_and_cmake() {
         ./load
         $(ask --variable=prefix)/bin/opdock run -n 2 -- \
             ./digits $(ask --variable=library) $(ask --variable=adapterdir)/libopdock_sim.so digits.csv cpu sim"#;
-    let mut shell = outside("sh", &project);
-    shell.env("PKG_CONFIG", fetched("buildtools/bin/pkg-config")).env("PKG_CONFIG_PATH", tree.join("lib/pkgconfig"));
-    assert_trained(&run(shell.args(["-ec", script])));
+    let shell = || {
+        let mut shell = outside("sh", &project);
+        shell.env("PKG_CONFIG", fetched("buildtools/bin/pkg-config"));
+        shell.env("PKG_CONFIG_PATH", tree.join("lib/pkgconfig"));
+        shell
+    };
+    assert_trained(&run(shell().args(["-ec", script])));
+
+    let script = r#"
+        c++ -std=c++17 "$0" $("$PKG_CONFIG" --cflags opdock) -ldl -o first_call
+        LD_LIBRARY_PATH=$1/lib "$1"/bin/opdock run -n 2 -- ./first_call"#;
+    let first_call = run(shell().args(["-ec", script]).arg(root().join("examples/first_call/main.cpp")).arg(&tree));
+    assert_eq!(first_call, "2 ranks\n2 ranks\n");
 
     let cmake = || outside(fetched("buildtools/bin/cmake"), &project);
     run(cmake().args(["-S", ".", "-B", "build"]).env("CMAKE_PREFIX_PATH", &tree));

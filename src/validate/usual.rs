@@ -75,42 +75,38 @@ unsafe fn extent_of(tensor: &opdock_tensor, location: &opdock_location) -> Optio
             // Images get a copy with its loops unrolled.
             4 => dense_count(tensor, 4),
             ndim @ 1..=OPDOCK_MAX_DIMS => dense_count(tensor, ndim as usize),
-            _ => 0,
+            _ => None,
         }
-    };
+    }?;
     // Counted in bits, a size that does not overflow is too small to make the sums below overflow.
     let (start, bytes) = (data + tensor.byte_offset, count.checked_mul(tensor.dtype.bits.into())? / 8);
     (bytes != 0).then_some(Extent { start, end: start + bytes })
 }
 
-/// The number of elements, if they lie densely in row-major or channels-last order; otherwise 0.
+/// The number of elements, if they lie densely in row-major or channels-last order.
 /// Sizes are taken as unsigned, so a negative one overflows or gives a count that is 0 or huge.
 ///
 /// # Safety
 /// The shape and strides hold `ndim` values, and `ndim` is not 0.
 #[inline(always)]
-unsafe fn dense_count(tensor: &opdock_tensor, ndim: usize) -> u64 {
+unsafe fn dense_count(tensor: &opdock_tensor, ndim: usize) -> Option<u64> {
     // SAFETY: the caller's promise, and every `dim` below is less than `ndim`.
     let (size, stride) = unsafe { (|dim| *tensor.shape.add(dim) as u64, |dim| *tensor.strides.add(dim) as u64) };
     let enclose = |mut count: u64, mut dim: usize, outermost: usize| {
         while dim != outermost {
             dim -= 1;
             if stride(dim) != count {
-                return 0;
+                return None;
             }
-            let overflowed;
-            (count, overflowed) = count.overflowing_mul(size(dim));
-            if overflowed {
-                return 0;
-            }
+            count = count.checked_mul(size(dim))?;
         }
-        count
+        Some(count)
     };
     if stride(ndim - 1) == 1 {
         enclose(size(ndim - 1), ndim - 1, 0)
     } else if ndim > 2 && stride(1) == 1 {
-        enclose(enclose(size(1), ndim, 2), 1, 0)
+        enclose(enclose(size(1), ndim, 2)?, 1, 0)
     } else {
-        0
+        None
     }
 }
