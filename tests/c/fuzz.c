@@ -1,5 +1,10 @@
 // Seeded random input for the schema parser, the descriptor checks and every built-in operator.
-// Whatever comes, the answer is a status that blames the input. Build it with ASan to catch stray accesses.
+// Whatever comes, the answer is a status that blames the input.
+
+#define _DEFAULT_SOURCE
+
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -108,20 +113,31 @@ static void descriptors(void) {
     CHECK(accepted > 10000);
 }
 
-// Each tensor has an allocation of exactly its size, so that ASan sees a kernel step outside it.
 static struct {
+    char *page;
     opdock_tensor tensor;
     int64_t shape[3];
     uint64_t bytes;
-    unsigned char before[3 * 3 * 3 * 8];
+    unsigned char before[7 * 7 * 7 * 8];
 } pool[128];
 static int pool_used;
+
+// Zeros at the start or the end of a page whose neighbours fault. ASan would not see the library step outside them.
+static void *guarded(char **page, size_t bytes) {
+    const size_t size = (size_t)sysconf(_SC_PAGESIZE);
+    if (!*page) {
+        char *pages = mmap(NULL, 3 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        CHECK(pages != MAP_FAILED && mprotect(*page = pages + size, size, PROT_READ | PROT_WRITE) == 0);
+    }
+    CHECK(bytes <= size);
+    return memset(*page + (below(4) ? size - bytes : 0), 0, bytes);
+}
 
 static const opdock_tensor *small_tensor(opdock_dtype dtype, int32_t ndim, const int64_t *shape) {
     uint64_t count = 1;
     for (int dim = 0; dim < ndim; dim++) count *= (uint64_t)(pool[pool_used].shape[dim] = shape[dim]);
     pool[pool_used].bytes = count * dtype.bits / 8;
-    void *data = calloc(pool[pool_used].bytes, 1);
+    void *data = guarded(&pool[pool_used].page, pool[pool_used].bytes);
     for (uint64_t index = 0; index < count && opdock_dtype_equal(dtype, OPDOCK_I64); index++) {
         ((int64_t *)data)[index] = below(4) ? (int64_t)index : PICK(extremes);
     }
@@ -138,18 +154,29 @@ static opdock_status new_tensor(void *user, int64_t argument, opdock_dtype dtype
     return OPDOCK_OK;
 }
 
+// In a choice, two bits each give the dtype and the dimensions, and three each of the sizes.
 static uint64_t random_tensor(uint64_t choice) {
     const opdock_dtype dtypes[] = {OPDOCK_F32, OPDOCK_F32, OPDOCK_I64, OPDOCK_F16};
-    const int64_t sizes[] = {1, 1, 1, 1, 2, 2, 3, 0};
-    const int64_t shape[] = {sizes[choice >> 4 & 7], sizes[choice >> 7 & 7], sizes[choice >> 10 & 7]};
+    const int64_t shape[] = {choice >> 4 & 7, choice >> 7 & 7, choice >> 10 & 7};
     return SLOT(small_tensor(dtypes[choice & 3], (int32_t)(choice >> 2 & 3), shape));
+}
+
+// `message` is optional. The first shape that it expects is taken, as a user would take it.
+static uint64_t draw(const char *message) {
+    const uint64_t usual[] = {1, 1, 1, 1, 2, 2, 3, 0};
+    unsigned sizes[3];
+    const char *expected = message ? strchr(message, '[') : NULL;
+    const int given = expected ? sscanf(expected, "[%u, %u, %u", &sizes[0], &sizes[1], &sizes[2]) : 0;
+    uint64_t choice = below(1 << 7) << 13 | (given > 0 ? (uint64_t)given : below(4)) << 2 | below(4);
+    for (int dim = 0; dim < 3; dim++) choice |= (dim < given ? sizes[dim] & 7 : PICK(usual)) << (4 + 3 * dim);
+    return choice;
 }
 
 // Builds one argument from the bits of `choice`.
 static uint64_t random_slot(const opdock_argument_info *info, uint64_t choice, opdock_group *group, opdock_list *list,
                             uint64_t *items) {
     const double reals[] = {0.5, 0.5, 0, -1, 1e300, 1e-300};
-    uint64_t slot = choice >> 4 & 7 ? choice & 3 : (uint64_t)extremes[(choice >> 7) % COUNT(extremes)];
+    uint64_t slot = choice >> 17 & 7 ? choice & 3 : (uint64_t)extremes[choice % COUNT(extremes)];
     if (info->value_type == OPDOCK_TYPE_F64) memcpy(&slot, &reals[choice % COUNT(reals)], sizeof slot);
     if (info->value_type == OPDOCK_TYPE_F64 || info->value_type == OPDOCK_TYPE_I64) return slot;
     if (info->access == OPDOCK_ACCESS_NEW || (info->flags & OPDOCK_ARGUMENT_OPTIONAL && choice >> 13 & 1)) return 0;
@@ -183,7 +210,6 @@ static int64_t try_call(const opdock_op *op, int64_t count, const opdock_argumen
         pool_used--;
         const void *data = pool[pool_used].tensor.data;
         CHECK(status != OPDOCK_INVALID_ARGUMENT || memcmp(data, pool[pool_used].before, pool[pool_used].bytes) == 0);
-        free(pool[pool_used].tensor.data);
     }
     if (status == OPDOCK_OK) return count;
     for (int64_t at = 0; at < count; at++) {
@@ -213,7 +239,9 @@ static void built_in_operators(int64_t how_many) {
         for (int round = 0; round < 12000; round++) {
             const int64_t blamed = try_call(op, count, infos, choices);
             ran += blamed == count;
-            choices[blamed == count || below(60) == 0 ? below((uint64_t)count) : (uint64_t)blamed] = below(1 << 20);
+            const int strays = blamed == count || below(60) == 0;
+            choices[strays ? below((uint64_t)count) : (uint64_t)blamed] =
+                draw(strays || below(2) ? NULL : opdock_last_error());
         }
         printf("%s ran %d times\n", info.name, ran);
         check_at(ran > 0, info.name, __FILE__, __LINE__);

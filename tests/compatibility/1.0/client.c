@@ -13,6 +13,7 @@
 
 static opdock_context context = {.struct_size = sizeof context};
 static opdock_device_info device = {.struct_size = sizeof device};
+static const int64_t one[] = {1};
 static void *memory;
 static uint64_t used;
 
@@ -33,7 +34,7 @@ static int holds(const opdock_tensor *tensor, uint64_t index, double expected) {
 }
 
 static void trains(opdock_group *group, int64_t size) {
-    const int64_t *one = DIMS(1), *rows = DIMS(2, 1);
+    const int64_t *rows = DIMS(2, 1);
     opdock_tensor input = make(OPDOCK_F32, 2, rows, (float[]){1, 5}, 8), output = make(OPDOCK_F32, 2, rows, NULL, 0);
     opdock_tensor mean = make(OPDOCK_F32, 1, one, NULL, 0), invstd = make(OPDOCK_F32, 1, one, NULL, 0);
     opdock_tensor count = make(OPDOCK_I64, 1, one, NULL, 0), grad_weight = make(OPDOCK_F32, 1, one, NULL, 0);
@@ -55,6 +56,33 @@ static void trains(opdock_group *group, int64_t size) {
     OK(opdock_op_route_describe(op, context.device, &route));
     CHECK(route.route == OPDOCK_ROUTE_NATIVE && route.fallback_calls == 0);
     CHECK(opdock_batch_norm_stats(&context, &input, 0, &output, &invstd) == OPDOCK_INVALID_ARGUMENT);
+}
+
+static opdock_tensor number(float value) { return make(OPDOCK_F32, 1, one, &value, sizeof value); }
+
+static void takes_the_steps_one_by_one(void) {
+    const int64_t *rows = DIMS(2, 1);
+    opdock_tensor input = make(OPDOCK_F32, 2, rows, (float[]){1, 5}, 8), output = make(OPDOCK_F32, 2, rows, NULL, 0);
+    opdock_tensor mean = number(0), invstd = number(0), weight = number(2), bias = number(1);
+    OK(opdock_batch_norm_stats(&context, &input, 0, &mean, &invstd));
+    OK(opdock_batch_norm_elemt(&context, &input, &weight, &bias, &mean, &invstd, &output));
+    CHECK(holds(&output, 0, -1) && holds(&output, 1, 3));
+
+    opdock_tensor grad = make(OPDOCK_F32, 2, rows, (float[]){1, 4}, 8), sum_dy = number(0), sum_dy_xmu = number(0);
+    opdock_tensor counts = make(OPDOCK_I64, 1, DIMS(2), (int64_t[]){2, 2}, 16);
+    opdock_tensor grad_weight = number(0), grad_bias = number(0);
+    OK(opdock_batch_norm_backward_reduce(&context, &grad, &input, &mean, &invstd, &sum_dy, &sum_dy_xmu, &grad_weight,
+                                         &grad_bias));
+    OK(opdock_batch_norm_backward_elemt(&context, &grad, &input, &mean, &invstd, &weight, &sum_dy, &sum_dy_xmu, &counts,
+                                        &output));
+    CHECK(holds(&grad_weight, 0, 3) && holds(&grad_bias, 0, 5) && holds(&output, 0, 0.5) && holds(&output, 1, 2));
+
+    opdock_tensor means = make(OPDOCK_F32, 2, rows, (float[]){3, 7}, 8), running_mean = number(1);
+    opdock_tensor invstds = make(OPDOCK_F32, 2, rows, (float[]){0.5, 0.5}, 8), running_var = number(2);
+    OK(opdock_batch_norm_gather_stats_with_counts(&context, &means, &invstds, &counts, 0.25, 0, &running_mean,
+                                                  &running_var, &mean, &invstd));
+    CHECK(holds(&mean, 0, 5) && holds(&invstd, 0, 1 / sqrt(8)));
+    CHECK(holds(&running_mean, 0, 2) && holds(&running_var, 0, 1.5 + 8.0 / 3));
 }
 
 static opdock_status make_output(void *user, int64_t argument, opdock_dtype dtype, int32_t ndim, const int64_t *shape,
@@ -109,10 +137,11 @@ int main(int count, char **arguments) {
     opdock_group_info info = {.struct_size = sizeof info};
     OK(opdock_stream_create(context.device, &stream));
     context.stream = stream;
-    OK(opdock_memory_allocate(&context, 1024, 0, OPDOCK_MEMORY_DEVICE, &memory));
+    OK(opdock_memory_allocate(&context, 2048, 0, OPDOCK_MEMORY_DEVICE, &memory));
     OK(opdock_group_create(&desc, &group));
     OK(opdock_group_describe(group, &info));
     trains(group, info.size);
+    takes_the_steps_one_by_one();
     calls_the_adapters_operator();
     counts(group, info.size);
     OK(opdock_group_destroy(group));
