@@ -1,5 +1,5 @@
 # The front door. Each part of the project adds its own steps to these targets, in make/*.mk.
-.PHONY: all demo test lint bench headers clean rust test-tools test-rust test-python lint-rust lint-python
+.PHONY: all demo test lint bench headers clean rust build-tools test-tools test-rust test-python lint-rust lint-python
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -20,19 +20,23 @@ test: test-tools
 
 include make/deps.mk $(filter-out make/deps.mk,$(sort $(wildcard make/*.mk)))
 
-rust:
-	@command -v cargo >/dev/null || { echo "opdock needs Rust: cargo was not found" >&2; exit 1; }
+# These two run first, so that a missing tool is named before anything is built.
+require = for tool in $(1); do command -v $$tool >/dev/null || { echo "opdock needs $$tool" >&2; exit 1; }; done
+
+build-tools:
+	@$(call require,cargo $(firstword $(CC)) $(firstword $(CXX)))
+
+test-tools: build-tools
+	@$(call require,python3 micromamba valgrind ip unshare)
+	@python3 -c 'import ensurepip' 2>/dev/null || { echo "make test needs Python's venv module" >&2; exit 1; }
+	@unshare --net true || { echo "make test needs root, for network namespaces" >&2; exit 1; }
+
+rust: build-tools
 	cargo build $(CARGO_FLAGS)
 	@mkdir -p $(ADAPTERS)
 	@ln -sf libopdock.so $(OUT)/libopdock.so.1
 
 test: test-rust test-python
-
-# Runs first, so that a missing tool is named before anything is built.
-test-tools:
-	@for tool in cargo $(CC) $(CXX) python3 micromamba valgrind ip unshare; do \
-		command -v $$tool >/dev/null || { echo "make test needs $$tool" >&2; exit 1; }; done
-	@unshare --net true || { echo "make test needs root, for network namespaces" >&2; exit 1; }
 
 test-rust: all
 	cargo test $(CARGO_FLAGS) --no-fail-fast

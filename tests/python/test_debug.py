@@ -1,5 +1,6 @@
 """Compare, trace, capture and replay, read back with the safetensors package and Python's JSON parser."""
 
+import ctypes
 import json
 import os
 import random
@@ -77,7 +78,7 @@ def test_a_capture_is_plain_safetensors(capture):
 
 @pytest.mark.parametrize("stored", [False, True], ids=["fresh", "version 1"])
 def test_replay_shows_the_fault_until_it_is_mended(capture, wrong, folder, stored):
-    file = ROOT / "tests/data/capture-v1.safetensors" if stored else capture
+    file = ROOT / "tests/compatibility/1.0/capture.safetensors" if stored else capture
     again = replay(file, wrong)
     assert again.returncode == 1
     assert "'total' differs in 1 of 4 values; the worst is 238.0 at [2], where the host has 38.0" in again.stdout
@@ -91,6 +92,22 @@ def test_replay_shows_the_fault_until_it_is_mended(capture, wrong, folder, store
         "difference": None,
     }
     assert "load the adapter that defines it" in replay(file, "").stderr
+
+
+def test_the_tolerance_decides_what_differs(capture, wrong, monkeypatch):
+    """The worst element is off by 200, where the host has 38 and a root mean square of 35.2."""
+    try:
+        for tolerance, status in [(2.8, b"OPDOCK_OK"), (2.7, b"OPDOCK_MISMATCH")]:
+            check(lib.opdock_debug_tolerance_set(ctypes.c_double(tolerance)))
+            assert lib.opdock_status_name(lib.opdock_debug_replay(os.fsencode(capture), None, None)) == status
+    finally:
+        check(lib.opdock_debug_tolerance_set(ctypes.c_double(0)))
+    monkeypatch.setenv("OPDOCK_COMPARE_TOLERANCE", "2.8")
+    assert replay(capture, wrong).returncode == 0
+    for text, cause in [("tight", "is not a number"), ("-1", "not negative"), ("nan", "finite")]:
+        monkeypatch.setenv("OPDOCK_COMPARE_TOLERANCE", text)
+        complaint = replay(capture, wrong).stderr
+        assert "OPDOCK_COMPARE_TOLERANCE" in complaint and cause in complaint
 
 
 def test_a_file_that_is_no_whole_capture_is_named(capture, wrong, folder):

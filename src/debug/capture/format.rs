@@ -144,3 +144,18 @@ fn snapshots(tensors: &BTreeMap<String, TensorView>, prefix: &str) -> Result<Vec
     };
     tensors.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?, tensor))).map(snapshot).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The stored capture of release 1.0 has the other kinds.
+    #[test]
+    fn every_kind_of_argument_keeps_its_stored_form() {
+        let stored = concat!(
+            r#"["absent",{"i64":-3},{"f64_list":["NaN"]},"#,
+            r#"{"scalar":{"kind":3,"integer":0,"real":"1.0","imaginary":"-inf"}}]"#
+        );
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Vec<Value>>(stored).unwrap()).unwrap(), stored);
+    }
+}
