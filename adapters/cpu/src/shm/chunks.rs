@@ -68,28 +68,37 @@ impl Kernel for Streams {
 #[derive(Default)]
 pub struct Refiller {
     chunks: usize,
-    /// The least time for a chunk in the last trial, by `Stores`.
-    fastest: [Duration; 2],
+    /// What the timed steps of the last trial took, by `Stores`. A step includes the wait for the readers.
+    taken: [Duration; 2],
+    timing: Option<(Stores, Instant)>,
 }
 
 impl Refiller {
-    /// Both slots are filled twice in a trial, since the first time shows what the other stores left behind.
+    /// A trial first fills both slots untimed, since that shows what the other stores left behind.
+    const UNTIMED_CHUNKS: usize = 2;
     const TRIAL_CHUNKS: usize = 4;
     const CHUNKS_BETWEEN_TRIALS: usize = 256;
 
     /// # Safety
     /// Both ranges hold a slot, and do not overlap.
     pub unsafe fn fill(&mut self, from: *const u8, to: *mut u8) {
-        let (trial, attempt) = (self.chunks / Self::TRIAL_CHUNKS, self.chunks % Self::TRIAL_CHUNKS);
+        let tried = [Cached, Streaming].get(self.chunks / Self::TRIAL_CHUNKS).copied();
+        let best = if self.taken[Cached as usize] <= self.taken[Streaming as usize] { Cached } else { Streaming };
+        match tried {
+            Some(stores) if self.chunks % Self::TRIAL_CHUNKS < Self::UNTIMED_CHUNKS => {
+                self.taken[stores as usize] = Duration::ZERO;
+            }
+            _ => self.timing = tried.map(|stores| (stores, Instant::now())),
+        }
         self.chunks = (self.chunks + 1) % Self::CHUNKS_BETWEEN_TRIALS;
-        let best = if self.fastest[Cached as usize] <= self.fastest[Streaming as usize] { Cached } else { Streaming };
-        let tried = [Cached, Streaming].get(trial).map(|&stores| (stores, Instant::now()));
         // SAFETY: the caller's promise.
-        unsafe { copy(tried.map_or(best, |(stores, _)| stores), from, to, SLOT_BYTES) };
+        unsafe { copy(tried.unwrap_or(best), from, to, SLOT_BYTES) };
         finish_streaming();
-        if let Some((stores, start)) = tried {
-            let fastest = &mut self.fastest[stores as usize];
-            *fastest = start.elapsed().min(if attempt > 2 { *fastest } else { Duration::MAX });
+    }
+
+    pub fn end_step(&mut self) {
+        if let Some((stores, start)) = self.timing.take() {
+            self.taken[stores as usize] += start.elapsed();
         }
     }
 }

@@ -129,6 +129,7 @@ fn broadcast_rest<const PAIR: bool>(mut steps: Steps<PAIR>, buffers: Buffers, ro
                 Cached.copy(input, slot, length);
             }
             steps.exchange()?;
+            steps.state.refiller.end_step();
             if !is_root {
                 chunks::copy(stores, steps.incoming(Shared, root, 0), buffers.output(offset), length);
                 finish_streaming();
