@@ -10,7 +10,7 @@ python: all $(VENV)/.ready
 
 # Builds the wheel that users would, and installs it into a folder of our own.
 python-package: all $(VENV)/.ready
-	rm -rf $(PYTHON_PACKAGE) $(OUT)/wheel python/build/$(PROFILE)/lib.*
+	rm -rf $(PYTHON_PACKAGE) $(OUT)/wheel python/build/$(PROFILE)/*/lib.*
 	$(PYTHON_ENV) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(OUT)/wheel ./python
 	$(PYTHON) -m pip install --quiet --no-deps --target $(PYTHON_PACKAGE) $(OUT)/wheel/*.whl
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import torch
 from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
@@ -58,5 +59,7 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildWithLibrary},
-    options={"build": {"build_base": f"build/{PROFILE}"}},
+    # The extension works only with the torch that it was compiled against, and ninja ignores system headers.
+    install_requires=[f"torch=={torch.__version__.partition('+')[0]}"],
+    options={"build": {"build_base": f"build/{PROFILE}/torch-{torch.__version__}"}},
 )

@@ -2,7 +2,7 @@
 
 from . import _aten, _backend, device, nn
 from ._metrics import Metric, Metrics
-from .device import register_device
+from .device._registration import register_device
 
 __all__ = ["Metric", "Metrics", "device", "nn", "register_device"]
 

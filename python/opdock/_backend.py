@@ -18,10 +18,3 @@ def register() -> None:
     if torch._C._get_privateuse1_backend_name() == NAME:
         devices.append(NAME)
     dist.Backend.register_backend(NAME, _C.make_backend, devices=devices)
-
-
-def communicator_of(group: dist.ProcessGroup | None, device: torch.device) -> _C.GroupOwner | None:
-    """What operators take as their `group`, if opdock's backend serves that device in `group`."""
-    if group is None or torch.device(device.type) not in group._device_types:
-        return None
-    return _C.communicator_of(group._get_backend(device))

@@ -1,33 +1,36 @@
 """Metrics of the whole job."""
 
+import dataclasses
 import operator
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple, SupportsFloat, SupportsIndex
+from typing import SupportsFloat, SupportsIndex
 
 import torch
 import torch.distributed as dist
 
 from . import _C
-from ._backend import communicator_of
 
 # The values of OPDOCK_METRIC_*.
 _COUNTER, _MEAN, _MIN, _MAX = 1, 2, 3, 4
 
-_side_backends: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
+_side_communicators: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
-class Metric(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Metric:
     """One metric over all ranks, for one interval."""
 
     value: float
     """The count, mean, least or greatest value. With nothing recorded: 0, NaN, infinity and minus infinity."""
     weight: float
     """The sum of the weights recorded."""
+    count: int
+    """A counter's exact sum."""
     total: int
-    """A counter's sum over all intervals so far."""
+    """A counter's exact sum over all intervals so far."""
     per_second: float
-    """A counter's value divided by `seconds`."""
+    """`count / seconds`."""
     seconds: float
     """How long the interval was on the slowest rank."""
 
@@ -49,17 +52,17 @@ class Metrics:
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         self._metrics, self._process_group = _C.Metrics(), process_group
-        self._kinds: dict[str, int] = {}
+        self._names: list[str] = []
         for kind, names in ((_COUNTER, counters), (_MEAN, means), (_MIN, minima), (_MAX, maxima)):
             if isinstance(names, str):
                 raise TypeError(f"expected a list of names, got the string {names!r}")
             for name in names:
                 self._metrics.declare(name, kind)
-                self._kinds[name] = kind
+                self._names.append(name)
 
-    def count(self, name: str, amount: SupportsIndex = 1) -> None:
+    def add(self, name: str, amount: SupportsIndex = 1) -> None:
         """Adds to a counter. Count what all ranks do together, such as an update, on only one of them."""
-        self._metrics.count(name, operator.index(amount))
+        self._metrics.add(name, operator.index(amount))
 
     def record(self, name: str, value: SupportsFloat, weight: SupportsFloat = 1.0) -> None:
         """Records a value for a mean, a minimum or a maximum. With a weight of 0 it is ignored, even if it is NaN."""
@@ -72,19 +75,14 @@ class Metrics:
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         self._metrics.reduce(None if group is None else _host_communicator(group))
-        return {name: self._describe(name) for name in self._kinds}
-
-    def _describe(self, name: str) -> Metric:
-        value, weight, count, total, per_second, seconds = self._metrics.describe(name)
-        return Metric(count if self._kinds[name] == _COUNTER else value, weight, total, per_second, seconds)
+        return {name: Metric(*self._metrics.describe(name)) for name in self._names}
 
 
-def _host_communicator(group: dist.ProcessGroup) -> _C.GroupOwner | None:
+def _host_communicator(group: dist.ProcessGroup) -> _C.Communicator:
     """Another backend's ranks get an opdock group beside it, which never touches their devices."""
-    own = communicator_of(group, torch.device("cpu"))
-    if own is not None:
+    if (own := _C.host_communicator_of(group)) is not None:
         return own
-    if group not in _side_backends:
+    if group not in _side_communicators:
         store = dist.PrefixStore("opdock-metrics", group.get_group_store())
-        _side_backends[group] = _C.make_backend(store, group.rank(), group.size(), dist.constants.default_pg_timeout)
-    return _C.communicator_of(_side_backends[group])
+        _side_communicators[group] = _C.connect(store, group.rank(), group.size(), dist.constants.default_pg_timeout)
+    return _side_communicators[group]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from opdock.nn import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 
@@ -52,6 +53,41 @@ def test_bad_input_is_refused_and_changes_nothing():
     assert_close(layer.state_dict(), SyncBatchNorm(3).state_dict())
 
 
+@pytest.mark.parametrize("frozen", ["input", "weight", "bias"])
+def test_gradients_of_the_rest_when_one_is_frozen(frozen):
+    def gradients(layer):
+        tensors = {"input": torch.linspace(-1, 2, 12).view(4, 3).exp(), **dict(layer.named_parameters())}
+        wanted = [tensor for name, tensor in tensors.items() if tensor.requires_grad_(name != frozen).requires_grad]
+        return torch.autograd.grad(layer(tensors["input"]).exp().sum(), wanted)
+
+    assert_close(gradients(SyncBatchNorm(3)), gradients(nn.BatchNorm1d(3)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_second_derivative_is_refused_and_never_dropped(affine):
+    linear, layer = nn.Linear(3, 3), SyncBatchNorm(3, affine=affine)
+    input = torch.randn(4, 3, requires_grad=True)
+    # A gradient penalty, in which the gradient that reaches the layer is a constant.
+    (gradient,) = torch.autograd.grad(layer(linear(input)), input, torch.randn(4, 3), create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(gradient.square().sum(), linear.weight)
+
+
+def test_a_changed_input_is_noticed():
+    input = torch.randn(4, 3)
+    output = SyncBatchNorm(3)(input)
+    input.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [lambda layer, input: make_fx(layer)(input), torch.jit.trace])
+def test_tracers_see_the_layer(trace):
+    traced, input = trace(SyncBatchNorm(3), torch.randn(4, 3)), torch.randn(4, 3)
+    assert_close(traced(input), nn.BatchNorm1d(3)(input))
+
+
 def test_shapes_on_the_meta_device():
     assert SyncBatchNorm(3, device="meta")(torch.empty(2, 3, 4, device="meta")).shape == (2, 3, 4)
 
@@ -59,6 +95,7 @@ def test_shapes_on_the_meta_device():
 def test_conversion_there_and_back():
     shared, calls = nn.BatchNorm1d(2, momentum=0.3), []
     shared.register_forward_hook(lambda *_: calls.append(1))
+    shared.register_load_state_dict_pre_hook(lambda layer, *_: calls.append(type(layer)))
     model = nn.Sequential(shared, nn.Sequential(nn.BatchNorm2d(2).eval(), nn.SyncBatchNorm(2), shared), nn.ReLU())
     kinds, parameters = [type(module) for module in model.modules()], list(map(id, model.parameters()))
 
@@ -66,7 +103,8 @@ def test_conversion_there_and_back():
     assert all(type(layer) is SyncBatchNorm for layer in [model[0], *model[1]])
     assert model[0] is model[1][2] and model[0].momentum == 0.3 and not model[1][0].training
     model[0](torch.randn(3, 2))
-    assert calls == [1]
+    model[0].load_state_dict(model[0].state_dict())
+    assert calls == [1, SyncBatchNorm]
 
     revert_sync_batchnorm(model)
     assert [type(module) for module in model.modules()] == kinds

@@ -76,7 +76,7 @@ def test_training(pooling, weighted, optimizer, fused):
         close(module.split_embedding_weights(), weights)
         if weighted:
             close(factors.grad, exact_factors.grad)
-    close(module.split_optimizer_states(), [] if optimizer == "sgd" else [state[:, 0] for state in sums])
+    close(module.split_optimizer_states(), [] if optimizer == "sgd" else [[state[:, 0]] for state in sums])
 
 
 def test_variable_batch_runs_rank_feature_sample():
@@ -110,6 +110,27 @@ def test_unfused_gradients_accumulate_and_suit_torchs_optimizers():
     for trained in (module, twin):
         close(trained.split_embedding_weights(), [weight - 0.5 * weight.grad for weight in weights])
     assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_a_step_takes_a_dense_gradient_too():
+    module = TableBatchedEmbeddingBags([(3, 2)], lr=0.5, fused=False)
+    (weight,) = module.parameters()
+    expected = weight.detach() - 0.5 * torch.tensor([[1.0], [2], [1]])
+    (module(torch.tensor([1]), torch.tensor([0, 1])).sum() + weight.sum()).backward()
+    module.step()
+    close(weight.detach(), expected)
+
+
+def test_replicas_round_alike_whatever_their_generators():
+    options = {"fused": False, "stochastic_rounding": True, "dtype": torch.bfloat16}
+    first, second = (TableBatchedEmbeddingBags(TABLES, FEATURES, **options) for _ in range(2))
+    for source, target in zip(first.parameters(), second.parameters(), strict=True):
+        target.detach().copy_(source)
+    for replica in (first, second):
+        torch.manual_seed(1)
+        train(replica)
+        replica.step()
+    assert_close(first.split_embedding_weights(), second.split_embedding_weights(), rtol=0, atol=0)
 
 
 def test_a_checkpoint_resumes_bit_for_bit():

@@ -12,6 +12,9 @@
 namespace opdock_torch {
 namespace {
 
+// Of the opdock device. On CUDA it is more.
+constexpr uint64_t DEVICE_ALIGNMENT = 256;
+
 // A second pool would compete with torch's, whose idle threads spin.
 opdock_status run_on_torch_threads(void *, int64_t count, opdock_task_fn task, void *task_data) {
     return guarded([&] {
@@ -27,30 +30,22 @@ opdock_status run_on_torch_threads(void *, int64_t count, opdock_task_fn task, v
 } // namespace
 
 Context::Context(c10::Device device) : device_(device), raw_(sized<opdock_context>()) {
-    const Place place = place_of(device);
-    raw_.device = place.device;
+    const opdock::Device &behind = device_behind(device);
+    raw_.device = behind.get();
     raw_.user = this;
-    raw_.scratch_allocate = scratch_allocate;
-    raw_.scratch_free = scratch_free;
     raw_.output_allocate = output_allocate;
     raw_.parallel_for = run_on_torch_threads;
     raw_.threads = at::get_num_threads();
     if (device.is_cpu()) {
         return;
     }
-    const c10::impl::VirtualGuardImpl runtime(device.type());
-    device_ = device.has_index() ? device : runtime.getDevice();
+    raw_.scratch_allocate = scratch_allocate;
+    raw_.scratch_free = scratch_free;
     if (device.is_cuda()) {
-        check(api().opdock_stream_import(place.device, runtime.getStream(device_).native_handle(), &imported_stream_));
-        raw_.stream = imported_stream_;
+        void *native = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device).native_handle();
+        raw_.stream = imported_stream_.emplace(behind, native).get();
     } else {
-        raw_.stream = private_use_hooks().current_stream(device_.index());
-    }
-}
-
-Context::~Context() {
-    if (imported_stream_) {
-        api().opdock_stream_destroy(imported_stream_);
+        raw_.stream = private_use_hooks.current_stream(device.index());
     }
 }
 
@@ -66,18 +61,20 @@ at::Tensor Context::output(int64_t argument) const {
 opdock_status Context::scratch_allocate(void *user, uint64_t bytes, uint64_t alignment, void **out) {
     Context &self = *static_cast<Context *>(user);
     return guarded([&] {
-        // Torch aligns host memory to only 64 bytes.
-        const uint64_t slack = self.device_.is_cpu() ? alignment - 1 : 0;
-        at::Tensor memory = at::empty({static_cast<int64_t>(bytes + slack)}, at::dtype(at::kByte).device(self.device_));
-        const Address address = address_of(self.device_, memory.storage().mutable_data());
-        *out = reinterpret_cast<void *>((reinterpret_cast<uintptr_t>(address.base) + address.offset + slack) & ~slack);
-        self.scratch_.push_back({*out, std::move(memory)});
+        TORCH_CHECK(alignment <= DEVICE_ALIGNMENT, "torch cannot align device memory to ", alignment, " bytes");
+        at::Tensor memory = at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(self.device_));
+        *out = memory.storage().mutable_data();
+        const std::lock_guard lock(self.scratch_mutex_);
+        self.scratch_.push_back(std::move(memory));
     });
 }
 
 opdock_status Context::scratch_free(void *user, void *base) {
     Context &self = *static_cast<Context *>(user);
-    return guarded([&] { std::erase_if(self.scratch_, [&](const Scratch &scratch) { return scratch.base == base; }); });
+    return guarded([&] {
+        const std::lock_guard lock(self.scratch_mutex_);
+        std::erase_if(self.scratch_, [&](const at::Tensor &memory) { return memory.storage().data() == base; });
+    });
 }
 
 opdock_status Context::output_allocate(void *user, int64_t argument, opdock_dtype dtype, int32_t ndim,

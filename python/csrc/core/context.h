@@ -1,4 +1,4 @@
-// Where a call runs: on torch's current stream, with torch's allocator and threads.
+// Where a call runs: on torch's current stream, with torch's threads and its allocator of device memory.
 #pragma once
 
 #include "core/library.h"
@@ -6,6 +6,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <list>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 namespace opdock_torch {
@@ -16,18 +18,22 @@ class Context {
     explicit Context(c10::Device device);
     Context(const Context &) = delete;
     Context &operator=(const Context &) = delete;
-    ~Context();
 
     operator const opdock_context *() const { return &raw_; }
+
+    // For an operator that has no C function of its own.
+    template <class... Values> void call(const opdock::Op &op, const Values &...values) const {
+        try {
+            op(raw_, values...);
+        } catch (const opdock::Error &error) {
+            throw_for_torch(error.status(), error.what());
+        }
+    }
 
     // The tensor made for the `new tensor` argument at that index; undefined if the kernel asked for none.
     at::Tensor output(int64_t argument) const;
 
   private:
-    struct Scratch {
-        void *base;
-        at::Tensor memory;
-    };
     struct Output {
         int64_t argument;
         at::Tensor tensor;
@@ -41,8 +47,9 @@ class Context {
 
     c10::Device device_;
     opdock_context raw_;
-    opdock_stream *imported_stream_ = nullptr;
-    std::vector<Scratch> scratch_;
+    std::optional<opdock::Stream> imported_stream_;
+    std::mutex scratch_mutex_;
+    std::vector<at::Tensor> scratch_;
     std::list<Output> outputs_;
 };
 

@@ -1,4 +1,4 @@
-// Which opdock device, stream and allocation stand behind torch's.
+// Which opdock device and stream stand behind torch's.
 #pragma once
 
 #include "core/library.h"
@@ -7,33 +7,16 @@
 
 namespace opdock_torch {
 
-struct Place {
-    const opdock_device *device;
-    // What tensors on it carry as their `device`.
-    opdock_location location;
-};
-
-struct Address {
-    // What the adapter's `allocate` gave, or any address on a device whose addresses are flat.
-    void *base;
-    uint64_t offset;
-};
-
 // How the PrivateUse1 device answers what is built in for CPU and CUDA.
 struct PrivateUseHooks {
-    Place (*place)(c10::DeviceIndex index);
+    const opdock::Device &(*device)(c10::DeviceIndex index);
     // Torch's current stream there; NULL for the default one.
     const opdock_stream *(*current_stream)(c10::DeviceIndex index);
-    // Resolves a storage's data pointer. If this is NULL, the pointer is the base.
-    Address (*address)(void *storage_data);
 };
 
-void set_private_use_hooks(const PrivateUseHooks &hooks);
-const PrivateUseHooks &private_use_hooks();
+inline PrivateUseHooks private_use_hooks;
 
-// Throws for a device that opdock does not serve.
-Place place_of(c10::Device device);
-
-Address address_of(c10::Device device, void *storage_data);
+// Throws for a device that opdock does not serve. One that is not the CPU must have its index, as a tensor's does.
+const opdock::Device &device_behind(c10::Device device);
 
 } // namespace opdock_torch

@@ -10,11 +10,11 @@ namespace {
 // The work queued so far beside a tensor. Unlike a wait for torch's events, one for this reports a kernel's failure.
 class RecordedEvent {
   public:
-    explicit RecordedEvent(const at::Tensor &beside) : event_(opdock::Device(place_of(beside.device()).device)) {
+    explicit RecordedEvent(const at::Tensor &beside) : event_(device_behind(beside.device())) {
         check(api().opdock_event_record(Context(beside.device()), event_.get()));
     }
 
-    void wait() const { check(api().opdock_event_synchronize(event_.get())); }
+    void wait() const { event_.synchronize(); }
 
   private:
     opdock::Event event_;
@@ -24,8 +24,8 @@ class RecordedEvent {
 
 void bind_event(py::module_ &module) {
     py::class_<RecordedEvent>(module, "RecordedEvent")
-        .def(py::init<const at::Tensor &>())
-        .def("wait", &RecordedEvent::wait, py::call_guard<py::gil_scoped_release>());
+        .def(py::init<const at::Tensor &>(), Unlocked())
+        .def("wait", &RecordedEvent::wait, Unlocked());
 }
 
 } // namespace opdock_torch

@@ -1,7 +1,5 @@
 #include "core/library.h"
 
-#include <c10/util/Exception.h>
-
 namespace opdock_torch {
 namespace {
 
@@ -9,11 +7,12 @@ const std::string PREFIX = "opdock: ";
 
 } // namespace
 
-void throw_last_error(opdock_status status) {
-    const std::string message = PREFIX + api().opdock_last_error();
+void throw_for_torch(opdock_status status, const char *cause) {
+    const std::string message = PREFIX + cause;
     switch (status) {
     case OPDOCK_INVALID_ARGUMENT:
     case OPDOCK_NOT_FOUND:
+    case OPDOCK_ALREADY_EXISTS:
         C10_THROW_ERROR(ValueError, message);
     case OPDOCK_UNSUPPORTED:
         C10_THROW_ERROR(NotImplementedError, message);
@@ -37,20 +36,10 @@ std::string message_of(const std::exception &error) {
     return message.starts_with(PREFIX) ? message.substr(PREFIX.size()) : message;
 }
 
-opdock_status report(std::exception_ptr exception) noexcept {
-    try {
-        std::rethrow_exception(exception);
-    } catch (const opdock::Error &error) {
-        return api().opdock_fail(error.status(), error.what());
-    } catch (const c10::OutOfMemoryError &error) {
-        return api().opdock_fail(OPDOCK_OUT_OF_MEMORY, message_of(error).c_str());
-    } catch (const c10::DistError &error) {
-        return api().opdock_fail(OPDOCK_PEER_FAILED, message_of(error).c_str());
-    } catch (const std::exception &error) {
-        return api().opdock_fail(OPDOCK_SYSTEM_ERROR, message_of(error).c_str());
-    } catch (...) {
-        return api().opdock_fail(OPDOCK_INTERNAL, "an unknown C++ exception");
-    }
+opdock_status status_of(const c10::Error &error) {
+    return dynamic_cast<const c10::OutOfMemoryError *>(&error) ? OPDOCK_OUT_OF_MEMORY
+           : dynamic_cast<const c10::DistError *>(&error)      ? OPDOCK_PEER_FAILED
+                                                               : OPDOCK_SYSTEM_ERROR;
 }
 
 } // namespace opdock_torch

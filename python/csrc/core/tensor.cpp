@@ -52,7 +52,7 @@ std::optional<opdock_dtype> try_dtype_of(c10::ScalarType type) {
 
 opdock_dtype dtype_of(c10::ScalarType type) {
     const std::optional<opdock_dtype> dtype = try_dtype_of(type);
-    TORCH_CHECK_TYPE(dtype, "opdock: the dtype ", type, " is not supported");
+    TORCH_CHECK_VALUE(dtype, "opdock: the dtype ", type, " is not supported");
     return *dtype;
 }
 
@@ -71,15 +71,14 @@ opdock_tensor describe(const at::TensorBase &tensor) {
                       "opdock: expected a dense tensor with memory of its own, got a ", tensor.toString());
     TORCH_CHECK_VALUE(!tensor.is_conj() && !tensor.is_neg(),
                       "opdock: got a lazily conjugated or negated tensor; call resolve_conj() and resolve_neg() first");
-    const Address address = address_of(tensor.device(), tensor.storage().mutable_data());
     opdock_tensor view{};
-    view.data = address.base;
-    view.device = place_of(tensor.device()).location;
+    view.data = tensor.storage().mutable_data();
+    view.device = device_behind(tensor.device()).info().location;
     view.ndim = static_cast<int32_t>(tensor.dim());
     view.dtype = dtype_of(tensor.scalar_type());
     view.shape = tensor.sizes().data();
     view.strides = tensor.strides().data();
-    view.byte_offset = address.offset + tensor.storage_offset() * tensor.itemsize();
+    view.byte_offset = tensor.storage_offset() * tensor.itemsize();
     return view;
 }
 

@@ -23,7 +23,8 @@ class Borrowed {
     explicit Borrowed(const at::TensorBase &tensor)
         : present_(tensor.defined()), view_(present_ ? describe(tensor) : opdock_tensor{}) {}
 
-    operator const opdock_tensor *() const { return present_ ? &view_ : nullptr; }
+    const opdock_tensor *get() const { return present_ ? &view_ : nullptr; }
+    operator const opdock_tensor *() const { return get(); }
 
   private:
     bool present_;

@@ -1,5 +1,6 @@
 #include "device/adapter_kernel.h"
 
+#include "core/arguments.h"
 #include "core/context.h"
 #include "core/tensor.h"
 #include "device/generator.h"
@@ -7,74 +8,8 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include <bit>
-#include <list>
-
 namespace opdock_torch {
 namespace {
-
-// The `args` of a dispatch, and the descriptors that they point to.
-class PackedArguments {
-  public:
-    void push(int32_t type, const c10::IValue &value) {
-        const bool absent = value.isNone() || (value.isTensor() && !value.toTensor().defined());
-        words_.push_back(absent ? 0 : slot_of(type, value));
-        words_[0] += sizeof(uint64_t);
-    }
-
-    const void *data() const { return words_.data(); }
-
-  private:
-    template <class Item> static uint64_t keep(std::list<Item> &items, Item item) {
-        return reinterpret_cast<uint64_t>(&items.emplace_back(std::move(item)));
-    }
-
-    uint64_t slot_of(int32_t type, const c10::IValue &value) {
-        switch (type) {
-        case OPDOCK_TYPE_I64:
-            return value.isBool() ? value.toBool() : value.toInt();
-        case OPDOCK_TYPE_F64:
-            return std::bit_cast<uint64_t>(value.toDouble());
-        case OPDOCK_TYPE_TENSOR:
-            return keep(tensors_, describe(value.toTensor()));
-        case OPDOCK_TYPE_SCALAR:
-            return keep(scalars_, scalar_of(value.toScalar()));
-        case OPDOCK_TYPE_STRING:
-            return reinterpret_cast<uint64_t>(value.toStringRef().c_str());
-        case OPDOCK_TYPE_TENSOR_LIST:
-            return list_of(OPDOCK_TYPE_TENSOR, value);
-        default:
-            return list_of(type == OPDOCK_TYPE_I64_LIST ? OPDOCK_TYPE_I64 : OPDOCK_TYPE_F64, value);
-        }
-    }
-
-    uint64_t list_of(int32_t item_type, const c10::IValue &value) {
-        std::vector<uint64_t> &items = list_items_.emplace_back();
-        for (const c10::IValue &item : value.toListRef()) {
-            items.push_back(slot_of(item_type, item));
-        }
-        return keep(lists_, {sizeof(opdock_list), static_cast<int64_t>(items.size()), items.data()});
-    }
-
-    static opdock_scalar scalar_of(const c10::Scalar &value) {
-        auto scalar = sized<opdock_scalar>();
-        if (value.isIntegral(true)) {
-            scalar.kind = value.isBoolean() ? OPDOCK_SCALAR_BOOL : OPDOCK_SCALAR_INTEGER;
-            scalar.integer = value.toLong();
-        } else {
-            scalar.kind = value.isComplex() ? OPDOCK_SCALAR_COMPLEX : OPDOCK_SCALAR_REAL;
-            scalar.real = value.toComplexDouble().real();
-            scalar.imaginary = value.toComplexDouble().imag();
-        }
-        return scalar;
-    }
-
-    std::vector<uint64_t> words_{sizeof(uint64_t)};
-    std::list<opdock_tensor> tensors_;
-    std::list<opdock_scalar> scalars_;
-    std::list<opdock_list> lists_;
-    std::list<std::vector<uint64_t>> list_items_;
-};
 
 bool can_be_described(std::span<const c10::IValue> arguments) {
     bool plain = true;
@@ -136,10 +71,9 @@ at::Tensor prepare_result(const c10::IValue *argument, const at::Tensor &shape, 
 
 } // namespace
 
-AdapterKernel::AdapterKernel(const opdock_op *op, const std::vector<size_t> &sources) : op_(op) {
+AdapterKernel::AdapterKernel(const opdock::Op &op, const std::vector<size_t> &sources) : op_(op.get()) {
     for (const size_t source : sources) {
-        auto info = sized<opdock_argument_info>();
-        check(api().opdock_op_argument_describe(op, static_cast<int64_t>(slots_.size()), &info));
+        const opdock_argument_info info = op.argument(static_cast<int64_t>(slots_.size()));
         makes_own_results_ |= info.access == OPDOCK_ACCESS_NEW;
         slots_.push_back({source, info});
     }
@@ -170,18 +104,17 @@ std::optional<std::string> AdapterKernel::run(const Operator &op, Stack &stack, 
         const at::Tensor input = on_device(tensor, device, arguments);
         return broadcasts && input.sizes() != shapes[0].sizes() ? input.expand(shapes[0].sizes()) : input;
     };
-    std::vector<c10::IValue> values;
     PackedArguments packed;
     for (const auto &[source, info] : slots_) {
+        c10::IValue value;
         if (source >= arguments.size()) {
-            values.push_back(results[source - arguments.size()]);
+            value = results[source - arguments.size()];
         } else if (is_generator(op.schema().arguments()[source])) {
-            values.emplace_back(static_cast<int64_t>(draw_seed(arguments[source].toOptional<at::Generator>(), device)));
+            value = static_cast<int64_t>(draw_seed(arguments[source].toOptional<at::Generator>(), device));
         } else {
-            values.push_back(info.access == OPDOCK_ACCESS_IN ? map_tensors(arguments[source], prepare_input)
-                                                             : arguments[source]);
+            value = info.access == OPDOCK_ACCESS_IN ? map_tensors(arguments[source], prepare_input) : arguments[source];
         }
-        packed.push(info.value_type, values.back());
+        packed.push(info.value_type, std::move(value));
     }
 
     const Context context(device);

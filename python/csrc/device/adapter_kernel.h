@@ -10,7 +10,7 @@ class AdapterKernel {
   public:
     // `sources` has, for each of the kernel's arguments, an index into torch's arguments followed by its results.
     // The two schemas are known to fit.
-    AdapterKernel(const opdock_op *op, const std::vector<size_t> &sources);
+    AdapterKernel(const opdock::Op &op, const std::vector<size_t> &sources);
 
     // Gives the reason if the call was declined, in which case its arguments are still on the stack.
     std::optional<std::string> run(const Operator &op, Stack &stack, c10::Device device);

@@ -1,5 +1,5 @@
 // Torch's batch norm, through the adapter's batch-norm kernels.
-#include "core/context.h"
+#include "core/batch_norm.h"
 #include "core/tensor.h"
 #include "device/kernels.h"
 #include "device/transfer.h"
@@ -9,21 +9,11 @@
 namespace opdock_torch {
 namespace {
 
-struct Statistics {
-    at::Tensor mean, invstd;
-};
-
 bool suits_opdock(const at::Tensor &input) {
     const c10::ScalarType type = input.scalar_type();
     return input.dim() >= 2 && input.dim() <= 5 && input.numel() != 0 &&
            (type == c10::kFloat || type == c10::kDouble || type == c10::kHalf || type == c10::kBFloat16);
 }
-
-at::TensorOptions statistic_options(const at::Tensor &input) {
-    return input.options().dtype(input.scalar_type() == c10::kDouble ? c10::kDouble : c10::kFloat);
-}
-
-at::Tensor new_statistic(const at::Tensor &input) { return input.new_empty({input.size(1)}, statistic_options(input)); }
 
 at::Tensor new_data(const at::Tensor &input) {
     return at::empty(input.sizes(), input.options(), input.suggest_memory_format());
@@ -44,23 +34,8 @@ Statistics from_running(const at::Tensor &input, const at::Tensor &mean, const a
     const at::Tensor moments = constant({1, 3, input.size(1)}, 0, statistic_options(input));
     moments[0][0].copy_(mean);
     moments[0][2].copy_(variance);
-    const Statistics merged{new_statistic(input), new_statistic(input)};
-    const at::Tensor one = count_of(1, input), total = one.new_empty({1});
-    const Borrowed views[] = {Borrowed(moments), Borrowed(one), Borrowed(merged.mean), Borrowed(merged.invstd),
-                              Borrowed(total)};
-    auto args = sized<opdock_batch_norm_merge_moments_args>();
-    args.moments = views[0];
-    args.counts = views[1];
-    args.eps = eps;
-    args.mean = views[2];
-    args.invstd = views[3];
-    args.count = views[4];
-    static const opdock_op *merge = [] {
-        const opdock_op *found = nullptr;
-        check(api().opdock_op_find("batch_norm_merge_moments", &found));
-        return found;
-    }();
-    check(api().opdock_dispatch(merge, Context(input.device()), &args));
+    const Statistics merged = Statistics::for_input(input);
+    merge_moments(Context(input.device()), moments, count_of(1, input), {{}, {}, 0, eps}, merged);
     return merged;
 }
 
@@ -80,15 +55,14 @@ void run_batch_norm(const Operator &op, Stack *stack) {
     const double momentum = arguments[6].toDouble(), eps = arguments[7].toDouble();
     const at::Tensor output = new_data(input);
     if (training) {
-        const at::Tensor mean = new_statistic(input), invstd = new_statistic(input);
-        const at::Tensor count = input.new_empty({1}, c10::kLong);
+        const auto [mean, invstd, count] = Statistics::for_input(input);
         check(api().opdock_sync_batch_norm_forward(context, nullptr, Borrowed(input), Borrowed(weight), Borrowed(bias),
                                                    Borrowed(running_mean), Borrowed(running_var), momentum, eps,
                                                    Borrowed(output), Borrowed(mean), Borrowed(invstd),
                                                    Borrowed(count)));
         return finish(op, *stack, {output, mean, invstd});
     }
-    const auto [mean, invstd] = from_running(input, running_mean, running_var, eps);
+    const auto [mean, invstd, _] = from_running(input, running_mean, running_var, eps);
     check(api().opdock_batch_norm_elemt(context, Borrowed(input), Borrowed(weight), Borrowed(bias), Borrowed(mean),
                                         Borrowed(invstd), Borrowed(output)));
     finish(op, *stack, {output, mean.new_empty({0}), mean.new_empty({0})});
@@ -119,7 +93,7 @@ void run_batch_norm_backward(const Operator &op, Stack *stack) {
                                                     Borrowed(grad_input), Borrowed(grad_weight), Borrowed(grad_bias)));
         return finish(op, *stack, {grad_input, grad_weight, grad_bias});
     }
-    const auto [mean, invstd] =
+    const auto [mean, invstd, _] =
         from_running(input, tensor_or_none(arguments[3]), tensor_or_none(arguments[4]), arguments[8].toDouble());
     if (grad_weight.defined() || grad_bias.defined()) {
         check(api().opdock_batch_norm_backward_reduce(context, Borrowed(grad_output), Borrowed(input), Borrowed(mean),

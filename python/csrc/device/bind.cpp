@@ -1,5 +1,5 @@
-#include "device/bind.h"
-
+// What opdock/device calls.
+#include "core/bindings.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/hooks.h"
@@ -16,23 +16,13 @@ namespace {
 
 namespace py = pybind11;
 
-const opdock_device *device_named(const std::string &name) {
-    const opdock_device *device = nullptr;
-    check(api().opdock_device_find(name.c_str(), &device));
-    return device;
-}
-
 int64_t count_from(opdock_status (*counter)(int64_t *)) {
     int64_t count = 0;
     check(counter(&count));
     return count;
 }
 
-int64_t load_adapter(const std::string &path) {
-    int64_t index = 0;
-    check(api().opdock_adapter_load(path.c_str(), &index));
-    return index;
-}
+std::string load_adapter(const std::string &path) { return opdock::load_adapter(path).name; }
 
 py::list list_adapters() {
     py::list adapters;
@@ -48,19 +38,17 @@ py::list list_devices() {
     py::list devices;
     for (int64_t index = 0; index < count_from(api().opdock_device_count); ++index) {
         const opdock_device *device = nullptr;
-        auto info = sized<opdock_device_info>();
         check(api().opdock_device_at(index, &device));
-        check(api().opdock_device_describe(device, &info));
+        const opdock_device_info info = opdock::Device(device).info();
         devices.append(py::make_tuple(info.name, info.kind, info.description, info.adapter));
     }
     return devices;
 }
 
-py::list list_arguments(const opdock_op *op, int64_t count) {
+py::list list_arguments(const opdock::Op &op) {
     py::list arguments;
-    for (int64_t index = 0; index < count; ++index) {
-        auto info = sized<opdock_argument_info>();
-        check(api().opdock_op_argument_describe(op, index, &info));
+    for (int64_t index = 0; index < op.info().argument_count; ++index) {
+        const opdock_argument_info info = op.argument(index);
         arguments.append(py::make_tuple(info.name, info.value_type, info.access,
                                         (info.flags & OPDOCK_ARGUMENT_OPTIONAL) != 0,
                                         (info.flags & OPDOCK_ARGUMENT_HOST) != 0));
@@ -71,13 +59,11 @@ py::list list_arguments(const opdock_op *op, int64_t count) {
 py::list list_operators(const std::string &device) {
     py::list operators;
     for (int64_t index = 0; index < count_from(api().opdock_op_count); ++index) {
-        const opdock_op *op = nullptr;
-        auto info = sized<opdock_op_info>();
-        auto route = sized<opdock_route_info>();
-        check(api().opdock_op_at(index, &op));
-        check(api().opdock_op_describe(op, &info));
-        check(api().opdock_op_route_describe(op, device_named(device), &route));
-        operators.append(py::make_tuple(info.name, info.schema, list_arguments(op, info.argument_count),
+        const opdock_op *handle = nullptr;
+        check(api().opdock_op_at(index, &handle));
+        const opdock::Op op(handle);
+        const opdock_route_info route = op.route(opdock::Device(device));
+        operators.append(py::make_tuple(op.info().name, op.info().schema, list_arguments(op),
                                         route.route != OPDOCK_ROUTE_NONE, route.reason, route.fallback_calls,
                                         route.fallback_seconds));
     }
@@ -93,9 +79,7 @@ py::list list_fallbacks() {
 }
 
 void install(const std::vector<std::string> &names) {
-    std::vector<const opdock_device *> devices;
-    std::ranges::transform(names, std::back_inserter(devices), device_named);
-    install_runtime(devices);
+    install_runtime(names);
     install_allocator();
     install_hooks();
 }
@@ -142,8 +126,7 @@ void register_default_kernel(const std::string &key, const std::string &kernel) 
 }
 
 void take_over_named(const std::string &name, const std::vector<size_t> &sources) {
-    const opdock_op *kernel = nullptr;
-    check(api().opdock_op_find(name.c_str(), &kernel));
+    const opdock::Op kernel(name);
     const c10::OperatorName parts = torch::jit::parseName(name);
     take_over(c10::Dispatcher::singleton().findSchemaOrThrow(parts.name.c_str(), parts.overload_name.c_str()), kernel,
               sources);

@@ -42,7 +42,7 @@ void convert_on_host(const at::Tensor &to, const at::Tensor &from) {
     mirror.write_back();
 }
 
-// This is computation, which an adapter may take over and strict mode refuses.
+// This is computation, which an adapter may take over and which counts as fallback otherwise.
 void convert_on_device(const at::Tensor &to, const at::Tensor &from) {
     static const Operator copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
     Stack stack{to, from, false};

@@ -7,7 +7,7 @@
 namespace opdock_torch {
 
 // Makes `run_operator` try this opdock operator first. See `AdapterKernel` for `sources`.
-void take_over(const Operator &op, const opdock_op *kernel, const std::vector<size_t> &sources);
+void take_over(const Operator &op, const opdock::Op &kernel, const std::vector<size_t> &sources);
 
 // The adapter's kernel, else the host.
 void run_operator(const Operator &op, Stack *stack);

@@ -188,7 +188,7 @@ class PinnedAllocator final : public c10::Allocator {
 };
 
 struct InFlight {
-    OwnedEvent event;
+    opdock::Event event;
     c10::Storage memory;
 };
 
@@ -221,7 +221,7 @@ void keep_until_done(c10::Storage host_memory, c10::Stream stream) {
     std::vector<InFlight> finished;
     const std::lock_guard lock(mutex);
     in_flight.push_back(std::move(newest));
-    while (!in_flight.empty() && is_done(in_flight.front().event.get())) {
+    while (!in_flight.empty() && in_flight.front().event.done()) {
         finished.push_back(std::move(in_flight.front()));
         in_flight.pop_front();
     }

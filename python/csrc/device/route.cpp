@@ -11,7 +11,7 @@ auto &adapter_kernels = *new std::unordered_map<Operator, AdapterKernel>;
 
 } // namespace
 
-void take_over(const Operator &op, const opdock_op *kernel, const std::vector<size_t> &sources) {
+void take_over(const Operator &op, const opdock::Op &kernel, const std::vector<size_t> &sources) {
     adapter_kernels.try_emplace(op, kernel, sources);
 }
 

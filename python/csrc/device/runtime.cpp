@@ -26,7 +26,9 @@ struct StreamState {
 };
 
 struct DeviceState {
-    Place place;
+    explicit DeviceState(const std::string &name) : device(name) {}
+
+    const opdock::Device device;
     std::mutex mutex;
     // Stream 0 is the default one, whose handle is NULL.
     std::array<StreamState, 1 + POOLED_STREAMS> streams;
@@ -55,7 +57,7 @@ StreamState &state_of(c10::Stream stream) {
 
 opdock_context idle_context_of(c10::Stream stream) {
     auto context = sized<opdock_context>();
-    context.device = state_of(stream.device()).place.device;
+    context.device = state_of(stream.device()).device.get();
     context.stream = state_of(stream).handle;
     return context;
 }
@@ -66,6 +68,12 @@ void record_into(opdock_event *&event, c10::Stream stream) {
         check(api().opdock_event_create(context.device, &event));
     }
     check(api().opdock_event_record(&context, event));
+}
+
+bool is_done(const opdock_event *event) {
+    int32_t done = 0;
+    check(api().opdock_event_query(event, &done));
+    return done != 0;
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -92,7 +100,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         const c10::StreamId id = 1 + state.streams_given++ % POOLED_STREAMS;
         if (!state.streams[id].handle) {
             opdock_stream *handle = nullptr;
-            check(api().opdock_stream_create(state.place.device, &handle));
+            check(api().opdock_stream_create(state.device.get(), &handle));
             state.streams[id].handle = handle;
         }
         return stream_at(resolved(device), id);
@@ -156,20 +164,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 } // namespace
 
-void install_runtime(const std::vector<const opdock_device *> &devices) {
-    TORCH_CHECK_VALUE(devices.size() <= MAX_DEVICES, "opdock: torch can number at most ", MAX_DEVICES, " devices");
-    for (const opdock_device *device : devices) {
-        auto info = sized<opdock_device_info>();
-        check(api().opdock_device_describe(device, &info));
-        device_states.emplace_back(new DeviceState)->place = {device, info.location};
+void install_runtime(const std::vector<std::string> &device_names) {
+    TORCH_CHECK_VALUE(device_names.size() <= MAX_DEVICES, "opdock: torch can number at most ", MAX_DEVICES, " devices");
+    for (const std::string &name : device_names) {
+        device_states.push_back(new DeviceState(name));
     }
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
     c10::impl::registerDeviceGuard(c10::kPrivateUse1, new Guard);
-    set_private_use_hooks({
-        [](c10::DeviceIndex index) { return state_of(device_at(index)).place; },
+    private_use_hooks = {
+        [](c10::DeviceIndex index) -> const opdock::Device & { return state_of(device_at(index)).device; },
         [](c10::DeviceIndex index) { return context_of(current_stream(device_at(index))).stream; },
-        nullptr,
-    });
+    };
 }
 
 bool in_forked_child() { return forked; }
@@ -205,18 +210,11 @@ void synchronize_all_streams(c10::Device device) {
     }
 }
 
-OwnedEvent record_event(c10::Stream stream) {
-    opdock_event *event = nullptr;
-    check(api().opdock_event_create(state_of(stream.device()).place.device, &event));
-    OwnedEvent owned(event, api().opdock_event_destroy);
-    record_into(event, stream);
-    return owned;
-}
-
-bool is_done(const opdock_event *event) {
-    int32_t done = 0;
-    check(api().opdock_event_query(event, &done));
-    return done != 0;
+opdock::Event record_event(c10::Stream stream) {
+    opdock::Event event(state_of(stream.device()).device);
+    const opdock_context context = idle_context_of(stream);
+    check(api().opdock_event_record(&context, event.get()));
+    return event;
 }
 
 } // namespace opdock_torch

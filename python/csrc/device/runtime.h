@@ -5,12 +5,11 @@
 
 #include <c10/core/Stream.h>
 
-#include <memory>
 #include <vector>
 
 namespace opdock_torch {
 
-void install_runtime(const std::vector<const opdock_device *> &devices);
+void install_runtime(const std::vector<std::string> &device_names);
 
 // True in the child of a fork, which has none of the adapter's threads or driver state.
 bool in_forked_child();
@@ -28,10 +27,7 @@ opdock_context context_of(c10::Stream stream);
 void synchronize(c10::Stream stream);
 void synchronize_all_streams(c10::Device device);
 
-using OwnedEvent = std::unique_ptr<opdock_event, decltype(&::opdock_event_destroy)>;
-
 // Stands for the work queued on the stream so far.
-OwnedEvent record_event(c10::Stream stream);
-bool is_done(const opdock_event *event);
+opdock::Event record_event(c10::Stream stream);
 
 } // namespace opdock_torch

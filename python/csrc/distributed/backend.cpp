@@ -276,8 +276,9 @@ c10::intrusive_ptr<c10d::Backend> make_backend(Rendezvous rendezvous) {
     return c10::make_intrusive<Backend>(std::move(rendezvous));
 }
 
-std::shared_ptr<Communicator> communicator_of(c10d::Backend &backend) {
-    const auto *own = dynamic_cast<Backend *>(&backend);
+std::shared_ptr<Communicator> communicator_of(c10d::ProcessGroup &ranks, c10::DeviceType type) {
+    const bool served = std::ranges::count(ranks.getDeviceTypes(), type, &c10::Device::type) != 0;
+    const auto *own = served ? dynamic_cast<Backend *>(ranks.getBackend(type).get()) : nullptr;
     return own ? own->communicator : nullptr;
 }
 

@@ -8,16 +8,21 @@
 namespace opdock_torch {
 
 void bind_distributed(py::module_ &module) {
-    using Unlocked = py::call_guard<py::gil_scoped_release>;
+    using Store = c10::intrusive_ptr<c10d::Store>;
     module.def(
         "make_backend",
-        [](c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chrono::milliseconds timeout) {
+        [](Store store, int rank, int size, std::chrono::milliseconds timeout) {
             return make_backend({std::move(store), rank, size, timeout});
         },
         Unlocked());
-    module.def("communicator_of", [](c10d::Backend &backend) -> std::shared_ptr<GroupOwner> {
-        return communicator_of(backend);
-    });
+    py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator");
+    module.def(
+        "connect",
+        [](Store store, int rank, int size, std::chrono::milliseconds timeout) {
+            return Communicator::connect({std::move(store), rank, size, timeout});
+        },
+        Unlocked());
+    module.def("host_communicator_of", [](c10d::ProcessGroup &ranks) { return communicator_of(ranks, c10::kCPU); });
     module.def("close_communicators", Communicator::close_all, Unlocked());
 }
 

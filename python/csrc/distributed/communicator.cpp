@@ -18,6 +18,14 @@ c10::Device device_of(const Communicator::Call &call) {
     return tensors.empty() ? c10::Device(c10::kCPU) : tensors[0].device();
 }
 
+void make_wait(c10::Stream waiting, c10::Stream other) {
+    if (waiting != other) {
+        c10::Event reached(other.device_type());
+        reached.record(other);
+        reached.block(waiting);
+    }
+}
+
 } // namespace
 
 Communicator::Communicator(Rendezvous rendezvous)
@@ -63,12 +71,12 @@ Communicator &Communicator::pair_with(int peer) {
 }
 
 WorkPtr Communicator::submit(Call call) {
+    expect_same_process();
     calls_issued_++;
     const c10::Device device = device_of(call);
     const WorkPtr work = c10::make_intrusive<Work>(call.type, call.outputs, device);
     const bool limited = call.timeout != c10d::kUnsetTimeout;
     if (device.is_cpu() && (call.asynchronous || limited)) {
-        expect_same_process();
         if (limited) {
             work->limit(limit(c10d::opTypeToString(call.type), call.timeout));
         }
@@ -89,12 +97,13 @@ WorkPtr Communicator::submit(Call call) {
             beside_compute.reset_stream(side_stream_after_current(call, device));
         }
         execute(call, device);
-        work->succeed();
+        device.is_cpu() ? work->succeed() : work->queued(device, call.inputs);
     });
     return work;
 }
 
 void Communicator::with_group(c10::Device device, c10::function_ref<void(opdock_group *)> body) {
+    expect_same_process();
     queue_.run([&] { use_group(device, body); });
 }
 
@@ -102,9 +111,13 @@ void Communicator::use_group(c10::Device device, c10::function_ref<void(opdock_g
     const Group joined = group();
     try {
         if (!device.is_cpu() && attached_ != device) {
-            check(api().opdock_group_attach(joined.get(), place_of(device).device));
+            check(api().opdock_group_attach(joined.get(), device_behind(device).get()));
             const std::lock_guard lock(mutex_);
             attached_ = device;
+        }
+        // NCCL keeps a group's calls in order across streams. An adapter's transport need not.
+        if (side_stream_ && side_stream_->device() == device && !device.is_cuda()) {
+            make_wait(c10::impl::VirtualGuardImpl(device.type()).getStream(device), *side_stream_);
         }
         body(joined.get());
     } catch (const std::exception &error) {
@@ -137,9 +150,7 @@ c10::Stream Communicator::side_stream_after_current(const Call &call, c10::Devic
     if (const std::lock_guard lock(mutex_); !side_stream_ || side_stream_->device() != device) {
         side_stream_ = runtime.getStreamFromGlobalPool(device, true);
     }
-    c10::Event inputs_ready(device.type());
-    inputs_ready.record(current);
-    inputs_ready.block(*side_stream_);
+    make_wait(*side_stream_, current);
     for (const Tensors *tensors : {&call.inputs, &call.outputs}) {
         for (const at::Tensor &tensor : *tensors) {
             if (tensor.device() == device && tensor.has_storage()) {

@@ -1,13 +1,12 @@
 // One process group's connection: when, on which thread and on which stream each call runs, and how it ends.
 #pragma once
 
-#include "core/group_owner.h"
 #include "distributed/mailbox.h"
 #include "distributed/queue.h"
 
 namespace opdock_torch {
 
-class Communicator final : public GroupOwner, public std::enable_shared_from_this<Communicator> {
+class Communicator final : public std::enable_shared_from_this<Communicator> {
   public:
     struct Call {
         c10d::OpType type;
@@ -33,7 +32,8 @@ class Communicator final : public GroupOwner, public std::enable_shared_from_thi
     Communicator &pair_with(int peer);
 
     WorkPtr submit(Call call);
-    void with_group(c10::Device device, c10::function_ref<void(opdock_group *)> body) override;
+    // Runs `body` on this thread with the group for `device`, after all collectives issued before it.
+    void with_group(c10::Device device, c10::function_ref<void(opdock_group *)> body);
     // Waits for the calls queued on the device.
     void synchronize_device();
     // A limit whose expiry aborts the group.

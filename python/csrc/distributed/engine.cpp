@@ -141,7 +141,9 @@ class GlooConnection {
         std::vector data{everywhere || call.root == gloo.getRank()
                              ? host_view(call.receive, call.receive_offset, call.count, call.dtype, true)
                              : at::empty_like(input)};
-        data[0].copy_(input);
+        if (data[0].const_data_ptr() != input.const_data_ptr()) {
+            data[0].copy_(input);
+        }
         if (everywhere) {
             c10d::AllreduceOptions options;
             options.reduceOp = gloo_reduction(call.reduction);

@@ -1,5 +1,7 @@
 #include "distributed/work.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <future>
 
 namespace opdock_torch {
@@ -28,7 +30,25 @@ void Work::succeed(int source) {
     future_->markCompleted(c10::IValue(outputs_));
 }
 
+void Work::queued(c10::Device device, const std::vector<at::Tensor> &inputs) {
+    done_on_device_.emplace(device.type()).record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    if (!outputs_.empty()) {
+        return succeed();
+    }
+    // A future orders streams only for the storages that it knows, and a wait for a send must protect its input.
+    std::vector<c10::ivalue::Future::WeakStorage> storages;
+    for (const at::Tensor &input : inputs) {
+        storages.push_back(input.storage().getWeakStorageImpl());
+    }
+    future_->markCompleted(c10::IValue(outputs_), std::move(storages));
+}
+
 void Work::fail(std::exception_ptr error) { future_->setError(std::move(error)); }
+
+bool Work::isCompleted() {
+    return future_->completed() && (!done_on_device_ || done_on_device_->query()) &&
+           std::ranges::all_of(parts_, [](const WorkPtr &part) { return part->isCompleted(); });
+}
 
 bool Work::wait(std::chrono::milliseconds timeout) {
     for (const WorkPtr &part : parts_) {

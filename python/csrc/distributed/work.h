@@ -1,6 +1,7 @@
 // The handle that every call of the backend returns.
 #pragma once
 
+#include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 namespace opdock_torch {
@@ -20,11 +21,13 @@ class Work final : public c10d::Work {
     explicit Work(std::vector<c10::intrusive_ptr<Work>> parts);
 
     void limit(Limit limit) { limit_ = std::move(limit); }
-    // Both run the future's callbacks on this thread.
+    // These run the future's callbacks on this thread.
     void succeed(int source = -1);
+    // The call is on the current stream of the device.
+    void queued(c10::Device device, const std::vector<at::Tensor> &inputs);
     void fail(std::exception_ptr error);
 
-    bool isCompleted() override { return future_->completed(); }
+    bool isCompleted() override;
     bool isSuccess() const override { return !future_->hasError(); }
     std::exception_ptr exception() const override { return future_->exception_ptr(); }
     int sourceRank() const override { return source_; }
@@ -38,6 +41,7 @@ class Work final : public c10d::Work {
     std::vector<at::Tensor> outputs_;
     std::vector<c10::intrusive_ptr<Work>> parts_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
+    std::optional<c10::Event> done_on_device_;
     std::optional<Limit> limit_;
     int source_ = -1;
 };

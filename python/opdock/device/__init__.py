@@ -1,7 +1,6 @@
-"""Any adapter as `torch.device("opdock")`. docs/pytorch-device.md is the manual."""
+"""For an adapter that `opdock.register_device` has made a torch device: what it lacks, and how to supply that."""
 
-from ._fallbacks import Fallback, fallback_report, fallbacks, reset_fallbacks, strict
-from ._registration import register_device
+from ._fallbacks import Fallback, fallback_report, fallbacks, forbid_fallback, reset_fallbacks
 from ._schemas import kernel_schema
 
-__all__ = ["Fallback", "fallback_report", "fallbacks", "kernel_schema", "register_device", "reset_fallbacks", "strict"]
+__all__ = ["Fallback", "fallback_report", "fallbacks", "forbid_fallback", "kernel_schema", "reset_fallbacks"]

@@ -44,8 +44,7 @@ def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:
     name = os.fspath(adapter)
     is_path = not isinstance(adapter, str) or os.sep in name or name.endswith(".so")
     if is_path:
-        index = _C.device.load_adapter(os.path.abspath(name))
-        name = _C.device.adapters()[index][0]
+        name = _C.device.load_adapter(os.path.abspath(name))
     devices = [Device(*fields) for fields in _C.device.devices()]
     of_kind = [] if is_path else [device for device in devices if device.kind == name]
     found = of_kind or [device for device in devices if device.adapter == name]

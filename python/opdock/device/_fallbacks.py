@@ -72,20 +72,20 @@ def fallback_report() -> str:
 
 
 @contextlib.contextmanager
-def strict(operators: str = "*") -> Iterator[None]:
+def forbid_fallback(patterns: str = "*") -> Iterator[None]:
     """Inside, on every thread, an operator that would run on the host raises `NotImplementedError`.
 
-    `operators` are patterns that take the place of `OPDOCK_FORBID_FALLBACK`, such as `"*,-aten::convolution*"`.
+    `patterns` choose the operators, in place of `OPDOCK_FORBID_FALLBACK`, such as `"*,-aten::convolution*"`.
     """
     outer = _forbidden
-    _forbid(operators)
+    _forbid(patterns)
     try:
         yield
     finally:
         _forbid(outer)
 
 
-def _forbid(operators: str) -> None:
+def _forbid(patterns: str) -> None:
     global _forbidden
-    _C.device.forbid_fallback(operators)
-    _forbidden = operators
+    _C.device.forbid_fallback(patterns)
+    _forbidden = patterns

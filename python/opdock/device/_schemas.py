@@ -54,14 +54,15 @@ def match_kernels(operators: list[Operator]) -> dict[str, list[int]]:
         if not (operator.name.startswith("aten::") and operator.runnable):
             continue
         try:
-            slots = _slots(operator.name)
-        except LookupError as error:
+            overload = _overload(operator.name)
+        except ValueError as error:
             # One adapter serves several versions of torch.
             warnings.warn(f"a kernel of the adapter is not used: {error}", stacklevel=4)
             continue
+        slots = _slots(operator.name)
         if misfit := _misfit(operator.arguments, slots):
             raise ValueError(
-                f"the adapter's {operator.schema} does not fit torch's {_overload(operator.name)._schema}: {misfit}. "
+                f"the adapter's {operator.schema} does not fit torch's {overload._schema}: {misfit}. "
                 f"Define it as {kernel_schema(operator.name)}"
             )
         matched[operator.name] = [slot.source for slot in slots]
@@ -73,7 +74,7 @@ def _overload(operator: str) -> torch._ops.OpOverload:
     known = [it for it in torch._C._dispatch_get_all_op_names() if it.startswith("aten::")]
     if operator not in known:
         similar = difflib.get_close_matches(operator, known) or difflib.get_close_matches(f"aten::{operator}", known)
-        raise LookupError(f"torch {torch.__version__} has no operator {operator!r}; similar names are {similar}")
+        raise ValueError(f"torch {torch.__version__} has no operator {operator!r}; similar names are {similar}")
     return getattr(getattr(torch.ops.aten, name), overload or "default")
 
 

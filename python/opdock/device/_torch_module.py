@@ -9,6 +9,15 @@ import torch
 from .. import _C
 from . import _catalog
 
+__all__ = [
+    *("is_available", "is_initialized", "device_count", "current_device", "set_device", "device", "get_device_name"),
+    *("Stream", "Event", "current_stream", "default_stream", "set_stream", "stream", "synchronize"),
+    *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "memory_stats"),
+    *("reset_accumulated_memory_stats", "reset_peak_memory_stats", "mem_get_info", "empty_cache"),
+    *("manual_seed", "manual_seed_all", "seed", "initial_seed", "get_rng_state", "set_rng_state"),
+    *("get_amp_supported_dtype", "is_bf16_supported"),
+]
+
 _Device: TypeAlias = torch.device | str | int | None
 
 # These are for the current accelerator, which this device becomes.

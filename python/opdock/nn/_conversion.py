@@ -1,6 +1,7 @@
 """Swaps a model's batch-norm layers for `SyncBatchNorm`, and back."""
 
 import copy
+import weakref
 from collections.abc import Callable
 
 import torch.distributed as dist
@@ -59,6 +60,10 @@ class BatchNorm(_BatchNorm):
 def _recast(layer: nn.Module, kind: type) -> nn.Module:
     recast = copy.copy(layer)
     recast.__class__ = kind
+    # Unlike other hooks, these hold their module.
+    for hook in recast._load_state_dict_pre_hooks.values():
+        if hook.with_module:
+            hook.module = weakref.ref(recast)
     return recast
 
 

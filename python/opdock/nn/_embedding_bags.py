@@ -26,7 +26,8 @@ class TableBatchedEmbeddingBags(nn.Module):
         fused: whether backward updates the rows. Otherwise the tables are parameters that accumulate sparse
             gradients, for `step` or for a torch optimizer.
         max_gradient: clamps each element of the output's gradient to plus or minus this.
-        stochastic_rounding: whether updates of 16-bit tables round at random. The seed is drawn from torch's generator.
+        stochastic_rounding: whether updates of 16-bit tables round at random. A fused module draws its seed from
+            torch's generator.
         skip_bad_indices: whether an index outside its table is left out and counted in `skipped_indices`. Otherwise
             it raises `IndexError`.
         output_dtype: float32, float16 or bfloat16, as is `dtype`, which is that of the tables.
@@ -73,7 +74,8 @@ class TableBatchedEmbeddingBags(nn.Module):
         self.max_gradient, self.stochastic_rounding = max_gradient, stochastic_rounding
         self.skip_bad_indices, self.output_dtype = skip_bad_indices, output_dtype
         self._widths = [tables[table][1] for table in self.feature_table_map]
-        self._seed = int(torch.randint(2**62, (), device="cpu")) if stochastic_rounding else 0
+        # Tables that DDP keeps equal must round alike on all ranks, whose generators may differ.
+        self._seed = int(torch.randint(2**62, (), device="cpu")) if stochastic_rounding and fused else 0
         self._steps = 0
         self._skipped: Tensor | int = 0
 
@@ -81,9 +83,9 @@ class TableBatchedEmbeddingBags(nn.Module):
         """Each table's `[rows, dim]` weights. Writing to them changes the module."""
         return [table.weight.detach() for table in self.tables]
 
-    def split_optimizer_states(self) -> list[Tensor]:
-        """Each table's `[rows]` sums for row-wise Adagrad; empty for SGD."""
-        return [] if self.optimizer == "sgd" else [table.optimizer_state for table in self.tables]
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        """For each table, a list of its states: row-wise Adagrad has one, the `[rows]` sums. For SGD it gives `[]`."""
+        return [] if self.optimizer == "sgd" else [[table.optimizer_state] for table in self.tables]
 
     @property
     def skipped_indices(self) -> int:
@@ -110,7 +112,10 @@ class TableBatchedEmbeddingBags(nn.Module):
         if self.fused:
             raise RuntimeError("step() needs fused=False: this module updates its tables during backward")
         gradients = {index: table.weight.grad for index, table in enumerate(self.tables)}
-        gradients = {index: gradient for index, gradient in gradients.items() if gradient is not None}
+        # Any other use of a table, such as a penalty on its norm, makes its gradient dense.
+        gradients = {
+            index: it if it.is_sparse else it.to_sparse(1) for index, it in gradients.items() if it is not None
+        }
         if gradients:
             self._update(
                 "embedding_bags_apply",
@@ -174,7 +179,7 @@ class TableBatchedEmbeddingBags(nn.Module):
     def _update(self, name: str, **arguments: Any) -> None:
         operator(name)(
             optimizer=_OPTIMIZERS[self.optimizer],
-            states=self.split_optimizer_states() or None,
+            states=[state for (state,) in self.split_optimizer_states()] or None,
             learning_rate=self.lr,
             eps=self.eps,
             rounding=int(self.stochastic_rounding),

@@ -3,7 +3,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ._batch_norm_autograd import sync_batch_norm
+from .. import _C
+from ._batch_norm_operators import traceable_sync_batch_norm
+
+# Of the kernels.
+_MAX_DIMENSIONS = 5
 
 
 # Not a subclass of torch.nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
@@ -39,24 +43,34 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        self._check_input_dim(input)
-        momentum, running_mean, running_var = self.momentum, None, None
+        if not 2 <= input.dim() <= _MAX_DIMENSIONS:
+            self._check_input_dim(input)
+            last = _MAX_DIMENSIONS - 1
+            return SyncBatchNorm.forward(self, input.flatten(last)).unflatten(last, input.shape[last:])
+        momentum, running_mean, running_var, batches = self.momentum, None, None, None
         if self.track_running_stats:
-            running_mean, running_var = self.running_mean, self.running_var
-        counted = self.track_running_stats and self.num_batches_tracked is not None
+            running_mean, running_var, batches = self.running_mean, self.running_var, self.num_batches_tracked
         if momentum is None:
-            momentum = 1.0 / (float(self.num_batches_tracked) + 1.0) if counted else 0.0
-        # The kernels take up to five dimensions.
-        data = input.flatten(4) if input.dim() > 5 else input
-        output = sync_batch_norm(
-            data, self.weight, self.bias, running_mean, running_var, momentum, self.eps, self._group()
-        )
-        if counted:
-            self.num_batches_tracked.add_(1)
-        return output if data is input else output.unflatten(4, input.shape[4:])
+            momentum = 0.0 if batches is None else 1.0 / (float(batches) + 1.0)
+        run = traceable_sync_batch_norm if _is_traced(input) else _C.sync_batch_norm
+        output = run(input, self.weight, self.bias, running_mean, running_var, momentum, self.eps, self._group())
+        if batches is not None:
+            batches.add_(1)
+        return output
 
     def _group(self) -> dist.ProcessGroup | None:
         group = self.process_group
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         return group if group is not None and group.size() > 1 else None
+
+
+def _is_traced(input: Tensor) -> bool:
+    """Whether the call has to go through torch's dispatcher, or the input may have no data."""
+    return (
+        torch.compiler.is_compiling()
+        or type(input) is not Tensor
+        or input.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )

@@ -27,7 +27,7 @@ def in_place(first, second):
 )
 def test_kernels_match_the_cpu_without_the_host(device, function):
     first, second = torch.randn(3, 4), torch.randn(4)
-    with opdock.device.strict():
+    with opdock.device.forbid_fallback():
         actual = function(first.to(device), second.to(device))
     assert_close(actual.cpu(), function(first, second))
 
@@ -37,7 +37,7 @@ def test_a_declined_call_runs_on_the_host_with_the_kernels_reason(device, fallen
     assert (data + 0.5).tolist() == [-0.5, 2.5]
     [fallback] = opdock.device.fallbacks()
     assert fallback.operator == "aten::add.out" and "sim computes only in f32" in fallback.reason
-    with opdock.device.strict(), pytest.raises(NotImplementedError, match="sim computes only in f32"):
+    with opdock.device.forbid_fallback(), pytest.raises(NotImplementedError, match="sim computes only in f32"):
         data.relu()
 
 

@@ -165,9 +165,9 @@ def test_fallbacks_are_counted_and_listed_by_cost(device, fallen):
     assert fallen() == {"aten::sin.out": 2, "aten::sort.values_stable": 5}
 
 
-def test_strict_mode_refuses_computation_but_not_transfers(device):
+def test_forbidding_fallback_refuses_computation_but_not_transfers(device):
     data = torch.ones(2, 3, dtype=torch.double).to(device)
-    with opdock.device.strict():
+    with opdock.device.forbid_fallback():
         assert data.clone().t().cpu().sum() == 6 and data[1, 1].item() == 1
         for name, refused in [
             ("aten::sin.out", data.sin_),
@@ -176,7 +176,7 @@ def test_strict_mode_refuses_computation_but_not_transfers(device):
         ]:
             with pytest.raises(NotImplementedError, match=f"{name}.*fallback to the host is forbidden"):
                 refused()
-        with opdock.device.strict("aten::s* , -aten::sum.*"):
+        with opdock.device.forbid_fallback("aten::s* , -aten::sum.*"):
             assert data.sum() == data.abs().sum() == 6
             with pytest.raises(NotImplementedError):
                 data.sin()

@@ -1,6 +1,7 @@
 """Checks of every call of torch.distributed that succeeds, for three ranks."""
 
 import copy
+import time
 
 import torch
 import torch.distributed as dist
@@ -163,6 +164,14 @@ def check_asynchronous_work_does_not_block(_device):
         dist.barrier(other)
         dist.all_reduce(tensor)
     equal(tensor, total(3))
+
+
+def check_completed_work_needs_no_wait(device):
+    parts = [torch.zeros(4).to(device) for _ in RANKS]
+    work = dist.all_gather(parts, own(device, 4), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    equal(parts[2], data(2, 4))
 
 
 def check_a_callback_may_wait_for_another_collective(device):

@@ -97,7 +97,9 @@ def check_a_message_that_never_comes(_device):
 
 
 def check_a_forked_child_leaves_the_group_alone(_device):
-    tensor = torch.ones(1)
+    tensor, other = torch.ones(1), dist.new_group()
+    # On rank 0 this is still running at the fork, on a thread that the child lacks.
+    pending = dist.barrier(async_op=True) if dist.get_rank() == 0 else None
     if (child := os.fork()) == 0:
         try:
             for async_op in (False, True):
@@ -108,6 +110,8 @@ def check_a_forked_child_leaves_the_group_alone(_device):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+    dist.barrier(other)
+    (pending or dist.barrier(async_op=True)).wait()
     dist.all_reduce(tensor)
     assert tensor.item() == 3
 

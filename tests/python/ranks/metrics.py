@@ -13,16 +13,17 @@ def check_metrics_are_the_whole_jobs(device):
     for group in [None, dist.new_group(backend="gloo")]:
         names = {"counters": ["tokens"], "means": ["loss"], "minima": ["least"], "maxima": ["most"]}
         metrics = opdock.Metrics(**names, process_group=group)
-        metrics.count("tokens", 2**53 + rank % 2)
+        metrics.add("tokens", 2**53 + rank % 2)
         # Rank 0 has an empty batch, whose mean loss is NaN.
         loss = torch.tensor([math.nan, 4.0, 1.0][rank], device=device, requires_grad=True)
         for name in ("loss", "least", "most"):
             metrics.record(name, loss, weight=rank)
         report = metrics.reduce()
-        assert [metric.value for metric in report.values()] == [3 * 2**53 + 1, 2.0, 1.0, 4.0]
+        assert report["tokens"].count == 3 * 2**53 + 1
+        assert [report[name].value for name in ("loss", "least", "most")] == [2.0, 1.0, 4.0]
         assert math.isclose(report["tokens"].per_second * report["tokens"].seconds, 3 * 2**53)
 
-        metrics.count("tokens")
+        metrics.add("tokens")
         report = metrics.reduce()
         assert (report["tokens"].value, report["tokens"].total) == (3, 3 * 2**53 + 4)
         assert math.isnan(report["loss"].value) and report["loss"].weight == 0
@@ -33,4 +34,4 @@ def check_metrics_that_differ_are_named(_device):
     with raises(dist.DistBackendError, "extra"):
         metrics.reduce()
     with raises(ValueError, "absent"):
-        metrics.count("absent")
+        metrics.add("absent")

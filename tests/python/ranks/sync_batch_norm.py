@@ -77,6 +77,17 @@ def check_one_graph_under_compile(group):
     compare(group, [(0, 3)], wrap=lambda layer: torch.compile(layer, backend="aot_eager", fullgraph=True), affine=False)
 
 
+def check_a_rank_that_wants_no_input_gradient_still_takes_part(group):
+    torch.manual_seed(0)
+    whole, gradient = torch.randn(2, 4, CHANNELS)
+    (expected,) = torch.autograd.grad(nn.BatchNorm1d(CHANNELS)(whole.requires_grad_()), whole, gradient)
+    rank = dist.get_rank()
+    input = whole.detach().chunk(2)[rank].requires_grad_(rank == 0)
+    opdock.nn.SyncBatchNorm(CHANNELS, process_group=group)(input).backward(gradient.chunk(2)[rank])
+    if rank == 0:
+        torch.testing.assert_close(input.grad, expected[:2], rtol=1e-4, atol=1e-4)
+
+
 def check_evaluation_needs_no_other_rank(group):
     if dist.get_rank() == 0:
         layer, input = opdock.nn.SyncBatchNorm(CHANNELS, process_group=group).eval(), torch.randn(2, CHANNELS)

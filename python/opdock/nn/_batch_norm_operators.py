@@ -1,4 +1,4 @@
-"""Sync batch norm under autograd: a light function for eager calls, and a functional operator for tracing."""
+"""Sync batch norm as functional torch operators, which `torch.compile`, `torch.export` and other tracers can see."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
 
+from .. import _C
 from .._aten import new_statistic
-from . import _batch_norm_passes as passes
 
 
-def sync_batch_norm(
+def traceable_sync_batch_norm(
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -21,8 +21,7 @@ def sync_batch_norm(
     eps: float,
     group: dist.ProcessGroup | None,
 ) -> Tensor:
-    if not torch.compiler.is_compiling() and type(input) is Tensor and not input.is_meta:
-        return _Eager.apply(input, weight, bias, running_mean, running_var, momentum, eps, group)
+    """Stands in for `_C.sync_batch_norm`."""
     group_name = None if group is None else group.group_name
     output, _, _, _, new_mean, new_var = _forward(
         input, weight, bias, running_mean, running_var, momentum, eps, group_name
@@ -31,22 +30,6 @@ def sync_batch_norm(
         if running is not None:
             running.copy_(new)
     return output
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Tensor:
-        output, *statistics = passes.forward(input, weight, bias, *others)
-        ctx.save_for_backward(input, weight, bias, *statistics)
-        ctx.group = others[-1]
-        return output
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, bias, mean, invstd, count = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:3]
-        return passes.backward(grad_output, input, weight, bias, mean, invstd, count, needed, ctx.group) + (None,) * 5
 
 
 def _group_named(name: str | None) -> dist.ProcessGroup | None:
@@ -58,7 +41,7 @@ def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
     return like.new_empty(0) if tensor is None else tensor
 
 
-@torch.library.custom_op("opdock::sync_batch_norm", mutates_args=())
+@torch.library.custom_op("opdock::sync_batch_norm_forward", mutates_args=())
 def _forward(
     input: Tensor,
     weight: Tensor | None,
@@ -70,7 +53,8 @@ def _forward(
     group_name: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     new_mean, new_var = (None if running is None else running.clone() for running in (running_mean, running_var))
-    results = passes.forward(input, weight, bias, new_mean, new_var, momentum, eps, _group_named(group_name))
+    group = _group_named(group_name)
+    results = _C.sync_batch_norm_forward(input, weight, bias, new_mean, new_var, momentum, eps, group)
     return *results, _or_empty(new_mean, input), _or_empty(new_var, input)
 
 
@@ -94,8 +78,8 @@ def _backward(
     count: Tensor,
     group_name: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    needed = True, weight is not None, bias is not None
-    gradients = passes.backward(grad_output, input, weight, bias, mean, invstd, count, needed, _group_named(group_name))
+    group = _group_named(group_name)
+    gradients = _C.sync_batch_norm_backward(grad_output, input, weight, bias, mean, invstd, count, group)
     return gradients[0], _or_empty(gradients[1], input), _or_empty(gradients[2], input)
 
 

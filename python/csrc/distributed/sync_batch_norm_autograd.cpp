@@ -1,0 +1,99 @@
+// Sync batch norm for Python: under autograd for eager calls, and as bare passes for the operators that tracing sees.
+#include "core/bindings.h"
+#include "distributed/sync_batch_norm.h"
+
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace opdock_torch {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using MaybeTensor = std::optional<at::Tensor>;
+
+at::Tensor or_undefined(const MaybeTensor &tensor) { return tensor.value_or(at::Tensor()); }
+
+at::Tensor room_if(bool wanted, const at::Tensor &like) { return wanted ? at::empty_like(like) : at::Tensor(); }
+
+// Ties a gradient to all that it depends on. Otherwise a second derivative would take it for a constant.
+struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
+    static at::Tensor forward(AutogradContext *, const at::Tensor &gradient, const at::Tensor & /*grad_output*/,
+                              const at::Tensor & /*input*/, const MaybeTensor & /*weight*/) {
+        return gradient.detach();
+    }
+
+    static variable_list backward(AutogradContext *, const variable_list &) {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "opdock: SyncBatchNorm has no second derivative");
+    }
+};
+
+struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
+    static at::Tensor forward(AutogradContext *saved, const at::Tensor &input, const MaybeTensor &weight,
+                              const MaybeTensor &bias, const RunningUpdate &running, c10d::ProcessGroup *ranks) {
+        const at::Tensor output = at::empty_like(input), scale = or_undefined(weight), shift = or_undefined(bias);
+        const Statistics statistics = Statistics::for_input(input);
+        sync_batch_norm_forward(ranks, input, scale, shift, running, output, statistics);
+        saved->save_for_backward({input, scale, shift, statistics.mean, statistics.invstd, statistics.count});
+        if (ranks) {
+            saved->saved_data["ranks"] = c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(ranks);
+        }
+        return output;
+    }
+
+    static variable_list backward(AutogradContext *saved, const variable_list &grad_outputs) {
+        const variable_list tensors = saved->get_saved_variables();
+        const at::Tensor &grad_output = grad_outputs[0], &input = tensors[0], &weight = tensors[1], &bias = tensors[2];
+        const auto ranks = saved->saved_data["ranks"].toOptional<c10::intrusive_ptr<c10d::ProcessGroup>>();
+        // Autograd numbers only the inputs that are present.
+        size_t edge = 0;
+        const auto room_for_gradient = [&](const at::Tensor &of) {
+            return room_if(of.defined() && saved->needs_input_grad(edge++), of);
+        };
+        Gradients gradients{room_for_gradient(input), room_for_gradient(weight), room_for_gradient(bias)};
+        sync_batch_norm_backward(ranks ? ranks->get() : nullptr, grad_output, input, weight,
+                                 {tensors[3], tensors[4], tensors[5]}, gradients);
+        for (at::Tensor *gradient : {&gradients.input, &gradients.weight, &gradients.bias}) {
+            if (at::GradMode::is_enabled() && gradient->defined()) {
+                *gradient = NoSecondDerivative::apply(*gradient, grad_output, input, MaybeTensor(weight));
+            }
+        }
+        return {gradients.input, gradients.weight, gradients.bias, {}, {}};
+    }
+};
+
+at::Tensor differentiable_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
+                               const MaybeTensor &running_mean, const MaybeTensor &running_var, double momentum,
+                               double eps, c10d::ProcessGroup *ranks) {
+    const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
+    return SyncBatchNorm::apply(input, weight, bias, running, ranks);
+}
+
+auto forward_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
+                  const MaybeTensor &running_mean, const MaybeTensor &running_var, double momentum, double eps,
+                  c10d::ProcessGroup *ranks) {
+    const at::Tensor output = at::empty_like(input);
+    const Statistics statistics = Statistics::for_input(input);
+    sync_batch_norm_forward(ranks, input, or_undefined(weight), or_undefined(bias),
+                            {or_undefined(running_mean), or_undefined(running_var), momentum, eps}, output, statistics);
+    return std::tuple(output, statistics.mean, statistics.invstd, statistics.count);
+}
+
+auto backward_pass(const at::Tensor &grad_output, const at::Tensor &input, const MaybeTensor &weight,
+                   const MaybeTensor &bias, const at::Tensor &mean, const at::Tensor &invstd, const at::Tensor &count,
+                   c10d::ProcessGroup *ranks) {
+    const Gradients gradients{at::empty_like(input), room_if(weight.has_value(), or_undefined(weight)),
+                              room_if(bias.has_value(), or_undefined(bias))};
+    sync_batch_norm_backward(ranks, grad_output, input, or_undefined(weight), {mean, invstd, count}, gradients);
+    return std::tuple(gradients.input, gradients.weight, gradients.bias);
+}
+
+} // namespace
+
+void bind_sync_batch_norm(py::module_ &module) {
+    module.def("sync_batch_norm", differentiable_pass, Unlocked());
+    module.def("sync_batch_norm_forward", forward_pass, Unlocked());
+    module.def("sync_batch_norm_backward", backward_pass, Unlocked());
+}
+
+} // namespace opdock_torch
