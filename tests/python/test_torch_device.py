@@ -33,7 +33,7 @@ def python(*arguments, **variables):
 @pytest.mark.parametrize(
     ("name", "checks"),
     [
-        ("sim", "tensors runtime training sim_kernels lightning"),
+        ("sim", "tensors runtime training sim_kernels lightning compatibility"),
         ("bare", "tensors runtime training"),
         ("bare", "takeover"),
     ],
