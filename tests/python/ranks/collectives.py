@@ -167,8 +167,9 @@ def check_asynchronous_work_does_not_block(_device):
 
 
 def check_completed_work_needs_no_wait(device):
-    parts = [torch.zeros(4).to(device) for _ in RANKS]
-    work = dist.all_gather(parts, own(device, 4), async_op=True)
+    # Freeing the input would order the streams.
+    kept, parts = own(device, 4), [torch.zeros(4).to(device) for _ in RANKS]
+    work = dist.all_gather(parts, kept, async_op=True)
     while not work.is_completed():
         time.sleep(0.001)
     equal(parts[2], data(2, 4))
