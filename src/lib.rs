@@ -22,6 +22,9 @@ mod schema;
 mod stream;
 mod validate;
 
+/// For `opdock run`, which defers to a launcher that has already placed it.
+pub use group::Place;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// A caught panic has been reported already, and must not make later calls panic too.

@@ -1,8 +1,9 @@
 //! `opdock info`: what is loaded, and how each operator runs on each kind of device.
 
 use crate::Outcome;
-use crate::client::{self, Adapter, Device, Op, Table};
+use crate::client::{self, Adapter, Device, Identity, Op, unless_empty};
 use crate::output::Printer;
+use crate::table::Table;
 use indicatif::BinaryBytes;
 use opdock::capi::*;
 use opdock_sdk::abi::*;
@@ -22,7 +23,7 @@ pub struct Arguments {
     #[arg(value_name = "DEVICE_OR_ADAPTER_PATH")]
     target: Option<String>,
 
-    /// Print JSON instead of tables
+    /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
@@ -37,7 +38,6 @@ const FEATURES: [(u64, &str); 5] = [
 
 #[derive(Serialize)]
 struct Info {
-    version: &'static str,
     abi: String,
     adapters: Vec<AdapterInfo>,
     devices: Vec<DeviceInfo>,
@@ -51,14 +51,13 @@ struct AdapterInfo {
     /// `None` if it was skipped.
     abi: Option<String>,
     path: Option<String>,
-    note: String,
+    note: Option<String>,
 }
 
 #[derive(Serialize)]
 struct DeviceInfo {
-    name: String,
-    adapter: String,
-    description: String,
+    #[serde(flatten)]
+    identity: Identity,
     features: Vec<&'static str>,
     free_bytes: Option<u64>,
     total_bytes: Option<u64>,
@@ -70,7 +69,7 @@ struct OperatorInfo {
     name: String,
     schema: String,
     route: &'static str,
-    adapter: String,
+    adapter: Option<String>,
     reason: String,
 }
 
@@ -89,7 +88,6 @@ pub fn main(arguments: Arguments) -> Outcome {
         }
     }
     let info = Info {
-        version: env!("CARGO_PKG_VERSION"),
         abi: format!("{OPDOCK_ABI_MAJOR}.{OPDOCK_ABI_MINOR}"),
         adapters: adapters.into_iter().map(describe_adapter).collect(),
         devices: devices.into_iter().map(describe_device).collect(),
@@ -102,14 +100,13 @@ pub fn main(arguments: Arguments) -> Outcome {
 fn describe_adapter(Adapter { name, path, note, status, abi_minor }: Adapter) -> AdapterInfo {
     let loaded = status == OPDOCK_OK;
     let abi = loaded.then(|| format!("{OPDOCK_ABI_MAJOR}.{abi_minor}"));
-    AdapterInfo { name, loaded, abi, path: (!path.is_empty()).then_some(path), note }
+    AdapterInfo { name, loaded, abi, path: unless_empty(path), note: unless_empty(note) }
 }
 
 fn describe_device(device: Device) -> DeviceInfo {
     let features = FEATURES.into_iter().filter(|feature| device.has(feature.0)).map(|feature| feature.1).collect();
     let (free_bytes, total_bytes) = device.memory().ok().unzip();
-    let Device { name, adapter, description, .. } = device;
-    DeviceInfo { name, adapter, description, features, free_bytes, total_bytes }
+    DeviceInfo { identity: device.identity(), features, free_bytes, total_bytes }
 }
 
 fn describe_operator(op: Op, device: &Device) -> client::Result<OperatorInfo> {
@@ -120,7 +117,7 @@ fn describe_operator(op: Op, device: &Device) -> client::Result<OperatorInfo> {
         route.reason.clone()
     };
     let (device_kind, name, schema) = (device.kind.clone(), op.name, op.schema);
-    Ok(OperatorInfo { device_kind, name, schema, route: route.name(), adapter: route.adapter, reason })
+    Ok(OperatorInfo { device_kind, name, schema, route: route.name(), adapter: unless_empty(route.adapter), reason })
 }
 
 impl fmt::Display for Info {
@@ -128,26 +125,21 @@ impl fmt::Display for Info {
         let mut adapters = Table::new(&["adapter", "state", "file", "note"]);
         for AdapterInfo { name, loaded, path, note, .. } in &self.adapters {
             let state = if *loaded { "loaded" } else { "skipped" };
-            adapters.row(&[name, &state, &path.as_deref().unwrap_or("built in"), note]);
+            adapters.row(&[name, &state, &path.as_deref().unwrap_or("built in"), &note.as_deref().unwrap_or_default()]);
         }
         let mut devices = Table::new(&["device", "adapter", ">free", ">total", "description", "features"]);
         for device in &self.devices {
             let [free, total] = [device.free_bytes, device.total_bytes]
                 .map(|bytes| bytes.map_or("-".into(), |bytes| BinaryBytes(bytes).to_string()));
-            devices.row(&[
-                &device.name,
-                &device.adapter,
-                &free,
-                &total,
-                &device.description,
-                &device.features.join(", "),
-            ]);
+            let Identity { name, adapter, description, .. } = &device.identity;
+            let description = description.as_deref().unwrap_or_default();
+            devices.row(&[name, adapter, &free, &total, &description, &device.features.join(", ")]);
         }
-        write!(formatter, "opdock {}, ABI {}\n\n{adapters}\n{devices}", self.version, self.abi)?;
+        write!(formatter, "opdock {}, ABI {}\n\n{adapters}\n{devices}", env!("CARGO_PKG_VERSION"), self.abi)?;
         for operators in self.operators.chunk_by(|first, second| first.device_kind == second.device_kind) {
             let mut table = Table::new(&["device", "operator", "route", "from", "why"]);
             for OperatorInfo { device_kind, name, route, adapter, reason, .. } in operators {
-                table.row(&[device_kind, name, route, adapter, reason]);
+                table.row(&[device_kind, name, route, &adapter.as_deref().unwrap_or_default(), reason]);
             }
             write!(formatter, "\n{table}")?;
         }

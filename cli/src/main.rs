@@ -5,18 +5,22 @@ mod check;
 mod client;
 mod info;
 mod new;
+mod options;
 mod output;
 mod ranks;
 mod replay;
 mod run;
+mod table;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
 
-/// What a subcommand gives: its exit code, or a failure to print.
+/// What a subcommand gives: its exit code, or why it could not do its work.
 type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
-/// Launches ranks, and makes, checks and measures opdock adapters.
+/// Makes, checks and measures opdock adapters, and launches ranks
+///
+/// The exit code is 0 for success, 1 if the device failed, and 2 if the command could not do its work.
 #[derive(Parser)]
 #[command(name = "opdock", version)]
 struct Arguments {
@@ -26,31 +30,31 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Replay(replay::Arguments),
-    Run(run::Arguments),
     New(new::Arguments),
     Info(info::Arguments),
     Check(check::Arguments),
     Bench(bench::Arguments),
+    Replay(replay::Arguments),
+    Run(run::Arguments),
     #[command(hide = true)]
     CheckWorker(check::worker::Arguments),
     #[command(hide = true)]
-    BenchRank(bench::RankArguments),
+    BenchRank(bench::peers::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Replay(arguments) => replay::main(arguments),
-        Command::Run(arguments) => run::main(arguments),
         Command::New(arguments) => new::main(arguments),
         Command::Info(arguments) => info::main(arguments),
         Command::Check(arguments) => check::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
+        Command::Replay(arguments) => replay::main(arguments),
+        Command::Run(arguments) => run::main(arguments),
         Command::CheckWorker(arguments) => check::worker::main(arguments),
-        Command::BenchRank(arguments) => bench::rank_main(arguments),
+        Command::BenchRank(arguments) => bench::peers::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("opdock: {error}");
-        ExitCode::FAILURE
+        output::say(format_args!("{error}"));
+        ExitCode::from(2)
     })
 }

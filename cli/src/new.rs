@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(long, default_value = "c")]
     lang: Language,
 
-    /// Print JSON instead of the next steps
+    /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
@@ -90,6 +90,8 @@ fn files(name: &str, language: Language) -> Vec<(PathBuf, Vec<u8>)> {
         named("README.md", include_str!("../templates/README.md")),
         named(".gitignore", include_str!("../templates/gitignore")),
         copied("docs/adapters.md", include_str!("../../docs/adapters.md")),
+        copied("docs/debugging.md", include_str!("../../docs/debugging.md")),
+        copied("docs/tool.md", include_str!("../../docs/tool.md")),
         copied("docs/requirements.md", include_str!("../../docs/requirements.md")),
     ]);
     let mut folders = Vec::from_iter(matches!(language, Language::Rust).then_some(&SDK));

@@ -1,11 +1,14 @@
-//! What the subcommands share on the terminal: results, progress and filters.
+//! What the subcommands share on the terminal: results, messages and progress.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use serde_json::json;
+use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
+use std::process::ExitCode;
 use std::time::Duration;
-use wildmatch::WildMatch;
 
 /// Where a subcommand's result goes: standard output, which then takes nothing else.
 pub struct Printer {
@@ -25,13 +28,40 @@ impl Printer {
     }
 
     /// A reader that has seen enough, such as `head`, is no failure.
-    pub fn print(mut self, json: &impl serde::Serialize, text: impl FnOnce() -> String) -> io::Result<()> {
-        let text = if self.as_json { serde_json::to_string_pretty(json)? + "\n" } else { text() };
+    pub fn print(mut self, report: &impl Serialize, text: impl FnOnce() -> String) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Versioned<T> {
+            version: &'static str,
+            #[serde(flatten)]
+            report: T,
+        }
+        let report = Versioned { version: env!("CARGO_PKG_VERSION"), report };
+        let text = if self.as_json { serde_json::to_string_pretty(&report)? + "\n" } else { printable(&text()) };
         match self.stdout.write_all(text.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             outcome => outcome,
         }
     }
+
+    pub fn list(self, names: &[&str]) -> io::Result<()> {
+        let cases = Vec::from_iter(names.iter().map(|name| json!({ "name": name })));
+        self.print(&json!({ "cases": cases }), || names.iter().map(|name| format!("{name}\n")).collect())
+    }
+}
+
+pub fn exit_code(passed: bool) -> ExitCode {
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// A line on standard error. Unlike `eprintln`, it does not panic when the reader has gone.
+pub fn say(message: fmt::Arguments) {
+    let _ = io::stderr().write_all(printable(&format!("opdock: {message}\n")).as_bytes());
+}
+
+/// An adapter's text may hold characters that a terminal would obey, and that XML cannot hold even escaped.
+pub fn printable(text: &str) -> String {
+    let is_banned = |it: char| it.is_control() && !matches!(it, '\n' | '\t') || matches!(it, '\u{fffe}' | '\u{ffff}');
+    text.replace(is_banned, "\u{fffd}")
 }
 
 /// A bar on standard error, if that is a terminal.
@@ -40,33 +70,4 @@ pub fn progress(steps: usize) -> ProgressBar {
     let bar = ProgressBar::new(steps as u64).with_style(style.expect("the template is valid"));
     bar.enable_steady_tick(Duration::from_millis(250));
     bar.with_finish(ProgressFinish::AndClear)
-}
-
-/// Patterns as `opdock_debug_set` takes them: separated by commas, with `-` to exclude, and the last match wins.
-#[derive(Clone)]
-pub struct Patterns(Vec<(WildMatch, bool)>);
-
-impl From<&str> for Patterns {
-    fn from(text: &str) -> Self {
-        let rule = |it: &str| (WildMatch::new(it.strip_prefix('-').unwrap_or(it)), !it.starts_with('-'));
-        Self(text.split(',').map(str::trim).map(rule).collect())
-    }
-}
-
-impl Patterns {
-    /// A pattern matches a name, or all the names under it. A list that starts by excluding starts from everything.
-    pub fn matches(&self, name: &str) -> bool {
-        let last = self.0.iter().rev().find(|(pattern, _)| covers(pattern, name));
-        last.map_or(!self.0[0].1, |(_, includes)| *includes)
-    }
-
-    /// A pattern that matches none of `names`, and so is probably misspelt.
-    pub fn unused<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> Option<String> {
-        let unused = self.0.iter().find(|(pattern, _)| !names.clone().any(|name| covers(pattern, name)));
-        unused.map(|(pattern, _)| pattern.to_string())
-    }
-}
-
-fn covers(pattern: &WildMatch, name: &str) -> bool {
-    name.match_indices('/').map(|(end, _)| &name[..end]).chain([name]).any(|part| pattern.matches(part))
 }

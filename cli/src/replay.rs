@@ -2,13 +2,13 @@
 
 use crate::Outcome;
 use crate::client::{Device, Replay};
-use crate::output::Printer;
+use crate::output::{self, Printer};
+use serde_json::json;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
-/// Runs a call that OPDOCK_CAPTURE saved, and compares its results with those that the host gave.
+/// Runs a call that OPDOCK_CAPTURE saved, and compares its results with those that the host gave
 ///
-/// Exits with 1 if they differ, or if the file is damaged. OPDOCK_COMPARE_TOLERANCE sets the tolerance.
+/// The exit code is 1 if they differ. OPDOCK_COMPARE_TOLERANCE sets the tolerance.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The capture, a .safetensors file
@@ -18,7 +18,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DEVICE_OR_ADAPTER_PATH")]
     device: Option<String>,
 
-    /// Print the result as JSON
+    /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
@@ -26,11 +26,12 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Outcome {
     let printer = Printer::new(arguments.json)?;
     let device = arguments.device.as_deref().map(Device::open).transpose()?;
-    let replay = Replay::run(&arguments.file, device.as_ref())?;
-    let Replay { op, device, route, difference } = &replay;
-    printer.print(&replay, || match difference {
-        Some(difference) => format!("{op} on {device} ({route}) differs from the host: {difference}\n"),
-        None => format!("{op} on {device} ({route}) matches the host\n"),
+    let Replay { op, device, route, difference } = Replay::run(&arguments.file, device.as_ref())?;
+    let (device, passed) = (device.identity(), difference.is_none());
+    let report = json!({ "operator": op, "device": device, "route": route, "passed": passed, "message": difference });
+    printer.print(&report, || match &difference {
+        Some(difference) => format!("{op} on {} ({route}) differs from the host: {difference}\n", device.name),
+        None => format!("{op} on {} ({route}) matches the host\n", device.name),
     })?;
-    Ok(if difference.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(output::exit_code(passed))
 }

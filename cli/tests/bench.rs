@@ -5,7 +5,7 @@ mod support;
 use support::{case, faulty, opdock, run};
 
 fn bench(arguments: &[&str]) -> std::process::Command {
-    let mut command = opdock(&["bench", "--mebibytes", "1", "--milliseconds", "1"]);
+    let mut command = opdock(&["bench", "--size", "1", "--time", "0.001"]);
     command.args(arguments);
     command
 }
@@ -17,7 +17,7 @@ fn every_case_runs_and_its_figures_agree() {
         let [seconds, bytes, share] = ["seconds", "bytes", "share_of_copy"].map(|field| case[field].as_f64().unwrap());
         let expected = bytes / seconds / report["copy_bytes_per_second"].as_f64().unwrap();
         assert!(seconds > 0.0 && (share - expected).abs() <= 1e-9 * expected, "{case}");
-        assert_eq!(case["route"], "native", "{case}");
+        assert_eq!(case["result"], "native", "{case}");
     }
     // The input, the output, and four values for each channel.
     assert_eq!(case(&report, "batch_norm_elemt/f32/contiguous")["bytes"], 4 * 256 * (2 * 28 * 28 + 4));
@@ -33,9 +33,20 @@ fn the_table_shows_the_route() {
 
 #[test]
 fn a_failing_call_is_reported_and_the_rest_go_on() {
-    let patterns = "batch_norm_stats/f32/contiguous,send_receive/f32/small";
+    let patterns = "batch_norm_stats/f32/contiguous,send_receive/f32/small,barrier";
     let report = run(&mut bench(&[&faulty("none"), "--json", "--case", patterns]), 1).json();
-    assert_eq!(case(&report, "batch_norm_stats/f32/contiguous")["route"], "native");
-    assert!(case(&report, "send_receive/f32/small")["error"].as_str().unwrap().contains("no messages"));
-    assert!(run(&mut bench(&["cpu", "--case", "relu"]), 1).stderr.contains("no case matches --case 'relu'"));
+    assert_eq!(case(&report, "batch_norm_stats/f32/contiguous")["result"], "native");
+    assert!(case(&report, "send_receive/f32/small")["message"].as_str().unwrap().contains("no messages"));
+    assert_eq!(case(&report, "barrier/ranks")["result"], "native");
+    assert!(run(&mut bench(&["cpu", "--case", "relu"]), 2).stderr.contains("no case matches --case 'relu'"));
+}
+
+#[test]
+fn ranks_that_cannot_connect_lose_no_other_figure() {
+    let patterns = "batch_norm_stats/f32/contiguous,all_reduce";
+    for (fault, cause) in [("fails_to_connect", "no link"), ("loads_in_one_process", "rank 1 could not open")] {
+        let report = run(&mut bench(&[&faulty(fault), "--json", "--case", patterns]), 1).json();
+        assert_eq!(case(&report, "batch_norm_stats/f32/contiguous")["result"], "native");
+        assert!(case(&report, "all_reduce/f32/large")["message"].as_str().unwrap().contains(cause), "{report}");
+    }
 }

@@ -11,14 +11,14 @@ use support::{TOOL, case, cases, faulty, opdock, root, run};
 fn cpu_passes_with_nothing_on_another_route() {
     let report = run(&mut opdock(&["check", "cpu", "--json", "--require-native", "*"]), 0).json();
     let listed = run(&mut opdock(&["check", "--list"]), 0).stdout;
-    assert_eq!(report["cases"].as_array().unwrap().len(), 1 + listed.lines().count());
+    assert_eq!(report["cases"].as_array().unwrap().len(), listed.lines().count());
     assert_eq!(case(&report, "transport/detects_mismatch")["result"], "native");
 }
 
 #[test]
 fn sim_passes_and_each_route_is_told_apart() {
     let report = run(&mut opdock(&["check", "sim:1", "--json", "--seed", "7"]), 0).json();
-    assert_eq!(report["subject"]["device"], "sim:1");
+    assert_eq!(report["device"]["name"], "sim:1");
     for (name, result, message) in [
         ("event/wait", "native", None),
         ("batch_norm_stats/f32/sliced", "native", None),
@@ -66,17 +66,34 @@ fn a_forced_fallback_or_a_declined_collective_is_not_native() {
 }
 
 #[test]
-fn the_printed_command_repeats_the_failure() {
-    let folder = tempfile::tempdir().unwrap();
-    let adapter = folder.path().join("it's my $ADAPTER.so");
-    std::fs::copy(faulty("adds_eps_after_the_root"), &adapter).unwrap();
-    let patterns = "batch_norm_stats/f32/?d";
-    let first = run(&mut opdock(&["check", adapter.to_str().unwrap(), "--seed", "5", "--case", patterns]), 1).stdout;
-    let failure = first.split("\n\n").filter(|block| block.starts_with("FAILED")).last().unwrap();
-    let command = failure.split_once("Repeat: ").unwrap().1;
-    let second = run(Command::new("sh").args(["-c", command]), 1).stdout;
-    assert!(failure.contains("R15. ") && second.starts_with(failure), "{first}\n{second}");
-    assert!(second.ends_with("1 native, 0 composite, 0 fallback, 0 skipped, 1 failed\n"), "{second}");
+fn the_printed_command_repeats_the_failure_whatever_the_path() {
+    let (folder, adapter) = (tempfile::tempdir().unwrap(), faulty("adds_eps_after_the_root"));
+    let pieces = ["-", " ", "'", "\"", "\\", "$HOME", "`x`", "\n", "*", "~", "#", "!", ";", "&", "<", "]]>", "é", ":"];
+    let mut random = fastrand::Rng::with_seed(1);
+    for start in pieces {
+        let rest: String = (0..6).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let path = format!("{start}{rest}.so");
+        std::fs::copy(&adapter, folder.path().join(&path)).unwrap();
+        let mut check = opdock(&["check", "--seed", "5", "--case", "batch_norm_stats/f32/2d", "--junit", "out.xml"]);
+        let first = run(check.args(["--", &path]).current_dir(&folder), 1).stdout;
+        let failure = first.split_once("\n\nTOPIC").unwrap().0;
+        let command = failure.split_once("Repeat: ").unwrap().1;
+        let second = run(Command::new("sh").args(["-c", command]).current_dir(&folder), 1).stdout;
+        assert!(failure.contains("R15. ") && second.starts_with(failure), "{first}\n{second}");
+        // Python's parser refuses what is not well formed.
+        let read = "import xml.etree.ElementTree as x; print(end=x.parse('out.xml').find('.//failure').text)";
+        let text = run(Command::new("python3").args(["-Xutf8", "-c", read]).current_dir(&folder), 0).stdout;
+        assert!(text.ends_with(command), "{text}");
+    }
+}
+
+#[test]
+fn huge_tensors_pass_on_the_cpu() {
+    // These write little, so the host never backs most of their memory.
+    let patterns = "embedding_bags_*/f16/huge,batch_norm_stats/bf16/huge/contiguous";
+    let report =
+        run(&mut opdock(&["check", "cpu", "--json", "--huge", "--timeout", "600", "--case", patterns]), 0).json();
+    assert_eq!(cases(&report, "native").len(), report["cases"].as_array().unwrap().len(), "{report}");
 }
 
 /// Each element's name and attributes, in order.
@@ -121,19 +138,27 @@ fn a_path_takes_the_place_of_the_installed_adapter_of_its_name() {
     run(opdock(&["check", "next.so", "--case", "copy/whole,barrier"]).current_dir(&folder), 0);
     let info = run(opdock(&["info", "next.so", "--json"]).current_dir(&folder), 0).json();
     assert_eq!(info["adapters"][0]["path"], copy.canonicalize().unwrap().to_str().unwrap());
+
+    // Its own fault is reported, and not that the installed one has taken the name since.
+    let broken = run(&mut opdock(&["check", &faulty("is_a_broken_sim")]), 1).stdout;
+    assert!(broken.contains("the firmware is too old"), "{broken}");
 }
 
 #[test]
 fn bad_input_is_named() {
-    for (arguments, cause) in [
-        (&["nowhere"][..], "nowhere"),
-        (&["./missing.so"], "No such file"),
-        (&["./Cargo.toml"], "ELF"),
-        (&["cpu", "--case", "memory,batchnorm*"], "no case matches --case 'batchnorm*'"),
-        (&["cpu", "--require-native", "relu"], "no case matches --require-native 'relu'"),
-        (&["cpu", "--junit", "no/such/folder.xml"], "no/such/folder.xml"),
+    for (arguments, code, cause) in [
+        (&["nowhere"][..], 1, "nowhere"),
+        (&["./missing.so"], 1, "No such file"),
+        (&["./Cargo.toml"], 1, "ELF"),
+        (&["cpu", "--case", "memory,batchnorm*"], 2, "no case matches --case 'batchnorm*'"),
+        (&["cpu", "--case", "memory", "--case", "-memory"], 2, "--case excludes every case"),
+        (&["cpu", "--case", ""], 2, "no case matches --case ''"),
+        (&["cpu", "--require-native", "relu"], 2, "no case matches --require-native 'relu'"),
+        (&["cpu", "--timeout", "nan"], 2, "more than 0"),
+        (&["cpu", "--junit", "no/such/folder.xml"], 2, "cannot write no/such/folder.xml"),
+        (&["cpu", "--case", "adapter", "--junit", "/dev/full"], 2, "cpu:0 passed"),
     ] {
-        let ended = run(opdock(&["check"]).args(arguments), 1);
+        let ended = run(opdock(&["check"]).args(arguments), code);
         assert!((ended.stdout + &ended.stderr).contains(cause), "{arguments:?}");
     }
 }

@@ -5,7 +5,7 @@ mod support;
 use std::collections::BTreeSet;
 use support::{cases, faulty, opdock, run};
 
-const RUNTIME: &str = "memory,copy,stream,event";
+const RUNTIME: &str = "adapter,memory,copy,stream,event";
 const STATS: &str = "batch_norm_stats/f32,batch_norm_stats/f16/contiguous";
 const ELEMT: &str = "batch_norm_elemt/f32";
 const GATHER: &str = "batch_norm_gather_stats_with_counts";
@@ -14,7 +14,8 @@ const TRANSPORT: &str = "all_reduce/f32,all_reduce/bf16,transport";
 
 #[track_caller]
 fn assert_caught(fault: &str, patterns: &str, requirements: &[&str]) {
-    let report = run(&mut opdock(&["check", &faulty(fault), "--json", "--case", patterns]), 1).json();
+    let huge = patterns.contains("huge").then_some("--huge");
+    let report = run(opdock(&["check", &faulty(fault), "--json", "--case", patterns]).args(huge), 1).json();
     let failures = cases(&report, "failed");
     let cited: BTreeSet<_> = failures.iter().map(|case| case["requirement"]["id"].as_str().unwrap()).collect();
     let messages =
@@ -36,6 +37,7 @@ macro_rules! faults {
 faults! {
     finds_no_device in RUNTIME => R1;
     crashes_on_load in RUNTIME => R2;
+    crashes_at_exit in RUNTIME => R2;
     needs_a_weight in ELEMT => R2;
     crashes_on_one_rank in TRANSPORT => R2;
     fails_on_five_dimensions in STATS => R4;
@@ -74,6 +76,8 @@ faults! {
     accumulates_in_bf16 in TRANSPORT => R32;
     sums_from_its_own_rank in TRANSPORT => R32;
     caches_the_first_weights in "training" => R33;
+    takes_offsets_as_32_bits in "copy/whole,copy/huge" => R35;
+    counts_elements_in_32_bits in "batch_norm_stats/f32/contiguous,batch_norm_stats/f32/huge/contiguous" => R35;
 }
 
 #[test]
@@ -84,6 +88,17 @@ fn hangs_on_three_dimensions() {
     let [_, hung, next] = &report["cases"].as_array().unwrap()[..] else { panic!("{report}") };
     assert_eq!(hung["requirement"]["id"], "R3");
     assert_eq!(next["result"], "native");
+}
+
+#[test]
+fn a_fault_that_would_cost_every_case_a_timeout_is_not_repeated() {
+    let results = |fault: &str, timeout: &str, patterns: &str| {
+        let report =
+            run(&mut opdock(&["check", &faulty(fault), "--json", "--timeout", timeout, "--case", patterns]), 1);
+        ["native", "failed", "skipped"].map(|result| cases(&report.json(), result).len())
+    };
+    assert_eq!(results("hangs_on_every_shape", "3", "batch_norm_stats/f32/?d*,batch_norm_elemt/f32/2d"), [2, 3, 2]);
+    assert_eq!(results("fails_to_connect", "60", "copy/whole,*reduce/f32/sum,barrier"), [2, 1, 2]);
 }
 
 #[test]

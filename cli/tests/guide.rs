@@ -121,6 +121,12 @@ fn the_name_reaches_the_library_and_the_device() {
             .iter()
             .all(|it| shell.path("2nd_chip").join(it.as_str().unwrap()).is_file())
     );
+    for page in shell.path("2nd_chip/docs").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split([')', '#']).next().unwrap());
+        let mut files = links.filter(|link| !link.is_empty() && !link.starts_with("https:"));
+        assert_eq!(files.find(|link| !page.with_file_name(link).exists()), None, "in {page:?}");
+    }
     let info = shell.run("2nd_chip", "make >&2; opdock info libopdock_2nd_chip.so --json", 0).json();
     assert_eq!((&info["adapters"][0]["name"], &info["devices"][0]["name"]), (&"2nd_chip".into(), &"2nd_chip:0".into()));
 }
@@ -132,7 +138,7 @@ fn a_bad_name_or_an_existing_folder_is_refused_and_nothing_is_written() {
         assert!(run(opdock(&["new", name]).current_dir(&folder), 2).stderr.contains("name"));
     }
     fs::create_dir(folder.path().join("mine")).unwrap();
-    assert!(run(opdock(&["new", "mine"]).current_dir(&folder), 1).stderr.contains("File exists"));
+    assert!(run(opdock(&["new", "mine"]).current_dir(&folder), 2).stderr.contains("File exists"));
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
     assert_eq!(folder.path().join("mine").read_dir().unwrap().count(), 0);
 }

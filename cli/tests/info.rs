@@ -22,6 +22,7 @@ fn it_says_why_an_adapter_is_skipped_or_has_no_device() {
 
     let text = run(opdock(&["info"]).env("OPDOCK_ADAPTER_PATH", &search_path), 0).stdout;
     assert!(text.lines().any(|line| line.starts_with("text ") && line.contains("skipped")), "{text}");
+    assert!(text.contains("\"installed\" \u{fffd}& so on\n"), "{text}");
 }
 
 #[test]
@@ -36,5 +37,5 @@ fn it_gives_each_operators_route_and_the_reason() {
         let [found] = named(&info["operators"], op)[..] else { panic!("{info}") };
         assert_eq!(["route", "adapter", "reason"].map(|field| &found[field]), expected);
     }
-    assert!(run(&mut opdock(&["info", "nowhere"]), 1).stderr.contains("nowhere"));
+    assert!(run(&mut opdock(&["info", "nowhere"]), 2).stderr.contains("nowhere"));
 }

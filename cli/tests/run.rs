@@ -95,18 +95,41 @@ fn nothing_outlives_a_launcher_that_is_killed() {
 }
 
 #[test]
+fn a_reader_that_the_shell_started_is_no_part_of_the_job() {
+    let script = r#"exec "$0" run -n 1 echo done > >(tr a-z A-Z)"#;
+    let output = Command::new("bash").args(["-c", script, env!("CARGO_BIN_EXE_opdock")]).output().unwrap();
+    assert_eq!(sorted_lines(&output.stdout), ["DONE"]);
+}
+
+#[test]
+fn the_exit_code_survives_a_closed_standard_error() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(launcher("-n 2 --max-restarts 1", "exit 7").stderr(writer).status().unwrap().code(), Some(7));
+}
+
+#[test]
 fn an_outer_launcher_keeps_its_placement() {
-    let run = |variables: [(&str, &str); 2]| launcher("-n 2", "echo rank $RANK").envs(variables).output().unwrap();
-    let placed = run([("OMPI_COMM_WORLD_RANK", "3"), ("OMPI_COMM_WORLD_SIZE", "4")]);
+    let run =
+        |variables: &[(&str, &str)]| launcher("-n 2", "echo rank $RANK").envs(variables.to_vec()).output().unwrap();
+    let placed = run(&[("OMPI_COMM_WORLD_RANK", "3"), ("OMPI_COMM_WORLD_SIZE", "4")]);
     assert_eq!(sorted_lines(&placed.stdout), ["rank"]);
     assert!(errors(&placed).contains("-n 2 is ignored"), "{placed:?}");
-    assert_eq!(sorted_lines(&run([("RANK", "1"), ("WORLD_SIZE", "2")]).stdout), ["rank 1"]);
-    assert_eq!(sorted_lines(&run([("SLURM_PROCID", "0"), ("SLURM_STEP_NUM_TASKS", "1")]).stdout), ["rank 0", "rank 1"]);
+    assert_eq!(sorted_lines(&run(&[("RANK", "1"), ("WORLD_SIZE", "2")]).stdout), ["rank 1"]);
+    let step = |tasks| run(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", tasks), ("SLURM_STEP_NUM_TASKS", tasks)]).stdout;
+    assert_eq!(sorted_lines(&step("1")), ["rank 0", "rank 1"]);
+    assert_eq!(sorted_lines(&step("2")), ["rank"]);
+    let half_set = run(&[("WORLD_SIZE", "8")]);
+    assert_eq!(sorted_lines(&half_set.stdout), ["rank 0", "rank 1"]);
+    assert!(errors(&half_set).contains("WORLD_SIZE is set but RANK is not"), "{half_set:?}");
 }
 
 #[test]
 fn a_missing_program_is_named() {
     let output =
         Command::new(env!("CARGO_BIN_EXE_opdock")).args(["run", "-n", "2", "no-such-program"]).output().unwrap();
-    assert!(!output.status.success() && errors(&output).contains("cannot start \"no-such-program\""), "{output:?}");
+    assert!(
+        output.status.code() == Some(127) && errors(&output).contains("cannot start \"no-such-program\""),
+        "{output:?}"
+    );
 }

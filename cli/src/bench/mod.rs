@@ -1,18 +1,20 @@
 //! `opdock bench`: each operator's time and bandwidth, beside the device's own copy.
 
+pub mod peers;
 mod timing;
 mod workloads;
 
-use crate::client::{self, Buffer, Context, Device, Group, Op, Place, Table, Taken, Tally};
-use crate::output::{self, Patterns, Printer};
-use crate::{Outcome, ranks};
+use crate::Outcome;
+use crate::client::{self, Buffer, Context, DType, Device, Group, Identity, Op, Place, Taken, Tally, Tensor};
+use crate::options::{self, Selection};
+use crate::output::{self, Printer};
+use crate::table::Table;
+use peers::Peers;
 use serde::Serialize;
 use std::fmt;
-use std::process::{Child, ExitCode};
-use timing::Timer;
+use std::process::ExitCode;
+use std::time::Duration;
 use workloads::{Setup, Workload};
-
-const GROUP_TIMEOUT_SECONDS: f64 = 120.0;
 
 /// Measures each built-in operator on a device
 ///
@@ -25,176 +27,162 @@ const GROUP_TIMEOUT_SECONDS: f64 = 120.0;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   opdock bench cpu
-  opdock bench ./libopdock_acme.so --case 'batch_norm_*/f32' --mebibytes 256")]
+  opdock bench ./libopdock_acme.so --case 'batch_norm_*/f32' --size 256")]
 pub struct Arguments {
-    /// A device such as `sim` or `cuda:1`, or the path of an adapter, which means its first device
-    #[arg(value_name = "DEVICE_OR_ADAPTER_PATH")]
-    target: String,
+    #[command(flatten)]
+    selection: Selection,
 
-    /// Run only the cases that match. Patterns may hold * and ?, and one that starts with - excludes
-    #[arg(long = "case", value_name = "PATTERNS", allow_hyphen_values = true)]
-    cases: Option<Patterns>,
-
-    /// The size of each case's main tensor or looked-up rows, and of the copy. Make it larger than the device's caches
-    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=4096))]
-    mebibytes: u32,
-
-    /// Roughly how long to spend timing each case
-    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=60_000))]
-    milliseconds: u32,
+    #[command(flatten)]
+    effort: Effort,
 
     /// Processes for the collectives. Each takes its own device of the kind, as far as they go round
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..=16))]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 2)]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=16))]
     ranks: u32,
 
-    /// Print JSON instead of a table
+    /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
 
-/// A rank other than the first, which makes the same calls and reports nothing.
-#[derive(clap::Args)]
-pub struct RankArguments {
-    #[command(flatten)]
-    place: Place,
-    #[command(flatten)]
-    arguments: Arguments,
+#[derive(Clone, Copy, clap::Args)]
+pub struct Effort {
+    /// The size of each case's main tensor or looked-up rows, and of the copy. Make it larger than the device's caches
+    #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    size: u32,
+
+    /// Roughly how long to spend timing each case
+    #[arg(long, value_name = "SECONDS", default_value = "0.2", value_parser = options::seconds_above_zero)]
+    time: Duration,
 }
 
 #[derive(Serialize)]
 struct Report {
-    device: String,
-    description: String,
+    device: Identity,
     ranks: u32,
+    passed: bool,
     copy_bytes_per_second: f64,
     cases: Vec<Row>,
 }
 
-#[derive(Serialize)]
+/// A case that failed has no figures.
+#[derive(Default, Serialize)]
 struct Row {
     name: String,
-    #[serde(flatten)]
-    measurement: Option<Measurement>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<String>,
+    result: &'static str,
+    message: Option<String>,
+    description: Option<String>,
+    seconds: Option<f64>,
+    bytes: Option<usize>,
+    share_of_copy: Option<f64>,
 }
 
-#[derive(Serialize)]
 struct Measurement {
-    size: String,
-    route: &'static str,
+    description: String,
+    taken: Taken,
     seconds: f64,
     bytes: usize,
-    share_of_copy: f64,
 }
 
-impl Arguments {
-    fn chosen(&self) -> Result<Vec<Workload>, String> {
-        let mut all = workloads::all();
-        if let Some(patterns) = &self.cases {
-            if let Some(unused) = patterns.unused(all.iter().map(|workload| workload.name.as_str())) {
-                return Err(format!("no case matches --case '{unused}'; each starts with the name of an operator"));
-            }
-            all.retain(|workload| patterns.matches(&workload.name));
-        }
-        Ok(all)
-    }
-
-    fn setup(&self, device: &Device, place: Place) -> (Setup, Timer) {
-        let setup = Setup { context: Context::new(device), bytes: i64::from(self.mebibytes) << 20, place, group: None };
-        (setup, Timer { seconds: f64::from(self.milliseconds) / 1e3 })
-    }
-}
-
-pub fn main(arguments: Arguments) -> Outcome {
-    let printer = Printer::new(arguments.json)?;
+pub fn main(Arguments { selection, effort, ranks, json }: Arguments) -> Outcome {
+    let (printer, chosen) = (Printer::new(json)?, selection.choose(workloads::all(), |workload| &workload.name)?);
+    let Some(target) = selection.target() else {
+        printer.list(&Vec::from_iter(chosen.iter().map(|workload| workload.name.as_str())))?;
+        return Ok(ExitCode::SUCCESS);
+    };
     client::silence_warnings()?;
-    let (chosen, device) = (arguments.chosen()?, Device::open(&arguments.target)?);
-    let place = Place { job: fastrand::u64(..), rank: 0, ranks: arguments.ranks as usize };
-    let (mut setup, timer) = arguments.setup(&device, place);
-    let copy_bytes_per_second = copy_bandwidth(&setup, timer)?;
-    let (progress, mut peers, mut cases) = (output::progress(chosen.len()), Vec::new(), Vec::new());
+    let (device, place) = (Device::open(target)?, Place { job: 0, rank: 0, ranks: ranks as usize });
+    let mut setup = effort.setup(&device, place, None);
+    let copy_bytes_per_second = effort.copy_bandwidth(&setup).map_err(|error| error.context("timing a copy"))?;
+    let (progress, mut peers, mut cases) = (output::progress(chosen.len()), None, Vec::new());
     for workload in &chosen {
         progress.set_message(workload.name.clone());
-        if workload.needs_group && setup.group.is_none() {
-            peers = start_peers(place)?;
-            setup.group = Some(Group::join(&device, place, "bench", GROUP_TIMEOUT_SECONDS)?);
+        if workload.needs_group && peers.is_none() {
+            peers = Some(Peers::start(target, &device, place, effort).map(|(peers, group)| {
+                setup.group = Some(group);
+                peers
+            }));
         }
-        let outcome = measure(workload, &setup, timer, copy_bytes_per_second);
-        let error = outcome.as_ref().err().map(ToString::to_string);
-        cases.push(Row { name: workload.name.clone(), measurement: outcome.ok(), error });
+        let outcome = match &mut peers {
+            Some(Err(cause)) => Err(format!("the ranks could not connect: {cause}")),
+            ready => {
+                ready.iter_mut().flatten().for_each(|peers| peers.announce(&workload.name));
+                // A failure ends the group, so the next case gets a new one.
+                let outcome = effort.measure(workload, &setup).map_err(|error| error.to_string());
+                outcome.inspect_err(|_| (*ready, setup.group) = (None, None))
+            }
+        };
+        cases.push(Row::new(&workload.name, outcome, copy_bytes_per_second));
         progress.inc(1);
     }
-    drop((progress, setup));
-    peers.iter_mut().try_for_each(|peer| peer.wait().map(drop))?;
-    let Device { name, description, .. } = device;
-    let report = Report { device: name, description, ranks: arguments.ranks, copy_bytes_per_second, cases };
-    printer.print(&report, || report.to_string())?;
-    Ok(if report.cases.iter().any(|row| row.error.is_some()) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-fn start_peers(place: Place) -> std::io::Result<Vec<Child>> {
-    let start = |rank| {
-        let own_arguments = std::env::args_os().skip(2);
-        ranks::command("bench-rank", Place { rank, ..place })?.args(own_arguments).spawn()
-    };
-    (1..place.ranks).map(start).collect()
-}
-
-pub fn rank_main(RankArguments { place, arguments }: RankArguments) -> Outcome {
-    client::silence_warnings()?;
-    let device = Device::open(&arguments.target)?.for_rank(place.rank)?;
-    let (mut setup, timer) = arguments.setup(&device, place);
-    setup.group = Some(Group::join(&device, place, "bench", GROUP_TIMEOUT_SECONDS)?);
-    for workload in arguments.chosen()?.iter().filter(|workload| workload.needs_group) {
-        measure(workload, &setup, timer, 1.0).map_err(|error| error.context(format_args!("rank {}", place.rank)))?;
+    drop(progress);
+    if let Some(Ok(peers)) = peers {
+        peers.dismiss(setup.group);
     }
-    Ok(ExitCode::SUCCESS)
+    let passed = cases.iter().all(|row| row.seconds.is_some());
+    let report = Report { device: device.identity(), ranks, passed, copy_bytes_per_second, cases };
+    printer.print(&report, || report.to_string())?;
+    Ok(output::exit_code(passed))
 }
 
-fn copy_bandwidth(setup: &Setup, timer: Timer) -> client::Result<f64> {
-    let (context, bytes) = (&setup.context, setup.bytes as usize);
-    let (from, to) = (Buffer::holding(context, &vec![1; bytes])?, Buffer::new(context, bytes)?);
-    Ok(2.0 * bytes as f64 / timer.median(context, None, || to.queue_copy(context, 0, &from, 0..bytes))?)
+impl Effort {
+    fn setup(self, device: &Device, place: Place, group: Option<Group>) -> Setup {
+        Setup { context: Context::new(device), bytes: i64::from(self.size) << 20, place, group }
+    }
+
+    fn copy_bandwidth(self, setup: &Setup) -> client::Result<f64> {
+        let (context, bytes) = (&setup.context, setup.bytes as usize);
+        let (from, to) = (Tensor::of_values(context, DType::U8, &[setup.bytes], &[1.0])?, Buffer::new(context, bytes)?);
+        let copy = || to.queue_copy(context, 0, from.buffer(), 0..bytes);
+        Ok(2.0 * bytes as f64 / timing::median(self.time, context, None, copy)?)
+    }
+
+    fn measure(self, workload: &Workload, setup: &Setup) -> client::Result<Measurement> {
+        let (context, group) = (&setup.context, setup.group.as_ref());
+        // A rank that cannot make its call must not leave the others waiting for it.
+        let work = (workload.build)(setup).inspect_err(|_| drop(group.map(Group::abort)))?;
+        let call = Op::find(workload.op)?.prepare(&work.values)?;
+        let tally = Tally::start(context.device())?;
+        let seconds = timing::median(self.time, context, group, || call.run(context).map(drop))?;
+        Ok(Measurement { description: work.size, taken: tally.route(group)?, seconds, bytes: work.bytes })
+    }
 }
 
-fn measure(workload: &Workload, setup: &Setup, timer: Timer, copy_bandwidth: f64) -> client::Result<Measurement> {
-    let (context, group) = (&setup.context, setup.group.as_ref());
-    // A rank that cannot make its call must not leave the others waiting for it.
-    let work = (workload.build)(setup).inspect_err(|_| drop(group.map(Group::abort)))?;
-    let call = Op::find(workload.op)?.prepare(&work.values)?;
-    let tally = Tally::start(context.device())?;
-    let seconds = timer.median(context, group, || call.run(context).map(drop))?;
-    let route = match tally.route(group)? {
-        Taken::Native => "native",
-        Taken::Composite => "composite",
-        Taken::Fallback(_) => "fallback",
-    };
-    let share_of_copy = work.bytes as f64 / seconds / copy_bandwidth;
-    Ok(Measurement { size: work.size, route, seconds, bytes: work.bytes, share_of_copy })
+impl Row {
+    fn new(name: &str, outcome: Result<Measurement, String>, copy_bytes_per_second: f64) -> Self {
+        match outcome {
+            Ok(Measurement { description, taken, seconds, bytes }) => Self {
+                name: name.into(),
+                result: taken.name(),
+                message: if let Taken::Fallback(reason) = taken { Some(reason) } else { None },
+                description: Some(description),
+                seconds: Some(seconds),
+                bytes: Some(bytes),
+                share_of_copy: Some(bytes as f64 / seconds / copy_bytes_per_second),
+            },
+            Err(message) => Self { name: name.into(), result: "failed", message: Some(message), ..Self::default() },
+        }
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new(&["case", "size", "route", ">microseconds", ">gb/s", ">of copy"]);
-        for Row { name, measurement, .. } in &self.cases {
-            let Some(Measurement { size, route, seconds, bytes, share_of_copy }) = measurement else {
-                table.row(&[name, &"", &"failed", &"-", &"-", &"-"]);
-                continue;
-            };
-            let figure = |text: String| if *bytes == 0 { "-".into() } else { text };
-            let bandwidth = figure(format!("{:.2}", *bytes as f64 / seconds / 1e9));
-            let share = figure(format!("{:.0}%", 100.0 * share_of_copy));
-            table.row(&[name, size, route, &format!("{:.1}", seconds * 1e6), &bandwidth, &share]);
+        let mut table = Table::new(&["case", "size", "result", ">microseconds", ">gb/s", ">of copy"]);
+        for Row { name, result, description, seconds, share_of_copy, .. } in &self.cases {
+            let share = share_of_copy.filter(|&share| share > 0.0);
+            let [time, bandwidth, share] = [
+                seconds.map(|seconds| format!("{:.1}", seconds * 1e6)),
+                share.map(|share| format!("{:.2}", share * self.copy_bytes_per_second / 1e9)),
+                share.map(|share| format!("{:.0}%", 100.0 * share)),
+            ]
+            .map(|figure| figure.unwrap_or("-".into()));
+            table.row(&[name, &description.as_deref().unwrap_or_default(), result, &time, &bandwidth, &share]);
         }
-        writeln!(
-            formatter,
-            "{} copies at {:.1} GB/s, read plus written.\n",
-            self.device,
-            self.copy_bytes_per_second / 1e9
-        )?;
-        write!(formatter, "{table}")?;
-        let mut failures = self.cases.iter().filter_map(|row| Some((&row.name, row.error.as_ref()?)));
-        failures.try_for_each(|(name, error)| writeln!(formatter, "\nFAILED {name}\n  {error}"))
+        let (device, copy) = (&self.device.name, self.copy_bytes_per_second / 1e9);
+        write!(formatter, "{device} copies at {copy:.1} GB/s, read plus written.\n\n{table}")?;
+        let mut failures = self.cases.iter().filter(|row| row.seconds.is_none());
+        failures.try_for_each(|Row { name, message, .. }| {
+            writeln!(formatter, "\nFAILED {name}\n  {}", message.as_deref().unwrap_or_default())
+        })
     }
 }

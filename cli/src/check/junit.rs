@@ -2,6 +2,7 @@
 
 use super::report::{Record, Report, counts};
 use super::verdict::Verdict;
+use crate::output::printable;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 use quick_xml::writer::ElementWriter;
@@ -24,9 +25,10 @@ pub fn write(report: &Report, mut file: impl Write) -> Result<()> {
 fn totals<'a, W: Write>(element: ElementWriter<'a, W>, name: &str, records: &[Record]) -> ElementWriter<'a, W> {
     let [_, _, fallback, skipped, failed] = counts(records);
     element.with_attributes([
-        ("name", &*legal(name)),
+        ("name", &*printable(name)),
         ("tests", &*records.len().to_string()),
         ("failures", &*failed.to_string()),
+        ("errors", "0"),
         ("skipped", &*(fallback + skipped).to_string()),
         ("time", &*format!("{:.3}", records.iter().map(|record| record.seconds).sum::<f64>())),
     ])
@@ -37,15 +39,15 @@ fn case(xml: &mut Writer<impl Write>, topic: &str, record: &Record) -> Result<()
     let attributes = [("classname", topic), ("name", &record.name), ("time", &time)];
     let element = xml.create_element("testcase").with_attributes(attributes);
     let skipped = |xml: &mut Writer<_>, reason: String| {
-        xml.create_element("skipped").with_attribute(("message", &*legal(&reason))).write_empty().map(drop)
+        xml.create_element("skipped").with_attribute(("message", &*printable(&reason))).write_empty().map(drop)
     };
     match &record.verdict {
         Verdict::Native | Verdict::Composite => element.write_empty(),
         Verdict::Fallback(reason) => element.write_inner_content(|xml| skipped(xml, format!("fallback: {reason}"))),
         Verdict::Skipped(reason) => element.write_inner_content(|xml| skipped(xml, reason.clone())),
         Verdict::Failed(failure) => element.write_inner_content(|xml| {
-            let attributes = [("type", &*failure.requirement.id()), ("message", &*legal(&failure.message))];
-            let text = legal(&record.explain(failure));
+            let attributes = [("type", &*failure.requirement.id()), ("message", &*printable(&failure.message))];
+            let text = printable(&record.explain(failure, ""));
             xml.create_element("failure")
                 .with_attributes(attributes)
                 .write_text_content(BytesText::new(&text))
@@ -53,9 +55,4 @@ fn case(xml: &mut Writer<impl Write>, topic: &str, record: &Record) -> Result<()
         }),
     }
     .map(drop)
-}
-
-/// XML cannot hold most control characters, even escaped, and an adapter's message may have them.
-fn legal(text: &str) -> String {
-    text.replace(|it: char| it.is_control() && it != '\n' || matches!(it, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
 }

@@ -1,19 +1,21 @@
 //! The results of a run, as text and as JSON.
 
+use super::Arguments;
 use super::cases::topic;
 use super::requirement::Failure;
 use super::verdict::Verdict;
-use super::worker::Subject;
-use crate::client::Table;
+use crate::client::Identity;
+use crate::table::Table;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Instant;
 
 pub struct Report {
     pub target: String,
     /// `None` if the adapter did not load.
-    pub subject: Option<Subject>,
+    pub device: Option<Identity>,
+    ranks: u32,
+    seed: u64,
     pub records: Vec<Record>,
 }
 
@@ -31,34 +33,32 @@ pub fn counts(records: &[Record]) -> [usize; 5] {
 }
 
 impl Record {
-    pub fn explain(&self, failure: &Failure) -> String {
-        format!("{}\n{}\nRepeat: {}", failure.requirement, failure.message, self.command)
+    /// With `indent` before each line but the first. The command stays as it is, even if it has several lines.
+    pub fn explain(&self, failure: &Failure, indent: &str) -> String {
+        let lines = format!("{}\n{}\nRepeat: ", failure.requirement, failure.message);
+        lines.replace('\n', &format!("\n{indent}")) + &self.command
     }
 
     fn to_json(&self) -> Value {
-        let result = Verdict::NAMES[self.verdict.severity()];
-        let mut record = json!({ "name": self.name, "result": result, "seconds": self.seconds });
-        match &self.verdict {
-            Verdict::Native | Verdict::Composite => {}
-            Verdict::Fallback(reason) | Verdict::Skipped(reason) => record["message"] = json!(reason),
-            Verdict::Failed(Failure { requirement, message }) => {
-                record["requirement"] = json!({ "id": requirement.id(), "title": requirement.title() });
-                record["message"] = json!(message);
-                record["command"] = json!(self.command);
-            }
-        }
-        record
+        let (message, broken) = match &self.verdict {
+            Verdict::Native | Verdict::Composite => (None, None),
+            Verdict::Fallback(reason) | Verdict::Skipped(reason) => (Some(reason), None),
+            Verdict::Failed(Failure { requirement, message }) => (Some(message), Some(requirement)),
+        };
+        json!({
+            "name": self.name,
+            "result": Verdict::NAMES[self.verdict.severity()],
+            "message": message,
+            "seconds": self.seconds,
+            "requirement": broken.map(|it| json!({ "id": it.id(), "title": it.title() })),
+            "command": self.command,
+        })
     }
 }
 
 impl Report {
-    pub fn new(target: &str) -> Self {
-        Self { target: target.into(), subject: None, records: Vec::new() }
-    }
-
-    pub fn add(&mut self, name: &str, verdict: Verdict, start: Instant, repeat: impl Fn(&str, &Verdict) -> String) {
-        let (seconds, command) = (start.elapsed().as_secs_f64(), repeat(name, &verdict));
-        self.records.push(Record { name: name.into(), verdict, seconds, command });
+    pub fn new(target: &str, &Arguments { ranks, seed, .. }: &Arguments) -> Self {
+        Self { target: target.into(), device: None, ranks, seed, records: Vec::new() }
     }
 
     fn failures(&self) -> impl Iterator<Item = (&Record, &Failure)> {
@@ -83,8 +83,9 @@ impl Report {
 
     pub fn to_json(&self) -> Value {
         json!({
-            "target": self.target,
-            "subject": self.subject,
+            "device": self.device,
+            "ranks": self.ranks,
+            "seed": self.seed,
             "passed": !self.has_failures(),
             "counts": Verdict::NAMES.into_iter().zip(counts(&self.records)).collect::<BTreeMap<_, _>>(),
             "cases": self.records.iter().map(Record::to_json).collect::<Vec<_>>(),
@@ -119,9 +120,9 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (record, failure) in self.failures() {
-            writeln!(formatter, "FAILED {}\n  {}\n", record.name, record.explain(failure).replace('\n', "\n  "))?;
+            writeln!(formatter, "FAILED {}\n  {}\n", record.name, record.explain(failure, "  "))?;
         }
-        let Some(subject) = &self.subject else { return writeln!(formatter, "No other case could run.") };
+        let Some(device) = &self.device else { return writeln!(formatter, "No other case could run.") };
         writeln!(formatter, "{}", self.topic_table())?;
         if self.has_failures() {
             writeln!(formatter, "{}", self.requirement_table())?;
@@ -130,6 +131,6 @@ impl fmt::Display for Report {
             counts(&self.records).into_iter().zip(Verdict::NAMES).map(|(count, name)| format!("{count} {name}"));
         let seconds = self.records.iter().map(|record| record.seconds).sum::<f64>();
         let ending = if self.has_failures() { "failed" } else { "passed" };
-        writeln!(formatter, "{} {ending} in {seconds:.1} s: {}", subject.device, counts.collect::<Vec<_>>().join(", "))
+        writeln!(formatter, "{} {ending} in {seconds:.1} s: {}", device.name, counts.collect::<Vec<_>>().join(", "))
     }
 }

@@ -57,7 +57,8 @@ requirements! {
     Collectives = 31, "A collective delivers the right elements to every rank";
     Guarantees = 32, "A transport keeps the guarantees that it declares";
     Training = 33, "A training run follows the reference";
-    Native = 34, "The cases named by --require-native run natively";
+    Native = 34, "The cases named by --require-native do not fall back";
+    Huge = 35, "Sizes and offsets have 64 bits";
 }
 
 impl Requirement {

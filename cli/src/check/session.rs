@@ -3,13 +3,15 @@
 use super::requirement::{Failure, Requirement};
 use crate::client::{Buffer, Context, Error, Group, Op, Place, Result, Value};
 use fastrand::Rng;
+use indicatif::BinaryBytes;
 use opdock::capi::OPDOCK_FEATURE_ASYNCHRONOUS;
+use opdock_sdk::abi::OPDOCK_OUT_OF_MEMORY;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
 use std::time::Instant;
 
 /// For a group: the process that starts the workers keeps the time.
-pub const NO_TIMEOUT: f64 = 1e6;
+pub const NO_TIMEOUT: f64 = crate::options::MAX_SECONDS;
 
 pub struct Session {
     /// The device's default stream.
@@ -45,6 +47,20 @@ impl Session {
     /// Skips the case on a device without an `OPDOCK_FEATURE_*`.
     pub fn needs(&self, feature: u64, without_it: &str) -> Result<(), Stop> {
         if self.context.device().has(feature) { Ok(()) } else { Err(Stop::Skipped(without_it.into())) }
+    }
+
+    /// Skips the case on a device that has too little. A host would promise the memory, and then kill the process.
+    pub fn needs_memory(&self, bytes: usize) -> Result<(), Stop> {
+        let fits = self.context.device().memory().map_or(true, |(_, total)| bytes as u64 <= total / 4 * 3);
+        if fits { Ok(()) } else { Err(Stop::Skipped(format!("it cannot spare {:.0}", BinaryBytes(bytes as u64)))) }
+    }
+
+    /// Skips the case if the device is out of memory.
+    pub fn huge_buffer(&self, bytes: usize) -> Result<Buffer, Stop> {
+        match Buffer::new(&self.context, bytes) {
+            Err(error) if error.status() == OPDOCK_OUT_OF_MEMORY => Err(Stop::Skipped(error.to_string())),
+            buffer => Ok(buffer?),
+        }
     }
 
     pub fn group_argument(&self) -> Option<(&'static str, Value)> {

@@ -3,12 +3,11 @@
 use super::Arguments;
 use super::requirement::{Failure, Requirement};
 use super::verdict::Verdict;
-use super::worker::{Answer, Greeting, Subject};
-use crate::client::Place;
+use super::worker::{Answer, Greeting};
+use crate::client::{Identity, Place};
 use serde::de::DeserializeOwned;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::mpsc::{Receiver, channel};
@@ -27,13 +26,11 @@ pub struct Team {
 impl Team {
     pub fn spawn(arguments: &Arguments, target: &str, ranks: usize) -> io::Result<Self> {
         let (sender, lines) = channel();
-        let mut team = Self { workers: Vec::new(), lines, timeout: Duration::from_secs(arguments.timeout.into()) };
+        let mut team = Self { workers: Vec::new(), lines, timeout: arguments.timeout };
         let job = fastrand::u64(..);
         for rank in 0..ranks {
-            let (ours, theirs) = UnixStream::pair()?;
-            let mut command = crate::ranks::command("check-worker", Place { job, rank, ranks })?;
-            command.arg(arguments.seed.to_string());
-            let child = command.args(["--", target]).stdin(OwnedFd::from(theirs)).spawn()?;
+            let words = [&arguments.seed.to_string(), "--", target];
+            let (child, ours) = crate::ranks::spawn("check-worker", Place { job, rank, ranks }, &words)?;
             let (reader, sender) = (BufReader::new(ours.try_clone()?), sender.clone());
             team.workers.push((child, ours));
             std::thread::spawn(move || {
@@ -44,8 +41,8 @@ impl Team {
         Ok(team)
     }
 
-    /// Waits until every worker has loaded the adapter.
-    pub fn greet(&mut self) -> Result<Subject, Failure> {
+    /// Waits until every worker has loaded the adapter and joined the others.
+    pub fn greet(&mut self) -> Result<Identity, Failure> {
         Ok(self.gather(|greeting: Greeting| greeting)?.swap_remove(0))
     }
 
@@ -99,6 +96,19 @@ impl Team {
         // A process that is already ending keeps its own status.
         let ending = child.kill().and_then(|()| child.wait()).map_or_else(|it| it.to_string(), |it| it.to_string());
         Requirement::NoCrash.fail(format!("the process ended with {ending}"))
+    }
+
+    /// Fails unless a lone worker exits cleanly.
+    pub fn see_off(mut self) -> Result<(), Failure> {
+        let ((child, socket), deadline) = (&mut self.workers[0], Instant::now() + self.timeout);
+        let _ = socket.shutdown(Shutdown::Write);
+        while Instant::now() < deadline {
+            if let Ok(Some(status)) = child.try_wait() {
+                return Requirement::NoCrash.unless(status.success(), || format!("the process ended with {status}"));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Err(Requirement::NoHang.fail(format!("the process did not exit within {:?}", self.timeout)))
     }
 
     /// Lets idle workers exit by themselves, so that profilers and traces can finish their files.

@@ -8,12 +8,10 @@ use super::requirement::{Failure, Requirement};
 use super::session::{NO_TIMEOUT, Session, Stop};
 use super::verdict::Verdict;
 use crate::Outcome;
-use crate::client::{Context, Device, Group, Place, Result, Tally, debug_set, silence_warnings};
+use crate::client::{Context, Device, Group, Identity, Place, Result, Tally, debug_set, silence_warnings};
 use opdock::capi::OPDOCK_DEBUG_FORBID_FALLBACK;
 use serde::{Deserialize, Serialize};
-use std::io::{BufRead, Write, stdin};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::io::{Write, stdin};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
@@ -24,14 +22,7 @@ pub struct Arguments {
     target: String,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Subject {
-    pub device: String,
-    pub description: String,
-    pub adapter: String,
-}
-
-pub type Greeting = Result<Subject, Failure>;
+pub type Greeting = Result<Identity, Failure>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
@@ -40,24 +31,19 @@ pub struct Answer {
 }
 
 pub fn main(arguments: Arguments) -> Outcome {
-    let socket = UnixStream::from(stdin().as_fd().try_clone_to_owned()?);
+    let socket = crate::ranks::socket()?;
     let send = |line: String| writeln!(&socket, "{line}");
     silence_warnings()?;
-    let opened = Device::open(&arguments.target).and_then(|device| device.for_rank(arguments.place.rank));
-    let greeting: Greeting = opened.as_ref().map(describe).map_err(|error| Requirement::Loads.fail(error.to_string()));
+    let opened = open(&arguments);
+    let greeting: Greeting = opened.as_ref().map(|session| session.context.device().identity()).map_err(Clone::clone);
     send(serde_json::to_string(&greeting)?)?;
-    let Ok(device) = opened else { return Ok(ExitCode::FAILURE) };
-    debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "")?;
-    let mut session = Session {
-        context: Context::new(&device),
-        host: Context::host()?,
-        group: None,
-        place: arguments.place,
-        random: fastrand::Rng::with_seed(0),
-        agreed: Vec::new(),
+    let Ok(mut session) = opened else {
+        // The team ends this process. If it left now, that could pass for a crash.
+        stdin().lines().next();
+        return Ok(ExitCode::FAILURE);
     };
     let suite = cases::all();
-    for name in stdin().lock().lines() {
+    for name in stdin().lines() {
         let name = name?;
         let case = suite.iter().find(|case| case.name == name).ok_or("no such case")?;
         // A case draws the same data whatever ran before it.
@@ -68,16 +54,22 @@ pub fn main(arguments: Arguments) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(device: &Device) -> Subject {
-    Subject { device: device.name.clone(), description: device.description.clone(), adapter: device.adapter.clone() }
+fn open(Arguments { place, target, .. }: &Arguments) -> Result<Session, Failure> {
+    let device = Device::open(target).and_then(|device| device.for_rank(place.rank));
+    let device = device.map_err(|error| Requirement::Loads.fail(error.to_string()))?;
+    debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "")?;
+    Ok(Session {
+        context: Context::new(&device),
+        host: Context::host()?,
+        group: (place.ranks > 1).then(|| Group::join(&device, *place, "cases", NO_TIMEOUT)).transpose()?,
+        place: *place,
+        random: fastrand::Rng::with_seed(0),
+        agreed: Vec::new(),
+    })
 }
 
 fn run(case: &Case, session: &mut Session) -> Result<Verdict> {
-    let device = session.context.device().clone();
-    if case.needs_group && session.group.is_none() {
-        session.group = Some(Group::join(&device, session.place, "cases", NO_TIMEOUT)?);
-    }
-    let tally = Tally::start(&device)?;
+    let tally = Tally::start(session.context.device())?;
     Ok(match (case.body)(session) {
         Err(Stop::Failed(failure)) => Verdict::Failed(failure),
         Err(Stop::Skipped(reason)) => Verdict::Skipped(reason),

@@ -1,8 +1,8 @@
 //! The adapters that the library has loaded or skipped.
 
-use super::{Result, described, output, text};
+use super::{Error, Result, described, output, text};
 use opdock::capi::*;
-use opdock_sdk::abi::opdock_status;
+use opdock_sdk::abi::{OPDOCK_OK, opdock_status};
 use opdock_sdk::ensure;
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -30,6 +30,11 @@ impl Adapter {
     /// As a process's first call to the library, this takes the place of an installed adapter of the same name.
     pub fn load(path: &Path) -> Result<Self> {
         search_first(path);
+        // If the search skipped it, the installed one is loaded by now, and a second try would only blame the name.
+        let file = path.canonicalize().unwrap_or_else(|_| path.into());
+        if let Some(skipped) = Self::all()?.iter().find(|it| it.status != OPDOCK_OK && Path::new(&it.path) == file) {
+            return Err(Error::new(skipped.status, format!("adapter {}: {}", path.display(), skipped.note)));
+        }
         let c_path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
         ensure!(!c_path.is_empty(), "{path:?} is not a path");
         // SAFETY: the path is C text, and the call writes the index.

@@ -1,6 +1,6 @@
 //! Finding and describing devices.
 
-use super::{Adapter, Error, Result, check, described, output, text};
+use super::{Adapter, Error, Result, check, described, output, text, unless_empty};
 use opdock::capi::*;
 use opdock_sdk::abi::*;
 use opdock_sdk::c_text;
@@ -16,6 +16,15 @@ pub struct Device {
     pub adapter: String,
     pub location: opdock_location,
     features: u64,
+}
+
+/// A device in JSON.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Identity {
+    pub name: String,
+    pub kind: String,
+    pub adapter: String,
+    pub description: Option<String>,
 }
 
 // SAFETY: the handle is permanent, and the API is thread-safe.
@@ -64,6 +73,11 @@ impl Device {
             let [name, kind, description, adapter] = [name, kind, description, adapter].map(|field| text(field));
             Ok(Self { handle, name, kind, description, adapter, location, features })
         }
+    }
+
+    pub fn identity(&self) -> Identity {
+        let Self { name, kind, adapter, description, .. } = self.clone();
+        Identity { name, kind, adapter, description: unless_empty(description) }
     }
 
     /// Whether it has an `OPDOCK_FEATURE_*`.

@@ -13,7 +13,6 @@ pub struct Place {
     /// Tells this command's groups from any other's.
     pub job: u64,
     pub rank: usize,
-    #[arg(id = "size")]
     pub ranks: usize,
 }
 

@@ -186,8 +186,13 @@ impl Tensor {
         for (element, &value) in pattern.chunks_mut(dtype.size()).zip(values) {
             ensure!(dtype.encode(value, element).is_some(), "cannot make values of {dtype}");
         }
-        let contents = pattern.repeat(tensor.buffer.bytes.div_ceil(pattern.len().max(1)));
-        tensor.buffer.write(0, &contents[..tensor.buffer.bytes]).map(|()| tensor)
+        // In pieces, so that the host needs no memory of the tensor's size.
+        let bytes = tensor.buffer.bytes;
+        let piece = pattern.repeat(bytes.min(1 << 22).div_ceil(pattern.len().max(1)));
+        for start in (0..bytes).step_by(piece.len().max(1)) {
+            tensor.buffer.write(start, &piece[..piece.len().min(bytes - start)])?;
+        }
+        Ok(tensor)
     }
 
     /// Waits, and gives the elements in row-major order.

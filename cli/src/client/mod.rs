@@ -8,25 +8,22 @@ mod group;
 mod memory;
 mod op;
 mod replay;
-mod table;
 mod tally;
 
 pub use adapter::Adapter;
 pub use context::{Context, Event};
-pub use device::Device;
+pub use device::{Device, Identity};
 pub use dispatch::Value;
 pub use group::{Group, Place};
 pub use memory::{Buffer, Layout, Tensor};
 pub use op::{Argument, Op, Route, debug_set};
 pub use opdock_sdk::{DType, Error};
 pub use replay::Replay;
-pub use table::Table;
 pub use tally::{Taken, Tally};
 
 use opdock::capi::{opdock_last_error, opdock_logger, opdock_logger_set, opdock_status_name};
 use opdock_sdk::abi::{OPDOCK_LOG_ERROR, OPDOCK_OK, opdock_status};
 use std::ffi::{CStr, c_char, c_void};
-use std::io::Write;
 use std::mem::MaybeUninit;
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
@@ -48,6 +45,11 @@ pub fn status_name(status: opdock_status) -> String {
 unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+}
+
+/// JSON has null where the library has empty text.
+pub fn unless_empty(text: String) -> Option<String> {
+    (!text.is_empty()).then_some(text)
 }
 
 /// The value that `call` writes through its pointer.
@@ -77,7 +79,7 @@ unsafe fn described<T>(call: impl FnOnce(*mut T) -> opdock_status) -> Result<T> 
 pub fn silence_warnings() -> Result {
     unsafe extern "C" fn write(_user: *mut c_void, _level: i32, message: *const c_char) {
         // SAFETY: a log line is C text.
-        let _ = writeln!(std::io::stderr(), "opdock error: {}", unsafe { text(message) });
+        crate::output::say(format_args!("{}", unsafe { text(message) }));
     }
     let (struct_size, level) = (size_of::<opdock_logger>() as u64, OPDOCK_LOG_ERROR.into());
     let logger = opdock_logger { struct_size, user: std::ptr::null_mut(), release: None, write: Some(write), level };

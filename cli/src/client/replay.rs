@@ -9,10 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::null;
 
-#[derive(serde::Serialize)]
 pub struct Replay {
     pub op: String,
-    pub device: String,
+    pub device: Device,
     pub route: &'static str,
     /// `None` if the results match the host's.
     pub difference: Option<String>,
@@ -29,7 +28,7 @@ impl Replay {
             Err(error) if status == OPDOCK_MISMATCH && !info.op.is_null() => Some(error.to_string()),
             outcome => outcome.map(|()| None)?,
         };
-        let (op, device) = (Op::describe(info.op)?.name, Device::describe(info.device)?.name);
+        let (op, device) = (Op::describe(info.op)?.name, Device::describe(info.device)?);
         Ok(Self { op, device, route: Route::name_of(info.route), difference })
     }
 }

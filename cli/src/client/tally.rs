@@ -10,6 +10,16 @@ pub enum Taken {
     Fallback(String),
 }
 
+impl Taken {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Composite => "composite",
+            Self::Fallback(_) => "fallback",
+        }
+    }
+}
+
 pub struct Tally {
     device: Device,
     before: Vec<(Op, Route)>,

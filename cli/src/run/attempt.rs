@@ -2,6 +2,7 @@
 
 use super::signals::{self, ENDING, Signals};
 use super::{Arguments, output, processes};
+use crate::output::say;
 use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGTERM, c_int, pid_t};
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -22,6 +23,7 @@ pub enum Ending {
     Succeeded,
     Failed(u8),
     Interrupted(u8),
+    NotStarted(u8),
 }
 
 pub struct Attempt {
@@ -39,11 +41,11 @@ impl Attempt {
             running: BTreeMap::new(),
             labellers: Vec::new(),
             ending: Ending::Succeeded,
-            grace: Duration::from_secs(arguments.grace.into()),
+            grace: arguments.grace,
             scheduled: None,
         };
         let started = attempt.start(arguments, restarts, signals).map(|()| attempt.supervise(signals));
-        processes::kill_descendants();
+        processes::kill_descendants(&[]);
         attempt.labellers.into_iter().for_each(|labeller| drop(labeller.join()));
         started.map(|()| attempt.ending)
     }
@@ -72,7 +74,14 @@ impl Attempt {
                 command.stdout(Stdio::piped()).stderr(Stdio::piped());
             }
             processes::tie_to_launcher(&mut command, *signals);
-            let mut child = command.spawn().map_err(|cause| arguments.cannot_start(cause))?;
+            let mut child = match command.spawn() {
+                Ok(child) => child,
+                Err(cause) => {
+                    self.ending = Ending::NotStarted(arguments.cannot_start(cause));
+                    self.stop_with(SIGKILL);
+                    break;
+                }
+            };
             self.running.insert(child.id() as pid_t, rank);
             self.labellers.extend(child.stdout.take().map(|pipe| output::label(rank, pipe, stdout())));
             self.labellers.extend(child.stderr.take().map(|pipe| output::label(rank, pipe, stderr())));
@@ -128,10 +137,8 @@ impl Attempt {
         let cause = status
             .signal()
             .map_or(format!("exited with code {code}"), |signal| format!("was ended by {}", signals::describe(signal)));
-        eprintln!(
-            "opdock run: rank {rank} {cause}{}",
-            if self.running.is_empty() { "" } else { "; stopping the rest" }
-        );
+        let next = if self.running.is_empty() { "" } else { "; stopping the rest" };
+        say(format_args!("rank {rank} {cause}{next}"));
         self.ending = Ending::Failed(code);
         self.scheduled = Some((Instant::now() + TIME_TO_REPORT, SIGTERM));
     }

@@ -11,6 +11,8 @@ use std::io;
 /// Returns `None` in the supervisor. In the outer process it returns when the job is over, with the exit code.
 pub fn split(signals: &Signals) -> io::Result<Option<u8>> {
     processes::adopt_orphans()?;
+    // A shell leaves us children of its own with `exec`, or with `> >(tee log)`.
+    let inherited = processes::children();
     let outer = std::process::id();
     // SAFETY: the launcher has one thread so far.
     let supervisor = unsafe { libc::fork() };
@@ -31,7 +33,7 @@ pub fn split(signals: &Signals) -> io::Result<Option<u8>> {
         match signals.next(None) {
             Some(SIGCHLD) => {
                 if let Some((_, status)) = std::iter::from_fn(|| processes::reap(false)).find(|it| it.0 == supervisor) {
-                    processes::kill_descendants();
+                    processes::kill_descendants(&inherited);
                     return Ok(Some(processes::exit_code(status)));
                 }
             }

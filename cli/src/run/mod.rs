@@ -8,14 +8,16 @@ mod signals;
 
 pub use processes::die_with_parent;
 
-use crate::Outcome;
+use crate::output::say;
+use crate::{Outcome, options};
 use attempt::{Attempt, Ending};
 use signals::Signals;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
-/// Starts ranks on this host, and stops the rest when one fails.
+/// Starts ranks on this host, and stops the rest when one fails
 ///
 /// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, OPDOCK_JOB_ID (new for
 /// each attempt) and OPDOCK_RESTART_COUNT, and OMP_NUM_THREADS as its share of the processors unless that is set.
@@ -38,8 +40,8 @@ pub struct Arguments {
     max_restarts: u32,
 
     /// How long ranks may take to exit when asked to, before they are killed
-    #[arg(long, value_name = "SECONDS", default_value_t = 5)]
-    grace: u16,
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = options::seconds)]
+    grace: Duration,
 
     /// The program of each rank, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
@@ -53,32 +55,27 @@ impl Arguments {
         command
     }
 
-    fn cannot_start(&self, cause: std::io::Error) -> String {
-        format!("cannot start {:?}: {cause}", self.command[0])
+    /// Says so, and gives the exit code that a shell would.
+    fn cannot_start(&self, cause: std::io::Error) -> u8 {
+        say(format_args!("cannot start {:?}: {cause}", self.command[0]));
+        if cause.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }
     }
 }
 
-/// The variable that shows an outer launcher to have made this process one rank of several, and that job's size.
-/// A launcher that started a single task has left the ranks to us.
-fn outer_job() -> Option<(&'static str, u32)> {
-    const LAUNCHERS: [(&str, &str); 4] = [
-        ("RANK", "WORLD_SIZE"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ];
-    LAUNCHERS.into_iter().find_map(|(rank, size)| {
-        std::env::var_os(rank)?;
-        Some((size, std::env::var(size).ok()?.parse().ok().filter(|&ranks| ranks > 1)?))
-    })
-}
-
 pub fn main(arguments: Arguments) -> Outcome {
-    if let Some((variable, size)) = outer_job() {
-        if size != arguments.ranks {
-            eprintln!("opdock run: already a rank of {variable}={size}, so -n {} is ignored", arguments.ranks);
+    match opdock::Place::from_environment() {
+        Ok(opdock::Place { rank, size: size @ 2.., .. }) => {
+            if size != arguments.ranks as usize {
+                say(format_args!(
+                    "a launcher has made this rank {rank} of {size}, so -n {} is ignored",
+                    arguments.ranks
+                ));
+            }
+            return Ok(arguments.cannot_start(arguments.command().exec()).into());
         }
-        return Err(arguments.cannot_start(arguments.command().exec()).into());
+        // A launcher that started a single task has left the ranks to us.
+        Ok(_) => {}
+        Err(error) => say(format_args!("starting a job of its own, though {error}")),
     }
     let signals = Signals::take_over()?;
     if let Some(code) = guardian::split(&signals)? {
@@ -88,9 +85,9 @@ pub fn main(arguments: Arguments) -> Outcome {
     loop {
         match Attempt::run(&arguments, restarts, &signals)? {
             Ending::Failed(_) if restarts < arguments.max_restarts => restarts += 1,
-            Ending::Failed(code) | Ending::Interrupted(code) => return Ok(code.into()),
+            Ending::Failed(code) | Ending::Interrupted(code) | Ending::NotStarted(code) => return Ok(code.into()),
             Ending::Succeeded => return Ok(ExitCode::SUCCESS),
         }
-        eprintln!("opdock run: restart {restarts} of {}", arguments.max_restarts);
+        say(format_args!("restart {restarts} of {}", arguments.max_restarts));
     }
 }

@@ -24,3 +24,18 @@ pub fn label(rank: u32, from: impl Read + Send + 'static, mut to: impl Write + S
         }
     })
 }
+
+#[test]
+fn random_output_loses_no_byte_and_every_line_is_labelled() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in (0..100).chain([3 * MAX_LINE_BYTES as usize]) {
+        let alphabet = if length < 100 { &b"\n\n\r\0\xff[a"[..] } else { b"a" };
+        let text = Vec::from_iter((0..length).map(|_| alphabet[random.usize(..alphabet.len())]));
+        let ((mut reader, writer), mut labelled) = (std::io::pipe().unwrap(), Vec::new());
+        label(7, std::io::Cursor::new(text.clone()), writer);
+        reader.read_to_end(&mut labelled).unwrap();
+        let lines = labelled.split_inclusive(|&byte| byte == b'\n').map(|line| line.strip_prefix(b"[7] ").unwrap());
+        let pieces = text.split_inclusive(|&byte| byte == b'\n').flat_map(|line| line.chunks(MAX_LINE_BYTES as usize));
+        assert!(lines.eq(pieces.map(|piece| [piece.strip_suffix(b"\n").unwrap_or(piece), b"\n"].concat())));
+    }
+}

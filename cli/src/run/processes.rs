@@ -62,13 +62,11 @@ pub fn reap(wait: bool) -> Option<(pid_t, ExitStatus)> {
     (child > 0).then(|| (child, ExitStatus::from_raw(status)))
 }
 
-/// Kills every descendant. Those of a killed child become our children, so this repeats until there are none.
-pub fn kill_descendants() {
+/// Kills every descendant but `spared`. Those of a killed child become our children, so this repeats.
+pub fn kill_descendants(spared: &[pid_t]) {
     loop {
-        let children = children();
-        if children.is_empty() {
-            return;
-        }
+        let mut children = children();
+        children.retain(|child| !spared.contains(child));
         // SAFETY: an unreaped child's number cannot belong to another process.
         let killed = children.iter().filter(|&&child| unsafe { libc::kill(child, libc::SIGKILL) } == 0).count();
         if (0..killed).filter_map(|_| reap(true)).count() == 0 {
@@ -77,7 +75,7 @@ pub fn kill_descendants() {
     }
 }
 
-fn children() -> Vec<pid_t> {
+pub fn children() -> Vec<pid_t> {
     let launcher = format!("\nPPid:\t{}\n", std::process::id());
     let child = |entry: std::fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;

@@ -1,3 +1,5 @@
+#define _POSIX_C_SOURCE 200809L
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,7 +22,13 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
     puts("faulty driver 1.0");
     fflush(stdout);
     if (has("crashes_on_load")) abort();
-    host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "faulty");
+    // The ranks that a process starts inherit its variables.
+    if (has("loads_in_one_process") && (getenv("FAULTY_IS_TAKEN") || setenv("FAULTY_IS_TAKEN", "1", 1))) abort();
+    if (has("crashes_at_exit")) atexit(abort);
+    const char *name = has("is_a_broken_sim") ? "sim" : "faulty";
+    opdock_status status = host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, name);
+    if (status != OPDOCK_OK) return status;
+    if (has("is_a_broken_sim")) return host->fail(OPDOCK_DEVICE_ERROR, "the firmware is too old");
     if (has("finds_no_device")) return host->adapter_note(registrar, "the driver is <not> \"installed\" \x1b& so on");
     sound = (opdock_device_desc){.struct_size = sizeof sound, .user = &device, .kind = "faulty"};
     sim_describe_memory(&sound);

@@ -46,6 +46,7 @@ static opdock_status release(void *user, void *base, int32_t memory, void *strea
 static opdock_status copy(void *user, void *to, uint64_t to_offset, const void *from, uint64_t from_offset,
                           uint64_t bytes, int32_t direction, void *stream) {
     if (has("copies_whole_words") && direction == OPDOCK_COPY_ON_DEVICE) bytes = (bytes + 3) / 4 * 4;
+    if (has("takes_offsets_as_32_bits")) to_offset = (uint32_t)to_offset, from_offset = (uint32_t)from_offset;
     if (has("ignores_a_copy_offset") && direction == OPDOCK_COPY_TO_HOST) from_offset = 0;
     if (has("downloads_out_of_turn") && direction == OPDOCK_COPY_TO_HOST) {
         memcpy(sim_address(to, to_offset), sim_address(from, from_offset), bytes);

@@ -26,6 +26,7 @@ typedef struct connection {
 
 static opdock_status connect_ranks(void *user, const opdock_transport_setup *setup, void **out) {
     if (setup->size > MAX_RANKS) return sim_host->fail(OPDOCK_UNSUPPORTED, "too many ranks");
+    if (has("fails_to_connect")) return sim_host->fail(OPDOCK_DEVICE_ERROR, "no link");
     int own[2] = {getpid(), memfd_create("board", 0)}, all[MAX_RANKS][2];
     opdock_status status = setup->all_gather(setup->meeting, own, all, sizeof own);
     if (status != OPDOCK_OK) return status;

@@ -44,6 +44,8 @@ struct Scenario {
     adagrad: bool,
     damage: Damage,
     placement: Placement,
+    /// Its one table is the end of one with more than 2^31 elements.
+    is_huge: bool,
     requirement: Requirement,
 }
 
@@ -62,6 +64,7 @@ fn scenarios(op: &str) -> Vec<(&'static str, Scenario)> {
         adagrad: false,
         damage: Damage::None,
         placement: Placement::Contiguous,
+        is_huge: false,
         requirement: Requirement::Values,
     };
     let mut scenarios = Vec::new();
@@ -103,6 +106,7 @@ fn scenarios(op: &str) -> Vec<(&'static str, Scenario)> {
     add("large_index", true, &|it| (it.damage, it.adagrad) = (Damage::LargeIndex, true));
     add("falling_offsets", pools, &|it| it.damage = Damage::FallingOffsets);
     add("offsets_past_the_end", pools, &|it| it.damage = Damage::OffsetsPastTheEnd);
+    add("huge", true, &|it| (it.tables, it.is_huge) = (vec![[7, 64]], true));
     scenarios
 }
 
@@ -142,6 +146,9 @@ fn run(session: &mut Session, op: &'static str, dtype: DType, scenario: &Scenari
     }
     if !matches!(scenario.damage, Damage::None | Damage::Skipped) {
         trial = trial.out_of_range();
+    }
+    if scenario.is_huge {
+        return trial.run_huge(session, scenario.placement);
     }
     let results = trial.run(session, scenario.placement)?;
     let repeats = trial.run(session, scenario.placement)? == results;

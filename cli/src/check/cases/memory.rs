@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
     suite.add("copy/on_device", |session| parts(session, OPDOCK_COPY_ON_DEVICE));
     suite.add("copy/within_one_allocation", within_one_allocation);
     suite.add("copy/other_devices", other_devices);
+    suite.add("copy/huge", huge);
 }
 
 fn noise(random: &mut Rng, size: usize) -> Vec<u8> {
@@ -139,6 +140,28 @@ fn parts(session: &mut Session, direction: i32) -> Result<(), Stop> {
         same_bytes(Requirement::Copies, &format!("the source of {copy}"), &device_source.read()?, &source)?;
     }
     Ok(())
+}
+
+/// Offsets past 2^32 in each direction, and then one copy that long. Only the two ends of a buffer are looked at.
+fn huge(session: &mut Session) -> Result<(), Stop> {
+    const FAR: usize = 1 << 32;
+    const MARK: usize = 1000;
+    session.needs_memory(2 * FAR)?;
+    let [near, far] = [(); 2].map(|()| noise(&mut session.random, MARK));
+    let (context, from, to) = (&session.context, session.huge_buffer(FAR + MARK)?, session.huge_buffer(FAR + MARK)?);
+    let holds = |buffer: &Buffer, marks: [&[u8]; 2], what: &str| {
+        [0, FAR].into_iter().zip(marks).try_for_each(|(offset, mark)| {
+            let mut found = [0; MARK];
+            buffer.read_into(offset, &mut found)?;
+            same_bytes(Requirement::Huge, &format!("what {what} left at offset {offset}"), &found, mark)
+        })
+    };
+    from.write(0, &near).and(from.write(FAR, &far))?;
+    holds(&from, [&near, &far], "two copies to the device")?;
+    to.queue_copy(context, 0, &from, FAR..FAR + MARK).and(to.queue_copy(context, FAR, &from, 0..MARK))?;
+    holds(&to, [&far, &near], "two copies on the device")?;
+    to.queue_copy(context, 0, &from, 0..FAR + MARK)?;
+    Ok(holds(&to, [&near, &far], "a copy of more than 4 GiB")?)
 }
 
 fn within_one_allocation(session: &mut Session) -> Result<(), Stop> {

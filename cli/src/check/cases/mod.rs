@@ -9,6 +9,12 @@ mod training;
 mod transport;
 
 use super::session::{Session, Stop};
+use crate::client::Buffer;
+
+/// It runs first, whatever is chosen.
+pub const LOAD: &str = "adapter/load";
+/// Its worker is then made to exit.
+pub const EXIT: &str = "adapter/exit";
 
 type Body = Box<dyn Fn(&mut Session) -> Result<(), Stop>>;
 
@@ -36,12 +42,22 @@ impl Suite {
 /// The runtime comes first, since a fault there makes everything after it fail too.
 pub fn all() -> Vec<Case> {
     let mut suite = Suite::default();
+    suite.add(LOAD, |_| Ok(()));
+    suite.add(EXIT, |session| {
+        let contexts = [session.context.with_new_stream()?, session.context.clone()];
+        Ok(contexts.iter().try_for_each(|context| Buffer::holding(context, &[0; 1000]).map(drop))?)
+    });
     for add in
         [memory::add, streams::add, collectives::add, transport::add, batch_norm::add, embedding::add, training::add]
     {
         add(&mut suite);
     }
     suite.0
+}
+
+/// It runs only with `--huge`.
+pub fn is_huge(name: &str) -> bool {
+    name.split('/').any(|part| part == "huge")
 }
 
 pub fn topic(name: &str) -> &str {

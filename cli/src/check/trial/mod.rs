@@ -2,6 +2,7 @@
 
 mod array;
 mod expected;
+mod huge;
 mod image;
 mod placement;
 mod run;

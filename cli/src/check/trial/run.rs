@@ -4,19 +4,19 @@ use super::image::{Images, check_values};
 use super::{Operand, Placement, Trial};
 use crate::check::requirement::{Failure, Requirement};
 use crate::check::session::{Backlog, Session};
-use crate::client::{Argument, Buffer, Context, Error, Op, Tensor, Value, debug_set};
+use crate::client::{Argument, Buffer, Context, Error, Layout, Op, Tensor, Value, debug_set};
 use opdock::capi::*;
 use opdock_sdk::abi::*;
 use std::rc::Rc;
 
 /// What one call did.
-struct Attempt {
-    images: Images,
-    after: Vec<Vec<u8>>,
+pub struct Attempt {
+    pub images: Images,
+    pub after: Vec<Vec<u8>>,
     /// The `new tensor` outputs, or the failure of the call or of the wait for it.
-    outcome: Result<Vec<(usize, Tensor)>, Error>,
-    declined: bool,
-    used_composite: bool,
+    pub outcome: Result<Vec<(usize, Tensor)>, Error>,
+    pub declined: bool,
+    pub used_composite: bool,
 }
 
 /// The values of a call's outputs.
@@ -55,7 +55,7 @@ impl Trial {
         Ok(results)
     }
 
-    fn check_results(&self, op: &Op, attempt: &Attempt) -> Result<Results, Failure> {
+    pub(super) fn check_results(&self, op: &Op, attempt: &Attempt) -> Result<Results, Failure> {
         let made = match (&attempt.outcome, self.is_out_of_range) {
             (Ok(made), false) => made,
             (Err(error), true) if error.status() == OPDOCK_OUT_OF_RANGE => return Ok(Results(Vec::new())),
@@ -94,10 +94,7 @@ impl Trial {
 
     /// Fallback would cover up what the kernel wrote, so the call is made again without it.
     fn check_decline(&self, session: &Session, op: &Op, placement: Placement) -> Result<(), Failure> {
-        debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "*")?;
-        let attempt = self.attempt(session, op, placement);
-        debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "")?;
-        let attempt = attempt?;
+        let attempt = without_fallback(|| self.attempt(session, op, placement))??;
         let nothing_else_ran = attempt.outcome.is_err_and(|error| error.status() == OPDOCK_UNSUPPORTED);
         if !nothing_else_ran || attempt.used_composite {
             return Ok(());
@@ -140,7 +137,7 @@ impl Trial {
             }
             buffers.push(buffer);
         }
-        let values = self.arguments(session, op, &images, &buffers)?;
+        let values = self.arguments(session, op, &images.views, &buffers)?;
         let context = if queued { session.context.with_new_stream()? } else { session.context.clone() };
         let _backlog = queued.then(|| Backlog::queue(&context)).transpose()?;
         for (index, twin) in &twins {
@@ -159,16 +156,16 @@ impl Trial {
         })
     }
 
-    fn arguments(
+    pub(super) fn arguments(
         &self,
         session: &Session,
         op: &Op,
-        images: &Images,
+        views: &[(usize, Layout)],
         buffers: &[Rc<Buffer>],
     ) -> Result<Vec<(&'static str, Value)>, Error> {
         let mut values = self.values.clone();
         values.extend(session.group_argument());
-        for (operand, (buffer, layout)) in self.operands.iter().zip(&images.views) {
+        for (operand, (buffer, layout)) in self.operands.iter().zip(views) {
             let (argument, tensor) = (argument(op, operand), Tensor::new(buffers[*buffer].clone(), layout.clone())?);
             match values.iter_mut().find(|value| value.0 == operand.name) {
                 Some((_, Value::Tensors(list))) => list.push(tensor),
@@ -179,6 +176,12 @@ impl Trial {
         }
         Ok(values)
     }
+}
+
+pub fn without_fallback<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
+    debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "*")?;
+    let outcome = work();
+    debug_set(OPDOCK_DEBUG_FORBID_FALLBACK, "").map(|()| outcome)
 }
 
 /// Waits for a call. The results of a queued one are those that the stream's next work sees.
@@ -197,6 +200,6 @@ fn finish<T>(
     outcome.and_then(|made| copied.and(waited).map(|()| made))
 }
 
-fn argument<'a>(op: &'a Op, operand: &Operand) -> &'a Argument {
+pub fn argument<'a>(op: &'a Op, operand: &Operand) -> &'a Argument {
     op.arguments.iter().find(|argument| argument.name == operand.name).expect("a trial names its operator's arguments")
 }

@@ -44,6 +44,14 @@ pub fn add(suite: &mut Suite) {
                 suite.add(format!("{op}/{dtype}/{name}"), move |session| run(session, build, &scenario, placement));
             }
         }
+        for dtype in [DType::F32, DType::F16, DType::BF16].into_iter().filter(|_| kind != Kind::Merge) {
+            for placement in [Placement::Contiguous, Placement::ChannelsLast] {
+                suite.add(format!("{op}/{dtype}/huge/{}", placement.name()), move |session| {
+                    let layer = Layer::new(&Scenario::new(dtype, &[2], &[8, 64, 64]), &mut session.random);
+                    build(&layer, 0).run_huge(session, placement)
+                });
+            }
+        }
         for dtype in DTYPES.into_iter().filter(|_| op.starts_with("sync_")) {
             for (name, scenario, placement) in on_ranks(dtype, kind) {
                 suite.add_on_ranks(format!("{op}/{dtype}/ranks/{name}"), move |session| {

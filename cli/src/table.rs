@@ -18,7 +18,7 @@ impl Table {
 
     pub fn row(&mut self, cells: &[&dyn fmt::Display]) {
         assert_eq!(cells.len(), self.right_aligned.len());
-        self.rows.push(cells.iter().map(ToString::to_string).collect());
+        self.rows.push(cells.iter().map(|cell| cell.to_string().replace(['\n', '\t'], " ")).collect());
     }
 }
 
