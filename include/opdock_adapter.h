@@ -10,12 +10,14 @@
 //   struct only up to your `struct_size`. The library may be older than your header, so check `struct_size` before you
 //   read a later field of a struct that it gives you. Structs without `struct_size` are frozen.
 // Errors. A function returns `OPDOCK_OK` or a failure, whose message belongs to the calling thread. A refused call
-//   has written nothing. No exception or `longjmp` may leave a callback.
+//   has written nothing. A failure in queued work is reported once, by the next wait for its stream at the latest; any
+//   call that waits on that device may report it sooner. No exception or `longjmp` may leave a callback.
 // Pointers. A pointer is NULL or valid. NULL is an error, not a crash, unless its comment says that it is optional.
 //   Text is UTF-8 and ends in a NUL; a path may be any bytes.
 // Ownership. Arguments are borrowed for the call, and the library copies what it keeps. Tensor data and host memory
 //   are borrowed until the queued work completes. What `*_create`, `*_import`, `*_split` or `*_shrink` gives is yours,
-//   to pass to `*_destroy` once. Handles of devices and operators are permanent.
+//   to pass to `*_destroy` once. A destroy or a free takes its argument even if it fails, unless it refuses it with
+//   `OPDOCK_INVALID_ARGUMENT`. Handles of devices and operators are permanent.
 // Lifetimes. The library and its adapters stay mapped after `dlclose`. A callback's code must stay mapped until its
 //   `release`, so a module that registers a device, operator, kernel or transport is never unloaded.
 // Threads. Everything may be called from any thread at any time, and so may every callback, with three limits: a handle
@@ -87,6 +89,9 @@ struct opdock_call;
 
 // A bug in opdock or in an adapter.
 #define OPDOCK_INTERNAL 15
+
+// A kernel dispatched another operator, which was refused or is unsupported. Its outputs may be half-written.
+#define OPDOCK_STEP_REFUSED 16
 
 // Log level: a failure that no call can return.
 #define OPDOCK_LOG_ERROR 1
@@ -372,7 +377,8 @@ typedef struct opdock_device_desc {
                           void *stream);
     // Optional: the device's free and total memory in bytes.
     opdock_status (*memory_info)(void *user, uint64_t *free_bytes, uint64_t *total_bytes);
-    // Optional: waits for the stream's work, and returns the first failure among it that is not yet reported.
+    // Optional: waits for the stream's work. A failure in queued work is returned once, by this wait for its stream
+    // or by any earlier wait on the device.
     opdock_status (*stream_synchronize)(void *user, void *stream);
     // Optional, with `stream_destroy` and `stream_synchronize`. Without it all work goes to the default stream.
     opdock_status (*stream_create)(void *user, void **out);
@@ -403,7 +409,8 @@ typedef struct opdock_context {
     const struct opdock_device *device;
     // A stream of that device, or NULL for its default stream.
     const struct opdock_stream *stream;
-    // Passed to the callbacks below, which are used only during the call.
+    // Passed to the callbacks below. They are used only during the call, on its own thread, and never from a task.
+    // A kernel keeps to that when it calls them, or the host's functions that do.
     void *user;
     // With `scratch_free`, replaces the device's allocator for temporary memory, which is used on `stream`.
     opdock_status (*scratch_allocate)(void *user, uint64_t bytes, uint64_t alignment, void **out);
@@ -426,6 +433,7 @@ typedef struct opdock_context {
 
 // Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 // Descriptors live for the call and data until the queued work completes.
+// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out.
 // Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
 // With a group, declining is final too, and only kernels registered before the group was made are used.
 typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *call, const void *args);
@@ -435,6 +443,7 @@ typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *
 // the longest. Any other schema for that name is refused.
 typedef struct opdock_op_desc {
     uint64_t struct_size;
+    // Passed to `validate`. Without that, it is released at once.
     void *user;
     opdock_release_fn release;
     // Such as `acme::rms_norm(tensor x, tensor? weight, f64 eps, out tensor y aliases x)`.
@@ -443,10 +452,12 @@ typedef struct opdock_op_desc {
     // - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string` or
     //   `group`, which the slot points to. With `?` the pointer may be NULL.
     // - An `out` tensor is written whole and never read. A `new` tensor comes from `output_allocate`; its slot is 0.
-    // - A `host` tensor is in host memory whatever the device.
+    // - A `host` tensor is in host memory whatever the device, and not in the stream's order: it is ready when the
+    //   call is made, and the kernel is done with it when it returns.
     // - A written tensor shares no memory with another, except the same view of one it `aliases` or any part of one
     //   it `overlaps`.
     // - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
+    //   None of them is `new`.
     const char *schema;
     // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
     // Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
@@ -529,7 +540,8 @@ typedef struct opdock_message {
 } opdock_message;
 
 // A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
-// it on `stream`. A connection serves one call at a time, except for `abort` and `check`.
+// it on `stream`. A connection serves one call at a time, except for `abort` and `check`. A call may come, on any
+// stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
 //
 // One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
 // all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
@@ -547,22 +559,23 @@ typedef struct opdock_transport_desc {
     uint64_t flags;
     // Called on all ranks together. `OPDOCK_UNSUPPORTED`, on any of them, makes a device do without this transport.
     opdock_status (*connect)(void *user, const struct opdock_transport_setup *setup, void **out);
-    // Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype and reduction, so that all ranks agree.
-    // Return it for any of those that you do not know. A device's declined collective is staged through the host.
+    // Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype, reduction and whether it is uneven, so
+    // that all ranks agree. Return it for any that you do not know. A device's declined collective is staged through
+    // the host; if nothing else connects the hosts, the group ends. A device never gets a barrier.
     // Descriptors live for the call.
     opdock_status (*collective)(void *connection, const struct opdock_collective *collective, void *stream);
     // Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
-    // Descriptors live for the call. Declining ends the group.
+    // Descriptors live for the call. Without it, a device's messages are staged; declining ends the group.
     opdock_status (*send_receive)(void *connection,
                                   const struct opdock_message *const *messages,
                                   int64_t count,
                                   void *stream);
     // Optional, from any thread, without blocking: fails the call in progress and all later ones with `status` and
-    // `reason`, and tells the other ranks if it can.
+    // `reason`, ends queued work so that waits for it return, and tells the other ranks if it can.
     opdock_status (*abort)(void *connection, opdock_status status, const char *reason);
     // Optional, from any thread, without blocking: returns the failure that has ended the connection, if any.
     opdock_status (*check)(void *connection);
-    // Frees the connection, without waiting for a rank that has failed.
+    // Frees the connection, without waiting for a rank that has failed. Unless it has failed, queued work completes.
     opdock_status (*disconnect)(void *connection);
     // Optional, for an engine that knows the job from its launcher, as MPI does: gathers `bytes` from each of the
     // job's ranks, with no connection. It fails unless the job has `size` ranks and this is `rank`.
@@ -595,7 +608,7 @@ typedef struct opdock_host {
     opdock_status (*device_register)(struct opdock_registrar *registrar, const struct opdock_device_desc *desc);
     // Defines an operator; see `opdock_op_desc`.
     opdock_status (*op_define)(struct opdock_registrar *registrar, const struct opdock_op_desc *desc);
-    // Adds a kernel.
+    // Adds a kernel. An unknown operator fails the whole adapter, so test a later version's with `op_find` first.
     opdock_status (*kernel_register)(struct opdock_registrar *registrar, const struct opdock_kernel_desc *desc);
     // Adds a transport.
     opdock_status (*transport_register)(struct opdock_registrar *registrar, const struct opdock_transport_desc *desc);
@@ -606,8 +619,9 @@ typedef struct opdock_host {
     void (*log)(int32_t level, const char *message);
     // Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     opdock_status (*op_find)(const char *name, const struct opdock_op **out);
-    // Runs another operator. For one with `new` tensors, make a context of your own with the call's `device` and
-    // `stream`, and your `output_allocate`. A copy of the call's would not do: a later library's context is longer.
+    // Runs another operator. Its refusal comes as `OPDOCK_STEP_REFUSED`, so a kernel may pass on any failure.
+    // For an operator with `new` tensors, make a context of your own with the call's `device` and `stream`, and your
+    // `output_allocate`. A copy of the call's would not do: a later library's context is longer.
     opdock_status (*dispatch)(const struct opdock_op *op, const struct opdock_context *context, const void *args);
     // Temporary device memory for work on the context's stream, aligned to 256 bytes.
     opdock_status (*scratch_allocate)(const struct opdock_context *context, uint64_t bytes, void **out);
@@ -861,7 +875,7 @@ typedef struct opdock_all_gather_args {
     const opdock_tensor *input;
     // Out.
     const opdock_tensor *output;
-    // Optional, i64: the elements of each rank, where they differ.
+    // Optional, i64: the elements of each rank, where they differ. Give it on every rank or on none.
     const opdock_list *counts;
 } opdock_all_gather_args;
 

@@ -192,12 +192,12 @@ impl Registrar {
         self.check_kernels(registry)?;
 
         registry.kinds = kinds;
-        for PendingOp { schema, validator } in &mut self.ops {
-            let op = registry.define(schema);
-            // One that repeats another stays here, to be released outside the lock.
-            let known = || std::iter::successors(op.validator.get(), |other| other.next);
-            if let Some(validator) = validator.take_if(|new| !known().any(|other| other.is_same_as(new))) {
-                let validator = registry.keep(Kernel { next: op.validator.get(), ..validator });
+        for PendingOp { schema, validator } in self.ops.drain(..) {
+            let op = registry.define(&schema);
+            let Some(validator) = validator else { continue };
+            // A repeat is kept too: releasing it would free the `user` that the first one has.
+            let validator = registry.keep(Kernel { next: op.validator.get(), ..validator });
+            if !std::iter::successors(validator.next, |other| other.next).any(|other| other.is_same_as(validator)) {
                 op.versions().for_each(|version| version.validator.publish(validator));
             }
         }

@@ -100,6 +100,8 @@ impl Schema {
         for argument in parse_arguments(later)? {
             let zero_is_valid = argument.optional || matches!(argument.type_, Type::I64 | Type::F64);
             ensure!(zero_is_valid, "'{}' follows ';', so it must be optional", argument.name);
+            // Its slot is always 0, so an older kernel could not be told from one that makes it.
+            ensure!(argument.access != Access::New, "'{}' follows ';', so it cannot be new", argument.name);
             arguments.push(argument);
         }
         let schema = Self { name: name.into(), text: text.into(), arguments, required };

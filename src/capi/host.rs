@@ -1,12 +1,12 @@
 //! The table of functions that adapters are given.
 
-use super::boundary::{Handle, c_str, give, guard, items, output, text, with_context};
+use super::boundary::{Handle, c_str, callback_result, give, guard, items, output, text, with_context};
 use super::*;
 use crate::registrar::Registrar;
 use crate::registry;
 use crate::validate::Extent;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Result, ensure};
+use opdock_sdk::{Error, Result, ensure};
 use std::ffi::{c_char, c_void};
 
 pub static HOST: opdock_host = opdock_host {
@@ -23,7 +23,7 @@ pub static HOST: opdock_host = opdock_host {
     last_error: opdock_last_error,
     log,
     op_find,
-    dispatch: opdock_dispatch,
+    dispatch,
     scratch_allocate,
     scratch_free,
     output_allocate,
@@ -100,6 +100,21 @@ unsafe extern "C" fn log(level: i32, message: *const c_char) {
 unsafe extern "C" fn op_find(name: *const c_char, out: *mut *const opdock_op) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     guard(|| unsafe { give(out, || Ok(registry::read().op(text(name, "name")?)?.handle())) })
+}
+
+unsafe extern "C" fn dispatch(
+    op: *const opdock_op,
+    context: *const opdock_context,
+    args: *const c_void,
+) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    match unsafe { opdock_dispatch(op, context, args) } {
+        // Passed on, these would say that the kernel has written nothing, and its call would be run again.
+        refusal @ (OPDOCK_UNSUPPORTED | OPDOCK_INVALID_ARGUMENT) => {
+            guard(|| callback_result(refusal).map_err(|error| Error::new(OPDOCK_STEP_REFUSED, error.message())))
+        }
+        status => status,
+    }
 }
 
 unsafe extern "C" fn scratch_allocate(

@@ -163,7 +163,7 @@ impl Group {
         // SAFETY: the caller's promise, and this call has the turn.
         unsafe {
             let others = loopback::deliver_own(device, stream, self.rank, messages)?;
-            match link {
+            match link.filter(|link| link.has_messages) {
                 _ if others.is_empty() => Ok(()),
                 Some(link) => link.connection.send_receive(&others, stream),
                 None if device.is_cpu() => self.host_link.connection.send_receive(&others, null_mut()),

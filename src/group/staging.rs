@@ -7,7 +7,7 @@ use crate::device::{DEFAULT_ALIGNMENT, Device};
 use crate::lock;
 use crate::log::log;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Connection, Error, Native, Result, Transfer, try_collect, try_reserve};
+use opdock_sdk::{Connection, DType, Error, Native, Result, Transfer, try_collect, try_reserve};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -163,6 +163,14 @@ pub struct ThroughDevice {
 
 impl Connection for ThroughDevice {
     unsafe fn collective(&self, collective: &opdock_collective, _: Native) -> Result {
+        if collective.kind == OPDOCK_COLLECTIVE_BARRIER {
+            // Collective libraries for devices have no barrier, and gathering a byte from everyone is one.
+            let (own, mut all) = (0u8, vec![0u8; self.stage.size]);
+            let (send, receive) = ((&raw const own).cast(), all.as_mut_ptr().cast());
+            let gather = super::collective(OPDOCK_COLLECTIVE_ALL_GATHER, DType::U8, 1, send, receive);
+            // SAFETY: `all` has a byte for each rank.
+            return unsafe { self.collective(&gather, null_mut()) };
+        }
         // SAFETY: the caller's promise.
         unsafe { self.stage.crossing(self.device, null_mut()).collective(&*self.connection, collective) }?;
         self.check()

@@ -62,7 +62,11 @@ impl Transport {
         // SAFETY: the setup is whole, and the output is writable.
         callback_result(unsafe { connect(self.user.get(), setup, &mut handle) })
             .map_err(|error| error.context(format_args!("connecting {}", self.name)))?;
-        Ok(Link::new(&self.name, self.desc.flags, Connected { name: self.name.clone(), desc: self.desc, handle }))
+        let connection = Connected { name: self.name.clone(), desc: self.desc, handle };
+        Ok(Link {
+            has_messages: self.desc.send_receive.is_some(),
+            ..Link::new(&self.name, self.desc.flags, connection)
+        })
     }
 }
 
@@ -71,12 +75,13 @@ impl Transport {
 pub struct Link {
     pub name: CString,
     pub flags: u64,
+    pub has_messages: bool,
     pub connection: Arc<dyn Connection>,
 }
 
 impl Link {
     pub fn new(name: &str, flags: u64, connection: impl Connection) -> Self {
-        Self { name: c_text(name), flags, connection: Arc::new(connection) }
+        Self { name: c_text(name), flags, has_messages: true, connection: Arc::new(connection) }
     }
 }
 

@@ -113,8 +113,10 @@ static void other_versions(void) {
     REFUSED(opdock_kernel_register(&newer), "the operator's arguments take 16 bytes");
 }
 
+static void never_released(void *user) { CHECK(!user); }
+
 static const opdock_op *define_validated(const char *schema, script *validator) {
-    const opdock_op_desc desc = {sizeof desc, validator, NULL, schema, scripted};
+    const opdock_op_desc desc = {sizeof desc, validator, never_released, schema, scripted};
     const opdock_op *op = NULL;
     OK(opdock_op_define(&desc, &op));
     return op;
@@ -141,6 +143,24 @@ static void definitions_in_any_order(void) {
     FAILS(opdock_op_define(&other, NULL), OPDOCK_ALREADY_EXISTS, "conflicts with");
 }
 
+static opdock_status takes_a_step(void *step, const opdock_call *call, const void *args) {
+    strcat(calls, "c");
+    return call->host->dispatch(step, call->context, args);
+}
+
+// The composite may have updated something by then, so the host must not run the call again.
+static void a_refused_step_is_no_decline(void) {
+    static script host = {'h', OPDOCK_OK};
+    const opdock_context sim = context_on("sim");
+    const opdock_op *op = define("test::whole(i64 number)");
+    opdock_kernel_desc composite = kernel("test::whole", NULL, takes_a_step, 1);
+    composite.user = (void *)define("test::missing(i64 number)");
+    OK(opdock_kernel_register(&composite));
+    add_scripted("test::whole", "cpu", &host, 1);
+    FAILS(opdock_dispatch(op, &sim, ARGS(0)), OPDOCK_STEP_REFUSED, "test::whole: test::missing: sim has no kernel");
+    CHECK(ran("c"));
+}
+
 static void bad_schemas(void) {
     const char *cases[][2] = {
         {"test::f", "expected NAME(ARGUMENTS)"},
@@ -154,6 +174,7 @@ static void bad_schemas(void) {
         {"test::f(i64? x)", "a number cannot be absent"},
         {"test::f(out tensor y aliases x)", "which is no tensor argument"},
         {"test::f(i64 x; tensor y)", "so it must be optional"},
+        {"test::f(i64 x; new tensor? y)", "so it cannot be new"},
     };
     opdock_op_desc desc = {.struct_size = sizeof desc};
     for (size_t index = 0; index < sizeof cases / sizeof *cases; index++) {
@@ -168,6 +189,7 @@ int main(void) {
     order_of_routes();
     other_versions();
     definitions_in_any_order();
+    a_refused_step_is_no_decline();
     bad_schemas();
     return 0;
 }

@@ -16,7 +16,7 @@ fn a_device_with_no_transport_is_staged() {
 
 #[test]
 fn a_device_transport_runs_what_it_can_and_the_rest_is_staged() {
-    let job = Job::new("aa", "values part=9 device=sim device_transport=1 lacks_xor=1");
+    let job = Job::new("aa", "values part=9 device=sim device_transport=1 basic=1");
     assert_eq!(job.run(), reports("aa", "shm and relay"));
 }
 

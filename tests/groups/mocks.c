@@ -91,12 +91,12 @@ static int64_t total(const connection *self, const int64_t *counts, int64_t coun
 static opdock_status relay_collective(void *handle, const opdock_collective *call, void *stream) {
     const connection *self = handle;
     const opdock_context *on = &self->context;
-    CHECK(!stream);
+    CHECK(!stream && (self->location.device_type == OPDOCK_LOCATION_HOST || call->kind != OPDOCK_COLLECTIVE_BARRIER));
     if (self->location.device_type == OPDOCK_LOCATION_HOST) {
         CHECK(call->kind != OPDOCK_COLLECTIVE_REDUCE_SCATTER && call->reduction != OPDOCK_REDUCE_AVERAGE);
         CHECK(!call->reduction || (call->dtype.bits != 16 && call->dtype.code != OPDOCK_DTYPE_BOOL));
-    } else if (option("lacks_xor") && call->reduction == OPDOCK_REDUCE_XOR) {
-        return opdock_fail(OPDOCK_UNSUPPORTED, "the relay has no xor");
+    } else if (option("basic") && (call->reduction == OPDOCK_REDUCE_XOR || call->receive_counts)) {
+        return opdock_fail(OPDOCK_UNSUPPORTED, "the relay has no xor and nothing uneven");
     }
     relayed++;
     int64_t sent = call->count, received = call->count;
@@ -180,7 +180,7 @@ opdock_transport_desc relay(const char *device_kind) {
         .flags = OPDOCK_TRANSPORT_MULTI_HOST | OPDOCK_TRANSPORT_TIMES_OUT,
         .connect = relay_connect,
         .collective = relay_collective,
-        .send_receive = relay_send_receive,
+        .send_receive = option("basic") ? NULL : relay_send_receive,
         .abort = relay_abort,
         .check = relay_check,
         .disconnect = relay_disconnect,

@@ -74,6 +74,7 @@ pub fn status_name(status: opdock_status) -> &'static CStr {
         OPDOCK_ABORTED => c"OPDOCK_ABORTED",
         OPDOCK_SYSTEM_ERROR => c"OPDOCK_SYSTEM_ERROR",
         OPDOCK_INTERNAL => c"OPDOCK_INTERNAL",
+        OPDOCK_STEP_REFUSED => c"OPDOCK_STEP_REFUSED",
         _ => c"an unknown status",
     }
 }

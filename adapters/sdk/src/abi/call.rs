@@ -40,7 +40,8 @@ pub struct opdock_context {
     pub device: *const opdock_device,
     /// A stream of that device, or NULL for its default stream.
     pub stream: *const opdock_stream,
-    /// Passed to the callbacks below, which are used only during the call.
+    /// Passed to the callbacks below. They are used only during the call, on its own thread, and never from a task.
+    /// A kernel keeps to that when it calls them, or the host's functions that do.
     pub user: *mut c_void,
     /// With `scratch_free`, replaces the device's allocator for temporary memory, which is used on `stream`.
     pub scratch_allocate: Option<
@@ -90,6 +91,7 @@ pub struct opdock_call {
 
 /// Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 /// Descriptors live for the call and data until the queued work completes.
+/// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out.
 /// Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
 /// With a group, declining is final too, and only kernels registered before the group was made are used.
 pub type opdock_kernel_fn =
@@ -125,6 +127,7 @@ pub struct opdock_kernel_desc {
 #[derive(Clone, Copy)]
 pub struct opdock_op_desc {
     pub struct_size: u64,
+    /// Passed to `validate`. Without that, it is released at once.
     pub user: *mut c_void,
     pub release: opdock_release_fn,
     /// Such as `acme::rms_norm(tensor x, tensor? weight, f64 eps, out tensor y aliases x)`.
@@ -133,10 +136,12 @@ pub struct opdock_op_desc {
     /// - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string` or
     ///   `group`, which the slot points to. With `?` the pointer may be NULL.
     /// - An `out` tensor is written whole and never read. A `new` tensor comes from `output_allocate`; its slot is 0.
-    /// - A `host` tensor is in host memory whatever the device.
+    /// - A `host` tensor is in host memory whatever the device, and not in the stream's order: it is ready when the
+    ///   call is made, and the kernel is done with it when it returns.
     /// - A written tensor shares no memory with another, except the same view of one it `aliases` or any part of one
     ///   it `overlaps`.
     /// - Arguments after a `;` were added later: callers and kernels may leave them out, and 0 is the old behaviour.
+    ///   None of them is `new`.
     pub schema: *const c_char,
     /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
     /// Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.

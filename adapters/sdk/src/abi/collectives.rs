@@ -68,7 +68,7 @@ pub struct opdock_all_gather_args<'a> {
     pub input: &'a Tensor,
     /// Out.
     pub output: &'a Tensor,
-    /// Optional, i64: the elements of each rank, where they differ.
+    /// Optional, i64: the elements of each rank, where they differ. Give it on every rank or on none.
     pub counts: Option<&'a List>,
 }
 

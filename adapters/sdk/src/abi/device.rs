@@ -72,7 +72,8 @@ pub struct opdock_device_desc {
     pub memory_info:
         Option<unsafe extern "C" fn(user: *mut c_void, free_bytes: *mut u64, total_bytes: *mut u64) -> opdock_status>,
 
-    /// Optional: waits for the stream's work, and returns the first failure among it that is not yet reported.
+    /// Optional: waits for the stream's work. A failure in queued work is returned once, by this wait for its stream
+    /// or by any earlier wait on the device.
     pub stream_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void) -> opdock_status>,
     /// Optional, with `stream_destroy` and `stream_synchronize`. Without it all work goes to the default stream.
     pub stream_create: Option<unsafe extern "C" fn(user: *mut c_void, out: *mut *mut c_void) -> opdock_status>,

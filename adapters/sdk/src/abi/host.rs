@@ -30,7 +30,7 @@ pub struct opdock_host {
         unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_device_desc) -> opdock_status,
     /// Defines an operator; see `opdock_op_desc`.
     pub op_define: unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_op_desc) -> opdock_status,
-    /// Adds a kernel.
+    /// Adds a kernel. An unknown operator fails the whole adapter, so test a later version's with `op_find` first.
     pub kernel_register:
         unsafe extern "C" fn(registrar: *mut opdock_registrar, desc: *const opdock_kernel_desc) -> opdock_status,
     /// Adds a transport.
@@ -44,8 +44,9 @@ pub struct opdock_host {
     pub log: unsafe extern "C" fn(level: i32, message: *const c_char),
     /// Finds an operator by name. An adapter's own operators can be found once its entry point has returned.
     pub op_find: unsafe extern "C" fn(name: *const c_char, out: *mut *const opdock_op) -> opdock_status,
-    /// Runs another operator. For one with `new` tensors, make a context of your own with the call's `device` and
-    /// `stream`, and your `output_allocate`. A copy of the call's would not do: a later library's context is longer.
+    /// Runs another operator. Its refusal comes as `OPDOCK_STEP_REFUSED`, so a kernel may pass on any failure.
+    /// For an operator with `new` tensors, make a context of your own with the call's `device` and `stream`, and your
+    /// `output_allocate`. A copy of the call's would not do: a later library's context is longer.
     pub dispatch: unsafe extern "C" fn(
         op: *const opdock_op,
         context: *const opdock_context,

@@ -38,6 +38,8 @@ pub const OPDOCK_ABORTED: i32 = 13;
 pub const OPDOCK_SYSTEM_ERROR: i32 = 14;
 /// A bug in opdock or in an adapter.
 pub const OPDOCK_INTERNAL: i32 = 15;
+/// A kernel dispatched another operator, which was refused or is unsupported. Its outputs may be half-written.
+pub const OPDOCK_STEP_REFUSED: i32 = 16;
 
 /// Log level: a failure that no call can return.
 pub const OPDOCK_LOG_ERROR: i32 = 1;

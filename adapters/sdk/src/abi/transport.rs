@@ -105,7 +105,8 @@ pub struct opdock_transport_setup {
 }
 
 /// A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
-/// it on `stream`. A connection serves one call at a time, except for `abort` and `check`.
+/// it on `stream`. A connection serves one call at a time, except for `abort` and `check`. A call may come, on any
+/// stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
 ///
 /// One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
 /// all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
@@ -131,8 +132,9 @@ pub struct opdock_transport_desc {
             out: *mut *mut c_void,
         ) -> opdock_status,
     >,
-    /// Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype and reduction, so that all ranks agree.
-    /// Return it for any of those that you do not know. A device's declined collective is staged through the host.
+    /// Runs a collective. `OPDOCK_UNSUPPORTED` may depend only on kind, dtype, reduction and whether it is uneven, so
+    /// that all ranks agree. Return it for any that you do not know. A device's declined collective is staged through
+    /// the host; if nothing else connects the hosts, the group ends. A device never gets a barrier.
     /// Descriptors live for the call.
     pub collective: Option<
         unsafe extern "C" fn(
@@ -142,7 +144,7 @@ pub struct opdock_transport_desc {
         ) -> opdock_status,
     >,
     /// Optional: progresses `count` messages together, so that ranks which all send first cannot deadlock.
-    /// Descriptors live for the call. Declining ends the group.
+    /// Descriptors live for the call. Without it, a device's messages are staged; declining ends the group.
     pub send_receive: Option<
         unsafe extern "C" fn(
             connection: *mut c_void,
@@ -152,13 +154,13 @@ pub struct opdock_transport_desc {
         ) -> opdock_status,
     >,
     /// Optional, from any thread, without blocking: fails the call in progress and all later ones with `status` and
-    /// `reason`, and tells the other ranks if it can.
+    /// `reason`, ends queued work so that waits for it return, and tells the other ranks if it can.
     pub abort: Option<
         unsafe extern "C" fn(connection: *mut c_void, status: opdock_status, reason: *const c_char) -> opdock_status,
     >,
     /// Optional, from any thread, without blocking: returns the failure that has ended the connection, if any.
     pub check: Option<unsafe extern "C" fn(connection: *mut c_void) -> opdock_status>,
-    /// Frees the connection, without waiting for a rank that has failed.
+    /// Frees the connection, without waiting for a rank that has failed. Unless it has failed, queued work completes.
     pub disconnect: Option<unsafe extern "C" fn(connection: *mut c_void) -> opdock_status>,
     /// Optional, for an engine that knows the job from its launcher, as MPI does: gathers `bytes` from each of the
     /// job's ranks, with no connection. It fails unless the job has `size` ranks and this is `rank`.
