@@ -15,6 +15,7 @@ void throw_for_torch(opdock_status status, const char *cause) {
     case OPDOCK_ALREADY_EXISTS:
         C10_THROW_ERROR(ValueError, message);
     case OPDOCK_UNSUPPORTED:
+    case OPDOCK_STEP_REFUSED:
         C10_THROW_ERROR(NotImplementedError, message);
     case OPDOCK_OUT_OF_RANGE:
         C10_THROW_ERROR(IndexError, message);
