@@ -30,6 +30,11 @@ fn nothing_hangs_on_an_adapter_that_is_loading() {
 }
 
 #[test]
+fn embeddings_survive_a_lack_of_memory_and_fall_back_in_few_copies() {
+    run(Command::new(link("tests/c/embedding_costs.c", "embedding_costs", &[])).env("OPDOCK_LOG", "off"));
+}
+
+#[test]
 fn a_forked_child_inherits_no_held_lock() {
     run(&mut Command::new(link("tests/c/fork.c", "fork", &[])));
 }

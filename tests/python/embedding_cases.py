@@ -142,6 +142,25 @@ def test_many_lookups_give_the_same_bits_for_any_threads(device, skew):
     assert_same(run(Device(device.name, threads=1)), run(Device(device.name, threads=3)))
 
 
+@pytest.mark.parametrize("optimizer, dtype", [(0, torch.float32), (ADAGRAD, torch.float16)])
+def test_rows_used_once_a_few_times_and_often_are_all_summed_in_order(device, optimizer, dtype):
+    def run(threads):
+        shapes = [(2**17, 9), (40, 3)]
+        case = make_case(shapes, [0, 1, 0], batch=120, bag=40, dtype=dtype, weighted=True, lenient=True)
+        generator = torch.Generator().manual_seed(2)
+        # Hundreds of busy rows, rows that differ only in their high bits, rare ones, and bad indices.
+        kinds = [case.indices % 300 * 3, case.indices % 4 * 2**15 + 3, case.indices, torch.full_like(case.indices, -1)]
+        kind = torch.multinomial(torch.tensor([30.0, 1, 8, 1]), len(case.indices), True, generator=generator)
+        case.indices = torch.stack(kinds).gather(0, kind[None])[0]
+        states = [torch.ones(rows) for rows, _ in shapes] if optimizer else None
+        expected, _ = case.reference().stepped(case.weights, states, eps=0.1)
+        case.step(Device(device.name, threads=threads), case.gradient(), optimizer=optimizer, states=states, eps=0.1)
+        assert_close(case.weights, expected)
+        return case.weights + (states or [])
+
+    assert_same(run(1), run(2))
+
+
 @pytest.mark.parametrize("optimizer", [0, ADAGRAD])
 def test_two_micro_batches_equal_one_large_batch(device, optimizer):
     whole = make_case([(7, 6), (9, 16)], [0, 1, 0], batch=[[4, 3]] * 3)

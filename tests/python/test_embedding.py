@@ -44,6 +44,16 @@ def test_fallback_gives_the_bits_of_the_cpu(dtype):
     assert Device("sim").route("embedding_bags_backward_apply").fallback_calls == before + 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fallback_keeps_the_bits_of_unused_rows(dtype):
+    table = torch.arange(-(2**15), 2**15).short().view(-1, 4)
+    expected, rows = table.clone(), torch.arange(0, len(table), 7)
+    piece = dict(rows=[rows], gradients=[torch.ones(len(rows), 4)], learning_rate=1.0, rounding=STOCHASTIC)
+    Device("sim").call("embedding_bags_apply", weights=[table.view(dtype)], **piece)
+    assert not torch.equal(table, expected)
+    assert torch.equal(table.index_fill(0, rows, 0), expected.index_fill(0, rows, 0))
+
+
 @pytest.mark.parametrize("name, ranks", [("cpu", 2), ("sim", 2), ("cpu", 3)])
 def test_sharded_tables_equal_one_process(name, ranks):
     example = [BUILD / "sharded_embeddings", BUILD / "libopdock.so", name]

@@ -34,6 +34,7 @@ STEPS = [
     (dict(grad_per_sample_weights=ones(2)), "it needs per_sample_weights"),
     (dict(skipped=ones(1)), "'skipped': expected i64[1]"),
     (dict(max_gradient=-1.0), "'max_gradient'"),
+    (dict(max_gradient=1e-60), "'max_gradient': 1e-60 is 0 in f32"),
     (dict(learning_rate=1e39), "'learning_rate'"),
     (dict(optimizer=2), "'optimizer'"),
     (dict(rounding=2), "'rounding'"),

@@ -1,9 +1,10 @@
-//! Runs the embedding operators on the host, moving only the rows that a call touches.
+//! Runs the embedding operators on the host, moving little more than the rows that a call uses.
 //!
 //! Those rows are packed into small host tables and the indices renumbered to match. Renumbering keeps their order, so
 //! the CPU kernel adds in the same order and gives the same bits as it would on the whole tables.
 
-use super::touched_rows::{HostRows, TensorList, renumber};
+use super::host_rows::{HostRows, TensorList};
+use super::renumber::renumber;
 use crate::args::Args;
 use crate::context::Context;
 use crate::fallback::{HostCopy, Staging, run_on_host};
@@ -11,7 +12,7 @@ use crate::op::{Fallback, Op};
 use crate::registry;
 use opdock_sdk::abi::*;
 use opdock_sdk::embedding::{Batch, Fault, Piece, ROWS_ARGUMENT, Update};
-use opdock_sdk::{DType, List, Operator, Result, Tensor, View, ops};
+use opdock_sdk::{DType, List, Operator, Result, Tensor, View, ops, try_collect, try_filled, try_reserve};
 
 pub fn attach() -> Result {
     let fallbacks: [(_, Fallback); 4] = [
@@ -28,68 +29,83 @@ pub fn attach() -> Result {
 
 fn forward(op: &'static Op, context: &Context, args: Args) -> Result {
     type Forward = ops::EmbeddingBagsForward;
-    let (args, no_tables) = (*args.typed::<Forward>(), TensorList::default());
+    let (args, no_tables) = (*args.typed::<Forward>(), TensorList::new(&[])?);
     let others = opdock_embedding_bags_forward_args { weights: &no_tables, ..args };
     let copy = HostCopy::read(op, context, Args::of::<Forward>(&others), Staging::Inputs)?;
     let (on_host, weights) = (*copy.args().typed::<Forward>(), Batch::from(&args).weights);
-    let (indices, rows) = renumber_batch(Batch { weights, ..(&on_host).into() }, on_host.output)?;
+    let (indices, rows) = renumber_batch(Batch { weights, ..(&on_host).into() }, None, on_host.output)?;
     let tables = HostRows::read(context, weights, &rows)?;
-    let packed = opdock_embedding_bags_forward_args { weights: &tables.list(), indices: &indices.view(), ..on_host };
+    let packed = opdock_embedding_bags_forward_args { weights: &*tables.list()?, indices: &indices.view(), ..on_host };
     run_on_host(op, context, Args::of::<Forward>(&packed))?;
     copy.write_back(context)
 }
 
 fn backward(op: &'static Op, context: &Context, args: Args) -> Result {
     type Backward = ops::EmbeddingBagsBackward;
-    let (args, no_tables) = (*args.typed::<Backward>(), TensorList::default());
+    let (args, no_tables) = (*args.typed::<Backward>(), TensorList::new(&[])?);
     let others = opdock_embedding_bags_backward_args { weights: &no_tables, ..args };
     let copy = HostCopy::read(op, context, Args::of::<Backward>(&others), Staging::Inputs)?;
     let (on_host, weights) = (*copy.args().typed::<Backward>(), Batch::from(&args).weights);
-    let (indices, rows) = renumber_batch(Batch { weights, ..(&on_host).into() }, on_host.grad_output)?;
+    let (indices, rows) = renumber_batch(Batch { weights, ..(&on_host).into() }, None, on_host.grad_output)?;
     let tables = match args.grad_per_sample_weights {
         Some(_) => HostRows::read(context, weights, &rows)?,
         None => HostRows::zeros(weights, &rows)?,
     };
-    let packed = opdock_embedding_bags_backward_args { weights: &tables.list(), indices: &indices.view(), ..on_host };
+    // The caller's counts are written last, when nothing more can fail.
+    let counts = Integers(try_filled(0, weights.len())?);
+    let (weights, indices, row_counts) = (&*tables.list()?, &*indices.view(), &*counts.view());
+    let packed = opdock_embedding_bags_backward_args { weights, indices, row_counts, ..on_host };
     let outputs = run_on_host(op, context, Args::of::<Backward>(&packed))?;
     for (_, view) in outputs.tensors.iter().filter(|(index, _)| *index == ROWS_ARGUMENT) {
-        for (offset, &row) in view.offsets().zip(rows.iter().flatten()) {
-            // SAFETY: this is an element of an i64 tensor on the host.
-            unsafe { view.address::<i64>().offset(offset).write(row) };
+        let mut offsets = view.offsets();
+        for (rows, &count) in rows.iter().zip(&counts.0) {
+            for offset in offsets.by_ref().take(count as usize) {
+                // SAFETY: this is an element of an i64 tensor on the host.
+                let row = unsafe { &mut *view.address::<i64>().offset(offset) };
+                *row = rows[*row as usize];
+            }
         }
     }
     outputs.deliver(op, context)?;
+    for (offset, &count) in args.row_counts.offsets().zip(&counts.0) {
+        // SAFETY: this is an element of an i64 output on the host.
+        unsafe { args.row_counts.address::<i64>().offset(offset).write(count) };
+    }
     copy.write_back(context)
 }
 
 fn apply(op: &'static Op, context: &Context, args: Args) -> Result {
     type Apply = ops::EmbeddingBagsApply;
-    let (args, no_tables) = (*args.typed::<Apply>(), TensorList::default());
+    let (args, no_tables) = (*args.typed::<Apply>(), TensorList::new(&[])?);
     let others = opdock_embedding_bags_apply_args { weights: &no_tables, states: None, ..args };
     let copy = HostCopy::read(op, context, Args::of::<Apply>(&others), Staging::Inputs)?;
     let (on_host, update) = (*copy.args().typed::<Apply>(), Update::from(&args));
-    let mut pieces: Vec<_> = Piece::all(&on_host).map(|piece| (piece.table, Integers::of(piece.rows))).collect();
-    for (piece, &(table, ref indices)) in pieces.iter().enumerate() {
-        let rows = update.weights[table].shape()[0];
+    let mut pieces = Vec::new();
+    for (piece, Piece { table, rows, .. }) in Piece::all(&on_host).enumerate() {
+        let (indices, rows) = (Integers::of(rows)?, update.weights[table].shape()[0]);
         if let Some((position, value)) = first_outside(&indices.0, rows) {
             return Err(Fault::Row { piece, position, value, table, rows }.into());
         }
+        try_reserve(&mut pieces, 1)?;
+        pieces.push((table, indices));
     }
-    let rows = renumber(update.weights, pieces.iter_mut().map(|(table, indices)| (*table, &mut indices.0[..])));
-    let views: Vec<_> = pieces.iter().map(|(_, indices)| indices.view()).collect();
+    let lists = pieces.iter_mut().map(|(table, indices)| (*table, &mut indices.0[..]));
+    let rows = renumber(update.weights, update.states, lists)?;
+    let views = try_collect(pieces.iter().map(|(_, indices)| indices.view()))?;
     update_rows(context, update, &rows, |weights, states| {
-        let packed = opdock_embedding_bags_apply_args { weights, states, rows: &TensorList::new(&views), ..on_host };
+        let packed = opdock_embedding_bags_apply_args { weights, states, rows: &*TensorList::new(&views)?, ..on_host };
         run_on_host(op, context, Args::of::<Apply>(&packed)).map(drop)
     })
 }
 
 fn backward_apply(op: &'static Op, context: &Context, args: Args) -> Result {
     type Fused = ops::EmbeddingBagsBackwardApply;
-    let (args, no_tables) = (*args.typed::<Fused>(), TensorList::default());
+    let (args, no_tables) = (*args.typed::<Fused>(), TensorList::new(&[])?);
     let others = opdock_embedding_bags_backward_apply_args { weights: &no_tables, states: None, ..args };
     let copy = HostCopy::read(op, context, Args::of::<Fused>(&others), Staging::Inputs)?;
     let (on_host, update) = (*copy.args().typed::<Fused>(), Update::from(&args));
-    let (indices, rows) = renumber_batch(Batch { weights: update.weights, ..(&on_host).into() }, on_host.grad_output)?;
+    let batch = Batch { weights: update.weights, ..(&on_host).into() };
+    let (indices, rows) = renumber_batch(batch, update.states, on_host.grad_output)?;
     update_rows(context, update, &rows, |weights, states| {
         let packed = opdock_embedding_bags_backward_apply_args { weights, states, indices: &indices.view(), ..on_host };
         run_on_host(op, context, Args::of::<Fused>(&packed))?;
@@ -106,13 +122,13 @@ fn update_rows(
 ) -> Result {
     let tables = HostRows::read(context, update.weights, rows)?;
     let states = update.states.map(|states| HostRows::read(context, states, rows)).transpose()?;
-    let state_list = states.as_ref().map(HostRows::list);
+    let state_list = states.as_ref().map(HostRows::list).transpose()?;
     match update.noise {
-        None => run(&tables.list(), state_list.as_deref())?,
+        None => run(&*tables.list()?, state_list.as_deref())?,
         // The noise depends on a row's true number, which the kernel does not see. So it is left to work in f32.
         Some(noise) => {
             let unrounded = tables.widened()?;
-            run(&unrounded.list(), state_list.as_deref())?;
+            run(&*unrounded.list()?, state_list.as_deref())?;
             tables.round_from(&unrounded, noise);
         }
     }
@@ -120,21 +136,22 @@ fn update_rows(
     states.map_or(Ok(()), |states| states.write(context))
 }
 
-/// Checks a batch whose indices and offsets are on the host. Gives its new indices and each table's touched rows.
-fn renumber_batch(batch: Batch, output: &Tensor) -> Result<(Integers, Vec<Vec<i64>>)> {
-    let (mut indices, offsets) = (Integers::of(batch.indices), Integers::of(batch.offsets).0);
+/// Checks a batch whose indices and offsets are on the host. Gives its new indices and each table's rows to move.
+fn renumber_batch(batch: Batch, states: Option<&[&Tensor]>, output: &Tensor) -> Result<(Integers, Vec<Vec<i64>>)> {
+    let (mut indices, offsets) = (Integers::of(batch.indices)?, Integers::of(batch.offsets)?.0);
     Fault::check_offsets(offsets.iter().copied(), indices.0.len() as i64)?;
     let (mut lists, mut rest) = (Vec::new(), &mut indices.0[..]);
-    for block in batch.blocks(output) {
+    for block in batch.blocks(output)? {
         let (start, end) = (offsets[block.first_bag] as usize, offsets[block.first_bag + block.bags] as usize);
         let (table, rows) = (block.table, batch.weights[block.table].shape()[0]);
         let list = rest.split_off_mut(..end - start).unwrap_or_default();
         if let (None, Some((position, value))) = (batch.skipped, first_outside(list, rows)) {
             return Err(Fault::Index { feature: block.feature, position: start + position, value, table, rows }.into());
         }
+        try_reserve(&mut lists, 1)?;
         lists.push((table, list));
     }
-    let rows = renumber(batch.weights, lists.into_iter());
+    let rows = renumber(batch.weights, states, lists.into_iter())?;
     Ok((indices, rows))
 }
 
@@ -146,7 +163,7 @@ struct Integers(Vec<i64>);
 
 impl Integers {
     /// From an i32 or i64 tensor on the host.
-    fn of(tensor: &Tensor) -> Self {
+    fn of(tensor: &Tensor) -> Result<Self> {
         // SAFETY: these are the tensor's own elements.
         let read = |offset| unsafe {
             match tensor.dtype() {
@@ -154,12 +171,12 @@ impl Integers {
                 _ => tensor.address::<i64>().offset(offset).read(),
             }
         };
-        Self(tensor.offsets().map(read).collect())
+        try_collect(tensor.offsets().map(read)).map(Self)
     }
 
     fn view(&self) -> View {
         let (data, shape) = (self.0.as_ptr().cast_mut().cast(), [self.0.len() as i64]);
-        // SAFETY: each view is an input of one call, which these values outlive.
+        // SAFETY: each view is an argument of one call, which these values outlive.
         unsafe { View::new(registry::cpu().location, data, 0, DType::I64, &shape, None) }
     }
 }

@@ -1,7 +1,8 @@
 //! What makes an embedding call valid.
 
 mod fallback;
-mod touched_rows;
+mod host_rows;
+mod renumber;
 
 pub use fallback::attach as attach_fallbacks;
 
@@ -132,6 +133,10 @@ fn check_batch(batch: &Batch, pooling: i64, name: &str, output: &Tensor) -> Resu
 
 fn check_gradients(batch: &Batch, max_gradient: f64, grad_per_sample_weights: Option<&Tensor>) -> Result {
     finite_and_not_negative("max_gradient", max_gradient)?;
+    ensure!(
+        max_gradient == 0.0 || max_gradient as f32 > 0.0,
+        "argument 'max_gradient': {max_gradient:e} is 0 in f32, which would mean no limit"
+    );
     ensure!(
         grad_per_sample_weights.is_none() || batch.per_sample_weights.is_some(),
         "argument 'grad_per_sample_weights': it needs per_sample_weights"

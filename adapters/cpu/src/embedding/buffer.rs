@@ -3,6 +3,9 @@
 use opdock_sdk::{Call, Result, Scratch};
 use std::ops::Range;
 
+/// Parts of a multiple of this many floats stay aligned, and off their neighbours' cache lines.
+pub const FLOATS_PER_LINE: usize = 16;
+
 /// Plain values that several threads write, each in a range of its own.
 pub struct Shared<T> {
     base: *mut T,
@@ -30,6 +33,15 @@ impl<T: Copy> Shared<T> {
         Self { base: self.base.wrapping_add(range.start), len: range.len() }
     }
 
+    /// The `index`th of the parts that have `len` values.
+    pub fn nth(self, index: usize, len: usize) -> Self {
+        self.part(index * len..(index + 1) * len)
+    }
+
+    pub fn bytes(self) -> Shared<u8> {
+        Shared { base: self.base.cast(), len: self.len * size_of::<T>() }
+    }
+
     #[inline(always)]
     pub fn as_ptr(self) -> *mut T {
         self.base
@@ -41,6 +53,25 @@ impl<T: Copy> Shared<T> {
     pub unsafe fn get<'a>(self) -> &'a [T] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(self.base, self.len) }
+    }
+
+    /// # Safety
+    /// The buffer is live, the values have been written, and nothing else uses them during `'a`.
+    #[inline(always)]
+    pub unsafe fn get_mut<'a>(self) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.base, self.len) }
+    }
+
+    /// # Safety
+    /// The buffer is live, and nothing else uses the values during `'a`.
+    #[inline(always)]
+    pub unsafe fn filled<'a>(self, value: T) -> &'a mut [T] {
+        // SAFETY: the caller's promise, and the values are written before they are seen.
+        unsafe {
+            (0..self.len).for_each(|index| self.set(index, value));
+            self.get_mut()
+        }
     }
 
     /// # Safety
@@ -68,9 +99,4 @@ impl<'a, T> Buffer<'a, T> {
         let scratch = call.scratch(len.max(1).saturating_mul(size_of::<T>()))?;
         Ok(Self { values: Shared { base: scratch.base().cast(), len }, _scratch: scratch })
     }
-}
-
-/// The `index`th of `parts` nearly equal ranges that cover `0..len`.
-pub fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
-    len * index / parts..len * (index + 1) / parts
 }

@@ -1,9 +1,9 @@
 //! The passes that read table rows bag by bag: pooling, and the gradient of the per-sample weights.
 
-use super::buffer::share;
+use super::buffer::{Buffer, FLOATS_PER_LINE};
 use super::lookups::{Factors, LOOKAHEAD, Lookups, SKIPPED, Span};
 use super::rows::{self, Table, Weight, prefetch_row, with_element};
-use super::threads_for;
+use super::team::{Team, share};
 use super::tiles::{Pass, Tile, for_each_tile};
 use crate::simd::{self, Kernel, Memory, Simd};
 use opdock_sdk::{Call, Result, Tensor};
@@ -28,16 +28,22 @@ fn for_each_part(call: &Call, lookups: &Lookups, visit: &Visit) -> Result {
         }
         low
     };
-    let threads = threads_for(call, work);
-    let tasks = if threads.count() == 1 { 1 } else { threads.count() * TASKS_PER_THREAD };
-    threads.parallel_for(tasks, &|task| {
+    let team = Team::of(call, work);
+    let tasks = if team.size() == 1 { 1 } else { team.size() * TASKS_PER_THREAD };
+    let widest = lookups.tables.iter().map(|table| table.width).max().unwrap_or(0).next_multiple_of(FLOATS_PER_LINE);
+    let rows = Buffer::new(call, team.size() * widest)?;
+    team.run(tasks, &|worker, task| {
         let part = share(work, tasks, task);
         let (start, end) = (first_bag_from(part.start), first_bag_from(part.end));
         let later = &lookups.spans[lookups.spans.partition_point(|span| span.bags.end <= start)..];
-        let mut row = Vec::new();
+        // SAFETY: each worker has its own.
+        let row = unsafe { rows.values.nth(worker, widest).filled(0.0) };
         for span in later.iter().take_while(|span| span.bags.start < end) {
-            row.resize(lookups.tables[span.table].width, 0.0);
-            visit(span, span.bags.start.max(start)..span.bags.end.min(end), &mut row);
+            visit(
+                span,
+                span.bags.start.max(start)..span.bags.end.min(end),
+                &mut row[..lookups.tables[span.table].width],
+            );
         }
     })
 }

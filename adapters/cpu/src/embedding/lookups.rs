@@ -2,10 +2,10 @@
 
 use super::buffer::{Buffer, Shared};
 use super::rows::{Row, Table};
-use super::threads_for;
+use super::team::Team;
 use crate::simd::{self, Kernel, Simd};
 use opdock_sdk::embedding::{Batch, Fault, Piece, Pooling};
-use opdock_sdk::{Call, DType, Result, Tensor};
+use opdock_sdk::{Call, DType, Result, Tensor, try_collect, try_reserve};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -40,7 +40,8 @@ pub struct Lookups<'a> {
     offsets: Option<Buffer<'a, u32>>,
     per_sample_weights: Option<&'a Tensor>,
     is_mean: bool,
-    has_skipped: bool,
+    /// How many indices lie outside their tables.
+    skipped: usize,
 }
 
 /// The indices of one span: `positions` of the call's, which are those of `tensor` from `first` on.
@@ -51,14 +52,21 @@ struct Source<'a> {
     table: usize,
 }
 
+fn with_room<'a>(count: usize) -> Result<(Vec<Source<'a>>, Vec<Span>)> {
+    let (mut sources, mut spans) = (Vec::new(), Vec::new());
+    try_reserve(&mut sources, count)?;
+    try_reserve(&mut spans, count)?;
+    Ok((sources, spans))
+}
+
 impl<'a> Lookups<'a> {
-    /// `output` is the result or its gradient. Writes `batch.skipped`.
+    /// `output` is the result or its gradient.
     pub fn of_batch(call: &'a Call, batch: &Batch<'a>, output: &Tensor) -> Result<Self> {
         let offsets = read_offsets(call, batch)?;
         // SAFETY: `read_offsets` has written them all.
         let offset = |bag: usize| unsafe { offsets.values.get() }[bag] as usize;
-        let (pooled, blocks) = (batch.pooling != Pooling::None, batch.blocks(output));
-        let (mut sources, mut spans) = (Vec::new(), Vec::new());
+        let (pooled, blocks) = (batch.pooling != Pooling::None, batch.blocks(output)?);
+        let (mut sources, mut spans) = with_room(blocks.len())?;
         for block in &blocks {
             let (table, stride) = (block.table, block.stride);
             let positions = offset(block.first_bag)..offset(block.first_bag + block.bags);
@@ -69,17 +77,15 @@ impl<'a> Lookups<'a> {
             spans.push(Span { table, bags, first: Row::first_of(output).offset(start), stride });
             sources.push(Source { tensor: batch.indices, first: positions.start, positions, table });
         }
-        let (mut lookups, skipped) = Self::new(call, batch.weights, spans, &sources)?;
-        match batch.skipped {
-            // SAFETY: this is the one element of an i64 output.
-            Some(count) => unsafe { count.address::<i64>().write(skipped as i64) },
-            None => lookups.refuse_skipped(&sources, |source, position, value, table, rows| Fault::Index {
+        let mut lookups = Self::new(call, batch.weights, spans, &sources)?;
+        if batch.skipped.is_none() {
+            lookups.refuse_skipped(&sources, |source, position, value, table, rows| Fault::Index {
                 feature: blocks[source].feature,
                 position,
                 value,
                 table,
                 rows,
-            })?,
+            })?;
         }
         lookups.offsets = pooled.then_some(offsets);
         lookups.per_sample_weights = batch.per_sample_weights;
@@ -87,16 +93,20 @@ impl<'a> Lookups<'a> {
         Ok(lookups)
     }
 
-    pub fn of_pieces(call: &'a Call, weights: &[&Tensor], pieces: &[Piece]) -> Result<Self> {
-        let (mut sources, mut spans, mut end) = (Vec::new(), Vec::new(), 0);
-        for &Piece { table, rows, gradients } in pieces {
+    pub fn of_pieces(
+        call: &'a Call,
+        weights: &[&Tensor],
+        pieces: impl ExactSizeIterator<Item = Piece<'a>>,
+    ) -> Result<Self> {
+        let ((mut sources, mut spans), mut end) = (with_room(pieces.len())?, 0);
+        for Piece { table, rows, gradients } in pieces {
             let positions = end..end + rows.len();
             end = positions.end;
             let (first, stride) = (Row::first_of(gradients), gradients.strides()[0] as isize);
             spans.push(Span { table, bags: positions.clone(), first, stride });
             sources.push(Source { tensor: rows, first: 0, positions, table });
         }
-        let (lookups, _) = Self::new(call, weights, spans, &sources)?;
+        let lookups = Self::new(call, weights, spans, &sources)?;
         lookups.refuse_skipped(&sources, |piece, position, value, table, rows| Fault::Row {
             piece,
             position,
@@ -107,14 +117,13 @@ impl<'a> Lookups<'a> {
         Ok(lookups)
     }
 
-    /// Also gives the number of indices outside their tables.
-    fn new(call: &'a Call, weights: &[&Tensor], spans: Vec<Span>, sources: &[Source]) -> Result<(Self, usize)> {
-        let tables: Vec<_> = weights.iter().map(|tensor| Table::new(tensor)).collect();
+    fn new(call: &'a Call, weights: &[&Tensor], spans: Vec<Span>, sources: &[Source]) -> Result<Self> {
+        let tables = try_collect(weights.iter().map(|tensor| Table::new(tensor)))?;
         let (count, skipped) = (sources.last().map_or(0, |source| source.positions.end), AtomicUsize::new(0));
         let rows = Buffer::<u32>::new(call, count + LOOKAHEAD)?;
         // SAFETY: these are the buffer's last values.
         unsafe { rows.values.as_ptr().add(count).write_bytes(0, LOOKAHEAD) };
-        threads_for(call, count).parallel_for(count.div_ceil(INDICES_PER_TASK), &|task| {
+        Team::of(call, count).run(count.div_ceil(INDICES_PER_TASK), &|_, task| {
             let (start, end) = (task * INDICES_PER_TASK, (task + 1) * INDICES_PER_TASK);
             let later = &sources[sources.partition_point(|source| source.positions.end <= start)..];
             for Source { tensor, first, positions, table } in later.iter().take_while(|it| it.positions.start < end) {
@@ -125,16 +134,20 @@ impl<'a> Lookups<'a> {
             }
         })?;
         let skipped = skipped.into_inner();
-        let has_skipped = skipped > 0;
-        Ok((
-            Self { tables, spans, rows, offsets: None, per_sample_weights: None, is_mean: false, has_skipped },
-            skipped,
-        ))
+        Ok(Self { tables, spans, rows, offsets: None, per_sample_weights: None, is_mean: false, skipped })
+    }
+
+    /// Writes `batch.skipped`. It comes last, so that a call that fails has written nothing.
+    pub fn report_skipped(&self, batch: &Batch) {
+        if let Some(count) = batch.skipped {
+            // SAFETY: this is the one element of an i64 output.
+            unsafe { count.address::<i64>().write(self.skipped as i64) };
+        }
     }
 
     /// `fault` takes the source, the position in its tensor, the value, the table and its rows.
     fn refuse_skipped(&self, sources: &[Source], fault: impl Fn(usize, usize, i64, usize, i64) -> Fault) -> Result {
-        let Some(position) = self.has_skipped.then(|| self.rows().iter().position(|&row| row == SKIPPED)).flatten()
+        let Some(position) = (self.skipped > 0).then(|| self.rows().iter().position(|&row| row == SKIPPED)).flatten()
         else {
             return Ok(());
         };
@@ -151,7 +164,7 @@ impl<'a> Lookups<'a> {
 
     /// Whether every index counts, with a factor of 1.
     pub fn is_plain(&self) -> bool {
-        !self.has_skipped && self.per_sample_weights.is_none()
+        self.skipped == 0 && self.per_sample_weights.is_none()
     }
 
     /// Each index, or `SKIPPED`, and then `LOOKAHEAD` zeros.
@@ -180,9 +193,9 @@ impl<'a> Lookups<'a> {
         if !self.is_mean {
             return 1.0;
         }
-        let count = match self.has_skipped {
-            true => self.rows()[positions].iter().filter(|&&row| row != SKIPPED).count(),
-            false => positions.len(),
+        let count = match self.skipped {
+            0 => positions.len(),
+            _ => self.rows()[positions].iter().filter(|&&row| row != SKIPPED).count(),
         };
         1.0 / count.max(1) as f32
     }

@@ -1,10 +1,8 @@
 //! Arithmetic on whole rows, of any width.
 
-use crate::simd::{self, Element, Kernel, Memory, Simd, Vector, prefetch};
+use crate::simd::{self, CACHE_LINE, Element, Kernel, Memory, Simd, Vector, prefetch};
 use half::{bf16, f16};
 use opdock_sdk::{DType, Tensor};
-
-pub const CACHE_LINE: usize = 64;
 
 /// f32, f16 or bf16.
 pub trait Weight: Element<Scalar = f32> {}

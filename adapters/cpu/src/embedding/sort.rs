@@ -1,11 +1,11 @@
 //! A stable radix sort of look-ups by row, whose cost does not depend on the size of the table.
 
-use super::buffer::{Shared, share};
-use crate::threads::Threads;
+use super::buffer::Shared;
+use super::team::{Team, share};
 use opdock_sdk::Result;
-use std::sync::Mutex;
 
 const MAX_DIGIT_BITS: u32 = 11;
+pub const COUNTS_PER_THREAD: usize = 1 << MAX_DIGIT_BITS;
 /// Below this, clearing the counts costs more than comparing.
 const FEW: usize = 200;
 
@@ -18,65 +18,45 @@ pub struct Item {
     pub factor: f32,
 }
 
-/// The threads that work on one table: all of the call's, or only the present one.
-#[derive(Clone, Copy)]
-pub struct Team<'a>(pub Option<Threads<'a>>);
-
-impl Team<'_> {
-    pub fn size(self) -> usize {
-        self.0.map_or(1, Threads::count)
-    }
-
-    pub fn run(self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result {
-        match self.0 {
-            Some(threads) => threads.parallel_for(tasks, task),
-            None => {
-                (0..tasks).for_each(task);
-                Ok(())
-            }
-        }
-    }
-}
-
 /// Gives the items, whose rows are at most `max_row`, in order. They end up in `items` or in `spare`.
 ///
 /// # Safety
-/// `items` have been written, `spare` is as long, and nothing else uses either during `'a`.
+/// `items` have been written, `spare` is as long, and nothing else uses them or `counts` during `'a`.
 pub unsafe fn by_row<'a>(
     team: Team,
     mut items: Shared<Item>,
     mut spare: Shared<Item>,
+    counts: Shared<u32>,
     max_row: u32,
 ) -> Result<&'a [Item]> {
     if items.len() < FEW {
         // SAFETY: the caller's promise.
-        let items = unsafe { std::slice::from_raw_parts_mut(items.as_ptr(), items.len()) };
+        let items = unsafe { items.get_mut() };
         items.sort_by_key(|item| item.row);
         return Ok(items);
     }
     let bits = max_row.max(1).ilog2() + 1;
     let digit_bits = bits.div_ceil(bits.div_ceil(MAX_DIGIT_BITS));
-    let (parts, mask) = (team.size(), (1 << digit_bits) - 1);
-    let counts: Vec<_> = (0..parts).map(|_| Mutex::new([0u32; 1 << MAX_DIGIT_BITS])).collect();
-    let counts_of = |part: usize| counts[part].lock().expect("a task that panics ends the call");
+    let (parts, digits) = (team.size(), 1 << digit_bits);
     for shift in (0..bits).step_by(digit_bits as usize) {
-        let digit = move |item: &Item| (item.row >> shift & mask) as usize % (1 << MAX_DIGIT_BITS);
+        let digit = move |item: &Item| (item.row >> shift) as usize & (digits - 1);
         // SAFETY: the caller or the last pass has written them, and this pass writes only `spare`.
         let items_of = move |part: usize| unsafe { items.part(share(items.len(), parts, part)).get() };
-        team.run(parts, &|part| {
-            let (counts, digit) = (&mut *counts_of(part), digit);
-            counts[..=mask as usize].fill(0);
+        team.run(parts, &|_, part| {
+            // SAFETY: each part has its own counts.
+            let (counts, digit) = (unsafe { counts.nth(part, digits).filled(0) }, digit);
             items_of(part).iter().for_each(|item| counts[digit(item)] += 1);
         })?;
-        let (mut all, mut total): (Vec<_>, u32) = ((0..parts).map(counts_of).collect(), 0);
-        for digit in 0..=mask as usize {
-            for counts in &mut all {
-                total += std::mem::replace(&mut counts[digit], total);
+        // SAFETY: the tasks have written them, and have ended.
+        let (all, mut total) = (unsafe { counts.part(0..parts * digits).get_mut() }, 0);
+        for digit in 0..digits {
+            for part in 0..parts {
+                total += std::mem::replace(&mut all[part * digits + digit], total);
             }
         }
-        drop(all);
-        team.run(parts, &|part| {
-            let (places, digit, spare) = (&mut *counts_of(part), digit, spare);
+        team.run(parts, &|_, part| {
+            // SAFETY: as above.
+            let (places, digit, spare) = (unsafe { counts.nth(part, digits).get_mut() }, digit, spare);
             for item in items_of(part) {
                 let place = &mut places[digit(item)];
                 // SAFETY: the counts give each item a place of its own.

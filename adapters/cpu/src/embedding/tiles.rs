@@ -3,8 +3,8 @@
 //! A look-up mostly waits for its page and cache lines. The fewer instructions each takes, the more of them the
 //! processor has in flight, so the loops over a tile are unrolled and hold nothing that can be decided outside them.
 
-use super::rows::{CACHE_LINE, Weight};
-use crate::simd::{Memory, Vector, prefetch};
+use super::rows::Weight;
+use crate::simd::{CACHE_LINE, Memory, Vector, prefetch};
 
 /// `N` vectors of columns, from `column` on. If `N` is 1, it may have only `count` of them.
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl<const N: usize> Tile<N> {
     /// # Safety
     /// `row` has the tile's columns.
     #[inline(always)]
-    pub unsafe fn store_all<V: Memory<f32>>(self, row: *mut f32, sums: &[V; N]) {
+    pub unsafe fn store_all<V: Memory<T>, T: Weight>(self, row: *mut T, sums: &[V; N]) {
         for (vector, &sum) in sums.iter().enumerate() {
             // SAFETY: the caller's promise.
             unsafe { self.store(row, vector, sum) };

@@ -1,17 +1,17 @@
 //! Sums each row's gradients, and updates the row or stores the sum.
 
+use super::buffer::{FLOATS_PER_LINE, Shared};
+use super::job::Job;
 use super::rows::{self, Table, Weight, convert, prefetch_row, with_element};
-use super::sort::Item;
-use super::tiles::{Pass, Tile, for_each_tile};
+use super::sgd;
+use super::terms::{PREFETCH_DISTANCE, Terms};
 use crate::simd::{self, Kernel, Memory, Simd, Vector, prefetch};
-use opdock_sdk::embedding::Update;
+use opdock_sdk::embedding::{Noise, Update};
 use opdock_sdk::{DType, Tensor};
 use std::marker::PhantomData;
 
-/// How many look-ups ahead a row is fetched.
-const PREFETCH_DISTANCE: usize = 12;
-/// How many look-ups one tile takes before the next does, while their pages are still mapped.
-const BLOCK: usize = 256;
+/// How many rows' page walks are started at a time.
+const BLOCK: usize = 64;
 
 /// Where the sums go.
 #[derive(Clone, Copy)]
@@ -20,156 +20,117 @@ pub enum Sink<'a> {
     Store { rows: &'a Tensor, gradients: &'a Tensor, first_row: usize, first_element: usize },
 }
 
-/// `items` are sorted look-ups of `table`, which is the call's `index`th, and `gradients` has a row for each bag.
+impl Sink<'_> {
+    /// Where the sums go that follow `count` others.
+    #[inline(always)]
+    pub fn after(mut self, count: usize, width: usize) -> Self {
+        if let Self::Store { first_row, first_element, .. } = &mut self {
+            (*first_row, *first_element) = (*first_row + count, *first_element + count * width);
+        }
+        self
+    }
+}
+
+/// The length of the scratch that `reduce` takes.
+pub fn floats_needed(table: Table) -> usize {
+    (2 * table.width).next_multiple_of(FLOATS_PER_LINE)
+}
+
+/// `terms` are look-ups of the job's table, with those of a row adjacent. Unless `repeats`, a row has only one.
 ///
 /// # Safety
-/// The items' rows lie in the table and no other thread uses them. A `Store` has room for them.
-pub unsafe fn reduce(index: usize, table: Table, items: &[Item], gradients: &[f32], sink: Sink) {
-    let terms = Terms { items, count: items.len(), gradients: gradients.as_ptr(), width: table.width };
-    with_element!(table.dtype, T => match sink {
-        Sink::Update(Update { states: None, noise: None, learning_rate, .. }) => {
-            simd::run(PlainSgd { table, terms, learning_rate, element: PhantomData::<T> });
-        }
-        _ => simd::run(ByRow { index, table, terms, sink, element: PhantomData::<T> }),
-    });
-}
-
-/// The first `count` of `items`. The rest are there to be fetched ahead.
-#[derive(Clone, Copy)]
-struct Terms<'a> {
-    items: &'a [Item],
-    count: usize,
-    gradients: *const f32,
-    width: usize,
-}
-
-impl<'a> Terms<'a> {
-    /// Splits off at least `least` terms, or all, up to the end of a row's.
-    #[inline(always)]
-    fn take(&mut self, least: usize) -> Self {
-        let (items, mut count) = (self.items, least.min(self.count));
-        while count < self.count && items[count].row == items[count - 1].row {
-            count += 1;
-        }
-        (self.items, self.count) = (&items[count..], self.count - count);
-        Self { items, count, ..*self }
-    }
-
-    #[inline(always)]
-    fn gradient_of(self, item: &Item) -> *const f32 {
-        self.gradients.wrapping_add(item.bag as usize * self.width)
-    }
-
-    #[inline(always)]
-    fn ahead_of(self, index: usize) -> &'a Item {
-        self.items.get(index + PREFETCH_DISTANCE).unwrap_or(&Item { row: 0, bag: 0, factor: 0.0 })
-    }
-}
-
-/// SGD with rounding to nearest needs nothing of a whole row, so its sums go from registers straight to the weights.
-#[derive(Clone, Copy)]
-struct PlainSgd<'a, T> {
-    table: Table,
-    terms: Terms<'a>,
-    learning_rate: f32,
-    element: PhantomData<T>,
-}
-
-impl<T: Weight> Kernel for PlainSgd<'_, T> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(mut self) {
-        while self.terms.count > 0 {
-            let block = Self { terms: self.terms.take(BLOCK), ..self };
-            // SAFETY: the promise made to `reduce`; gradients are as wide as the table.
-            unsafe { for_each_tile::<T::Vector<S>, T>(self.table.width, block) };
-        }
-    }
-}
-
-impl<T: Weight> Pass<T> for PlainSgd<'_, T> {
-    #[inline(always)]
-    unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
-        let Self { table, terms, learning_rate, .. } = self;
-        let (items, mut index) = (&terms.items[..terms.count], 0);
-        while index < items.len() {
-            let (row, mut sums) = (items[index].row, [V::zero(); N]);
-            // SAFETY: the caller's promise.
-            unsafe {
-                while index < items.len() && items[index].row == row {
-                    tile.prefetch::<V, T>(table.row(terms.ahead_of(index).row));
-                    tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
-                    tile.add::<V, f32>(&mut sums, terms.gradient_of(&items[index]), items[index].factor);
-                    index += 1;
-                }
-                let weights = table.row::<T>(row);
-                for (vector, sum) in sums.iter().enumerate() {
-                    tile.store(weights, vector, sum.mul_add(V::splat(-learning_rate), tile.load(weights, vector)));
-                }
-            }
-        }
-    }
-}
-
-/// Sums the terms into a row of scratch.
-#[derive(Clone, Copy)]
-struct Sum<'a>(Terms<'a>, *mut f32);
-
-impl Pass<f32> for Sum<'_> {
-    #[inline(always)]
-    unsafe fn run<V: Memory<f32>, const N: usize>(self, tile: Tile<N>) {
-        let (Self(terms, to), mut sums) = (self, [V::zero(); N]);
+/// The terms' gradients have been written. Their rows lie in the table, and no other thread uses those or `scratch`.
+/// A `Store` has room for them.
+pub unsafe fn reduce(job: &Job, terms: Terms, repeats: bool, scratch: Shared<f32>, sink: Sink) {
+    let Job { index, table, .. } = *job;
+    match sink {
         // SAFETY: the caller's promise.
-        unsafe {
-            for (index, item) in terms.items[..terms.count].iter().enumerate() {
-                tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
-                tile.add::<V, f32>(&mut sums, terms.gradient_of(item), item.factor);
-            }
-            tile.store_all(to, &sums);
+        Sink::Update(Update { states: None, noise: None, learning_rate, .. }) => unsafe {
+            sgd::step(table, terms, repeats, learning_rate);
+        },
+        Sink::Update(update) => with_element!(table.dtype, T => {
+            simd::run(Step { index, table, terms, update, scratch, element: PhantomData::<T> });
+        }),
+        Sink::Store { rows, gradients, first_row, first_element } => {
+            let rows = rows.address::<i64>().wrapping_add(first_row);
+            let gradients = gradients.address::<f32>().wrapping_add(first_element);
+            simd::run(Store { terms, width: table.width, rows, gradients });
         }
     }
 }
 
-/// Passes each row's whole sum to any sink.
-struct ByRow<'a, T> {
-    index: usize,
-    table: Table,
+struct Store<'a> {
     terms: Terms<'a>,
-    sink: Sink<'a>,
-    element: PhantomData<T>,
+    width: usize,
+    rows: *mut i64,
+    gradients: *mut f32,
 }
 
-impl<T: Weight> Kernel for ByRow<'_, T> {
+impl Kernel for Store<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        let Self { index, table, mut terms, mut sink, .. } = self;
-        let width = table.width;
-        let mut scratch = vec![0.0; 2 * width];
-        let (sum, unrounded) = scratch.split_at_mut(width);
-        while terms.count > 0 {
-            let run = terms.take(1);
-            let row = run.items[0].row;
-            // SAFETY: the promise made to `reduce`; gradients and scratch rows are as wide as the table.
+        let Self { mut terms, width, mut rows, mut gradients } = self;
+        while let Some(run) = terms.take(1) {
+            // SAFETY: the promise made to `reduce`.
             unsafe {
-                for_each_tile::<S::F32, f32>(width, Sum(run, sum.as_mut_ptr()));
-                match &mut sink {
-                    Sink::Update(update) => {
-                        for term in run.count.saturating_sub(PREFETCH_DISTANCE)..run.count {
-                            prefetch_row(table.row::<T>(run.ahead_of(term).row), width);
-                            if let Some(states) = update.states {
-                                prefetch(state_of(states[index], run.ahead_of(term).row));
-                            }
-                        }
-                        step::<S, T>(update, index, table, row, sum, unrounded);
+                rows.write(run.items()[0].row.into());
+                run.sum_into::<S>(gradients);
+                (rows, gradients) = (rows.add(1), gradients.add(width));
+            }
+        }
+    }
+}
+
+/// Any optimizer and rounding.
+struct Step<'a, T> {
+    index: usize,
+    table: Table,
+    terms: Terms<'a>,
+    update: Update<'a>,
+    scratch: Shared<f32>,
+    element: PhantomData<T>,
+}
+
+impl<T: Weight> Kernel for Step<'_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self) {
+        let Self { index, table, mut terms, update, scratch, .. } = self;
+        let (width, half) = (table.width, table.width / 2);
+        let states = update.states.map(|states| (states[index].address::<f32>(), states[index].strides()[0] as isize));
+        let state_of = |row: u32| states.map(|(first, stride)| first.wrapping_offset(row as isize * stride));
+        let noise = update.noise.filter(|_| size_of::<T>() == 2).map(|noise| noise.at(index as u64));
+        // SAFETY: the promise made to `reduce`, whose scratch has two rows.
+        let unrounded = unsafe { scratch.nth(1, width).filled(0.0) };
+        while let Some(mut block) = terms.take(BLOCK) {
+            terms.first_rows(BLOCK).for_each(|row| prefetch(table.row::<T>(row)));
+            while let Some(run) = block.take(1) {
+                let (row, count) = (run.items()[0].row, run.items().len());
+                let ahead = (count.saturating_sub(PREFETCH_DISTANCE)..count).map(|term| run.ahead_of(term).row);
+                // Rows are fetched in two halves, since a long burst of prefetches does not all arrive.
+                for row in ahead.clone() {
+                    prefetch_row(table.row::<T>(row), half);
+                    state_of(row).into_iter().for_each(|state| prefetch(state));
+                }
+                let (weights, mut rate) = (table.row::<T>(row), update.learning_rate);
+                // SAFETY: as above, and there is a state for each row.
+                unsafe {
+                    let sum = std::slice::from_raw_parts(run.sum::<S>(scratch.as_ptr()), width);
+                    if let Some(state) = state_of(row) {
+                        *state += rows::dot::<S, f32>(sum.as_ptr(), sum) / width as f32;
+                        rate /= (*state).sqrt() + update.eps;
                     }
-                    Sink::Store { rows, gradients, first_row, first_element } => {
-                        rows.address::<i64>().add(*first_row).write(row.into());
-                        gradients.address::<f32>().add(*first_element).copy_from(sum.as_ptr(), width);
-                        (*first_row, *first_element) = (*first_row + 1, *first_element + width);
-                    }
+                    ahead.for_each(|row| prefetch_row(table.row::<T>(row).wrapping_add(half), width - half));
+                    let Some(noise) = noise else {
+                        descend::<T::Vector<S>, T, T>(weights, sum, rate, weights);
+                        continue;
+                    };
+                    descend::<T::Vector<S>, T, f32>(weights, sum, rate, unrounded.as_mut_ptr());
+                    round(unrounded, noise.at(row.into()), table.dtype == DType::F16);
+                    convert::<T::Vector<S>, f32, T>(unrounded.as_ptr(), weights, width, 1.0);
                 }
             }
         }
@@ -177,41 +138,10 @@ impl<T: Weight> Kernel for ByRow<'_, T> {
 }
 
 #[inline(always)]
-fn state_of(states: &Tensor, row: u32) -> *mut f32 {
-    states.address::<f32>().wrapping_offset(row as isize * states.strides()[0] as isize)
-}
-
-/// One optimizer step for one row.
-///
-/// # Safety
-/// `row` lies in the table, no other thread uses it, and both slices are as wide as it.
-#[inline(always)]
-unsafe fn step<S: Simd, T: Weight>(
-    update: &Update,
-    index: usize,
-    table: Table,
-    row: u32,
-    gradient: &[f32],
-    unrounded: &mut [f32],
-) {
-    let (weights, mut rate) = (table.row::<T>(row), update.learning_rate);
-    // SAFETY: the caller's promise, and there is a state for each row.
-    unsafe {
-        if let Some(states) = update.states {
-            let state = state_of(states[index], row);
-            *state += rows::dot::<S, f32>(gradient.as_ptr(), gradient) / table.width as f32;
-            rate /= (*state).sqrt() + update.eps;
-        }
-        let Some(noise) = update.noise.filter(|_| size_of::<T>() == 2) else {
-            return descend::<T::Vector<S>, T, T>(weights, gradient, rate, weights);
-        };
-        descend::<T::Vector<S>, T, f32>(weights, gradient, rate, unrounded.as_mut_ptr());
-        let (noise, is_f16) = (noise.at(index as u64).at(row.into()), table.dtype == DType::F16);
-        for (column, value) in unrounded.iter_mut().enumerate() {
-            let column = column as u32;
-            *value = if is_f16 { noise.round_to_f16(*value, column) } else { noise.round_to_bf16(*value, column) };
-        }
-        convert::<T::Vector<S>, f32, T>(unrounded.as_ptr(), weights, table.width, 1.0);
+fn round(values: &mut [f32], noise: Noise, is_f16: bool) {
+    for (column, value) in values.iter_mut().enumerate() {
+        let column = column as u32;
+        *value = if is_f16 { noise.round_to_f16(*value, column) } else { noise.round_to_bf16(*value, column) };
     }
 }
 

@@ -78,7 +78,7 @@ struct ReportParams {
 impl Lookups {
     /// `values` is the result or its gradient. Queues the check of the offsets.
     pub fn of_batch(queue: &mut Queue, batch: &Batch, states: Option<&[&Tensor]>, values: &Tensor) -> Result<Self> {
-        let blocks = batch.blocks(values).into_iter();
+        let blocks = batch.blocks(values)?.into_iter();
         let spans: Vec<_> = blocks
             .map(|it| span(values, it.start as i64, it.stride as i64, it.first_bag, it.table, it.feature))
             .collect();

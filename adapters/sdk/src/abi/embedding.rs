@@ -23,7 +23,7 @@ pub const OPDOCK_ROUNDING_STOCHASTIC: i64 = 1;
 /// There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
 /// `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
 /// every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
-/// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
+/// than 2^31 indices and offsets, and a table has fewer than 2^32 rows and 2^24 columns.
 ///
 /// In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
 /// wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
@@ -46,8 +46,8 @@ pub struct opdock_embedding_bags_forward_args<'a> {
     pub offsets: &'a Tensor,
     /// Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
     pub per_sample_weights: Option<&'a Tensor>,
-    /// Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
-    /// its bag, and so of the mean's divisor. Without pooling it gives zeros.
+    /// Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is left out of its bag, and so of
+    /// the mean's divisor, and without pooling it gives zeros. This is set to the number of such indices in the call.
     pub skipped: Option<&'a Tensor>,
     /// Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
     /// runs rank, feature, bag, column. Without pooling: `[N, width]`.
@@ -55,7 +55,8 @@ pub struct opdock_embedding_bags_forward_args<'a> {
 }
 
 /// `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
-/// the rows that were looked up. It waits for the stream, to learn how many there are.
+/// the rows that were looked up. It waits for the stream, to learn how many there are. It reads the tables' data only
+/// for `grad_per_sample_weights`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_embedding_bags_backward_args<'a> {
@@ -101,6 +102,7 @@ pub struct opdock_embedding_bags_apply_args<'a> {
     pub optimizer: i64,
     /// Tensors, in and out, for row-wise Adagrad and NULL for SGD: `[rows]`, f32, for each table.
     pub states: Option<&'a List>,
+    /// At least 0. Like `eps` and `max_gradient`, it is rounded to f32.
     pub learning_rate: f64,
     /// Above 0 for row-wise Adagrad. SGD does not read it.
     pub eps: f64,

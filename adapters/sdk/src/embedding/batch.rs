@@ -2,7 +2,7 @@
 
 use super::from_args;
 use crate::abi::*;
-use crate::{List, Tensor};
+use crate::{List, Result, Tensor, try_reserve};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
@@ -86,10 +86,10 @@ impl Batch<'_> {
     }
 
     /// The blocks that have any bags, in the bags' order, placed in `output` or in a gradient of its shape.
-    pub fn blocks(&self, output: &Tensor) -> Vec<Block> {
+    pub fn blocks(&self, output: &Tensor) -> Result<Vec<Block>> {
         let (features, ranks, strides) = (self.features(), self.ranks(), output.strides());
-        let mut blocks = Vec::with_capacity(features * ranks);
-        let mut first_bag = 0;
+        let (mut blocks, mut first_bag) = (Vec::new(), 0);
+        try_reserve(&mut blocks, features * ranks)?;
         for feature in 0..features {
             for rank in 0..ranks {
                 let (table, bags) = (self.table_of(feature), self.batch_size(feature, rank));
@@ -113,6 +113,6 @@ impl Batch<'_> {
             }
         }
         blocks.retain(|block| block.bags > 0);
-        blocks
+        Ok(blocks)
     }
 }

@@ -33,7 +33,7 @@ pub struct Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
-    pub fn all(args: &opdock_embedding_bags_apply_args<'a>) -> impl Iterator<Item = Self> + use<'a> {
+    pub fn all(args: &opdock_embedding_bags_apply_args<'a>) -> impl ExactSizeIterator<Item = Self> + use<'a> {
         // SAFETY: the schema makes both lists a `tensor[]`.
         let (rows, gradients) = unsafe { (args.rows.tensors(), args.gradients.tensors()) };
         let map = args.piece_table_map;

@@ -6,30 +6,8 @@ use crate::registry;
 use half::{bf16, f16};
 use opdock_sdk::abi::*;
 use opdock_sdk::embedding::Noise;
-use opdock_sdk::{DType, List, Result, Tensor, Transfer, View};
+use opdock_sdk::{DType, List, Result, Tensor, Transfer, View, try_collect, try_reserve};
 use std::ops::Deref;
-
-/// Gives each table's distinct rows in order, and replaces every index with its place among them, or with -1 if it
-/// lies outside the table. `lists` pairs a table with some of its indices.
-pub fn renumber<'a>(tables: &[&Tensor], lists: impl Iterator<Item = (usize, &'a mut [i64])>) -> Vec<Vec<i64>> {
-    let mut indices: Vec<Vec<(i64, &mut i64)>> = tables.iter().map(|_| Vec::new()).collect();
-    for (table, list) in lists {
-        let taken = list.iter_mut().map(|index| (std::mem::replace(index, -1), index));
-        indices[table].extend(taken.filter(|(row, _)| (0..tables[table].shape()[0]).contains(row)));
-    }
-    let renumber_table = |mut indices: Vec<(i64, &mut i64)>| {
-        indices.sort_unstable_by_key(|&(row, _)| row);
-        let mut rows = Vec::new();
-        for (row, index) in indices {
-            if rows.last() != Some(&row) {
-                rows.push(row);
-            }
-            *index = rows.len() as i64 - 1;
-        }
-        rows
-    };
-    indices.into_iter().map(renumber_table).collect()
-}
 
 /// A `tensor[]` argument.
 pub struct TensorList<'a> {
@@ -38,16 +16,10 @@ pub struct TensorList<'a> {
 }
 
 impl<'a> TensorList<'a> {
-    pub fn new(views: &'a [View]) -> Self {
-        let items: Vec<&Tensor> = views.iter().map(Deref::deref).collect();
+    pub fn new(views: &'a [View]) -> Result<Self> {
+        let items: Vec<&Tensor> = try_collect(views.iter().map(Deref::deref))?;
         // SAFETY: the items are tensors, and are kept beside the list.
-        Self { list: unsafe { List::new(&items) }, _items: items }
-    }
-}
-
-impl Default for TensorList<'_> {
-    fn default() -> Self {
-        Self::new(&[])
+        Ok(Self { list: unsafe { List::new(&items) }, _items: items })
     }
 }
 
@@ -74,6 +46,8 @@ impl<'a> HostRows<'a> {
 
     fn allocate(originals: &'a [&'a Tensor], rows: &'a [Vec<i64>], dtype: DType) -> Result<Self> {
         let (mut views, mut buffers) = (Vec::new(), Vec::new());
+        try_reserve(&mut views, rows.len())?;
+        try_reserve(&mut buffers, rows.len())?;
         for (original, rows) in originals.iter().zip(rows) {
             let shape = [&[rows.len() as i64], &original.shape()[1..]].concat();
             let buffer = HostBuffer::new(rows.len() * width(original) * dtype.size())?;
@@ -93,7 +67,7 @@ impl<'a> HostRows<'a> {
         self.transfer(context, OPDOCK_COPY_TO_DEVICE)
     }
 
-    pub fn list(&self) -> TensorList<'_> {
+    pub fn list(&self) -> Result<TensorList<'_>> {
         TensorList::new(&self.views)
     }
 
@@ -109,14 +83,9 @@ impl<'a> HostRows<'a> {
     pub fn widened(&self) -> Result<Self> {
         let wide = Self::allocate(self.originals, self.rows, DType::F32)?;
         for (from, to) in self.views.iter().zip(&wide.views) {
-            let is_f16 = from.dtype() == DType::F16;
             for index in 0..from.len() {
                 // SAFETY: both views are row-major, of one shape, and ours.
-                unsafe {
-                    let bits = from.address::<u16>().add(index).read();
-                    let value = if is_f16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() };
-                    to.address::<f32>().add(index).write(value);
-                }
+                unsafe { to.address::<f32>().add(index).write(widen(from, index)) };
             }
         }
         Ok(wide)
@@ -132,6 +101,10 @@ impl<'a> HostRows<'a> {
                 // SAFETY: both views are row-major, of one shape, and ours.
                 unsafe {
                     let value = from.address::<f32>().add(index).read();
+                    // A row that only fills a gap keeps its very bits, NaNs too.
+                    if value.to_bits() == widen(to, index).to_bits() {
+                        continue;
+                    }
                     to.address::<u16>().add(index).write(match to.dtype() {
                         DType::F16 => f16::from_f32(noise.round_to_f16(value, column)).to_bits(),
                         _ => bf16::from_f32(noise.round_to_bf16(value, column)).to_bits(),
@@ -140,6 +113,14 @@ impl<'a> HostRows<'a> {
             }
         }
     }
+}
+
+/// # Safety
+/// `tensor` is row-major f16 or bf16 on the host, and has that element.
+unsafe fn widen(tensor: &Tensor, index: usize) -> f32 {
+    // SAFETY: the caller's promise.
+    let bits = unsafe { tensor.address::<u16>().add(index).read() };
+    if tensor.dtype() == DType::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
 }
 
 /// 1 for a table's states.

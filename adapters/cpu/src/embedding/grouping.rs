@@ -1,0 +1,169 @@
+//! Brings together the look-ups of each row of a table, in their original order.
+//!
+//! Sorting does that, but afterwards each look-up reads its bag's gradient from a random place. Most look-ups need
+//! neither: their row is used once, or it is one of a few hot rows whose sums all fit in the cache.
+
+use super::buffer::Shared;
+use super::job::{Job, Workspace};
+use super::lookups::SKIPPED;
+use super::sort::{self, Item};
+use super::team::Team;
+use super::terms::Terms;
+use opdock_sdk::Result;
+
+/// A row is hot from this many uses on, while there is room. A tally of this or more names one such row.
+const HOT: u8 = 8;
+const MAX_HOT_ROWS: usize = (u8::MAX - HOT) as usize + 1;
+const HAND: usize = u64::BITS as usize;
+
+/// The length of `Workspace::items`.
+pub fn items_needed(job: &Job) -> usize {
+    4 * job.len
+}
+
+/// The length of `Workspace::gradients`.
+pub fn gradients_needed(job: &Job) -> usize {
+    (job.bags + MAX_HOT_ROWS.min(job.len / HOT as usize)) * job.table.width
+}
+
+/// The job's look-ups in order of row, without the skipped ones.
+pub fn sorted<'w>(job: &Job, team: Team, workspace: &'w Workspace) -> Result<&'w [Item]> {
+    let (items, spare) = (workspace.items.nth(0, job.len), workspace.items.nth(1, job.len));
+    let (lookups, past_the_rows) = (job.lookups, job.table.rows);
+    job.for_each_part(team, &|part| {
+        let (rows, factors, items, past_the_rows) = (lookups.rows(), lookups.factors(), items, past_the_rows);
+        let mut place = part.lookups_before;
+        for (bag, index) in (part.bags_before as u32..).zip(part.bags) {
+            let positions = lookups.positions(index..index + 1);
+            for (position, row) in positions.clone().zip(&rows[positions]) {
+                // SAFETY: each of the job's look-ups has a place of its own.
+                unsafe { items.set(place, Item { row: past_the_rows.min(*row), bag, factor: factors.at(position) }) };
+                place += 1;
+            }
+        }
+    })?;
+    // SAFETY: the items were all written just now, and the workspace is this job's.
+    let sorted = unsafe { sort::by_row(team, items, spare, workspace.counts, past_the_rows) }?;
+    Ok(&sorted[..sorted.partition_point(|item| item.row < past_the_rows)])
+}
+
+/// Two lists that have no row in common, and whose sums have the very bits of those of `sorted`. The first is sorted,
+/// and in the second no row repeats. Takes one thread.
+///
+/// # Safety
+/// The gradients of the job's bags are in the workspace.
+pub unsafe fn grouped<'w>(job: &Job, workspace: &'w Workspace) -> Result<[&'w [Item]; 2]> {
+    let [single, hot, repeated, spare] = std::array::from_fn(|index| workspace.items.nth(index, job.len));
+    // SAFETY: the workspace is this job's, and the tallies are done with before the sort takes their memory.
+    unsafe {
+        let tallies = Tallies::count(job, spare.bytes());
+        let [singles, hots, repeats] = tallies.divide(job, [single, hot, repeated]);
+        let (hot_rows, width) = (&tallies.rows[HOT as usize..][..tallies.hot_rows], job.table.width);
+        let sums = workspace.gradients.part(job.bags * width..(job.bags + hot_rows.len()) * width);
+        Terms::new(hot.part(0..hots).get(), workspace.gradients, width).sum_by_row(sums);
+        // Each finished sum stands in as the gradient of one more bag.
+        let single = single.part(0..singles + hot_rows.len());
+        for (slot, &row) in hot_rows.iter().enumerate() {
+            single.set(singles + slot, Item { row, bag: (job.bags + slot) as u32, factor: 1.0 });
+        }
+        let (repeated, spare) = (repeated.part(0..repeats), spare.part(0..repeats));
+        Ok([sort::by_row(Team::ALONE, repeated, spare, workspace.counts, job.table.rows)?, single.get()])
+    }
+}
+
+/// Counts uses by the low bits of the row, so its size follows the look-ups. Rows that share a tally only seem to
+/// repeat, and are sorted.
+struct Tallies<'a> {
+    by_low_bits: &'a [u8],
+    /// The row that each tally names, or `SKIPPED`.
+    rows: [u32; 256],
+    hot_rows: usize,
+}
+
+impl Tallies<'_> {
+    /// # Safety
+    /// Nothing else uses `memory`, which is not empty, while the result does.
+    unsafe fn count(job: &Job, memory: Shared<u8>) -> Self {
+        let len = (job.table.rows as usize).next_power_of_two().min(1 << memory.len().ilog2());
+        // SAFETY: the caller's promise.
+        let by_low_bits = unsafe { memory.part(0..len).filled(0) };
+        let (mut rows, mut hot_rows) = ([SKIPPED; 256], 0);
+        for span in &job.spans {
+            for &row in &job.lookups.rows()[job.lookups.positions(span.bags.clone())] {
+                let tally = &mut by_low_bits[row as usize & (len - 1)];
+                if *tally != HOT - 1 {
+                    *tally += u8::from(*tally < HOT);
+                } else if hot_rows < MAX_HOT_ROWS && row != SKIPPED {
+                    *tally = HOT + hot_rows as u8;
+                    rows[*tally as usize] = row;
+                    hot_rows += 1;
+                } else {
+                    // Still repeated, and seldom back on this branch.
+                    *tally = 2;
+                }
+            }
+        }
+        Self { by_low_bits, rows, hot_rows }
+    }
+
+    /// Deals the look-ups out to three lists, and gives their lengths. In `hot`, a row is its place among the hot ones.
+    ///
+    /// # Safety
+    /// Each list has room for all of the job's look-ups, and nothing else uses it.
+    unsafe fn divide(&self, job: &Job, [single, hot, repeated]: [Shared<Item>; 3]) -> [usize; 3] {
+        let (lookups, by_low_bits) = (job.lookups, self.by_low_bits);
+        let (factors, low_bits) = (lookups.factors(), by_low_bits.len() - 1);
+        let (mut singles, mut hots, mut repeats) = (0, 0, 0);
+        for part in job.parts(1, 0) {
+            let (positions, mut bag) = (lookups.positions(part.bags.clone()), 0);
+            let starts = part.bags.map(|bag| lookups.positions(bag..bag).start);
+            let mut starts = starts.zip(part.bags_before as u32..).peekable();
+            // No branch could predict a look-up's list, so each list takes its own from a hand of them at once.
+            for (first, rows) in positions.clone().step_by(HAND).zip(lookups.rows()[positions].chunks(HAND)) {
+                let (mut bags, mut tallies) = ([0; HAND], [0; HAND]);
+                while let Some((start, bag)) = starts.next_if(|&(start, _)| start < first + rows.len()) {
+                    bags[start - first] = bag;
+                }
+                for ((&row, tally), own_bag) in rows.iter().zip(&mut tallies).zip(&mut bags) {
+                    *tally = if row == SKIPPED { 0 } else { by_low_bits[row as usize & low_bits] };
+                    bag = bag.max(*own_bag);
+                    *own_bag = bag;
+                }
+                // SAFETY: these are positions of the call's indices, and each goes to one list.
+                unsafe {
+                    let append = |list: Shared<Item>, len: &mut usize, at: usize, row| {
+                        list.set(*len, Item { row, bag: bags[at], factor: factors.at(first + at) });
+                        *len += 1;
+                    };
+                    for at in places(&tallies, |tally| tally == 1) {
+                        append(single, &mut singles, at, rows[at]);
+                    }
+                    for at in places(&tallies, |tally| (2..HOT).contains(&tally)) {
+                        append(repeated, &mut repeats, at, rows[at]);
+                    }
+                    for at in places(&tallies, |tally| tally >= HOT) {
+                        match self.rows[tallies[at] as usize] == rows[at] {
+                            true => append(hot, &mut hots, at, (tallies[at] - HOT).into()),
+                            false => append(repeated, &mut repeats, at, rows[at]),
+                        }
+                    }
+                }
+            }
+        }
+        [singles, hots, repeats]
+    }
+}
+
+/// Where the `wanted` tallies are, in order.
+#[inline(always)]
+fn places(tallies: &[u8; HAND], wanted: impl Fn(u8) -> bool) -> impl Iterator<Item = usize> {
+    let flags = tallies.map(|tally| u8::from(wanted(tally)));
+    // The product has the flags of eight bytes as the bits of its top byte.
+    let pack = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    let mut bits = flags.as_chunks().0.iter().rev().fold(0, |bits, eight| bits << 8 | pack(eight));
+    std::iter::from_fn(move || {
+        let place = (bits != 0).then_some(bits.trailing_zeros() as usize % HAND);
+        bits &= bits.wrapping_sub(1);
+        place
+    })
+}

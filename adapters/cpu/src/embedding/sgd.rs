@@ -1,0 +1,74 @@
+//! SGD with rounding to nearest. It needs nothing of a whole row, so sums go from registers straight to the weights.
+
+use super::rows::{Table, Weight, with_element};
+use super::terms::{NOTHING, Terms};
+use super::tiles::{Pass, Tile, for_each_tile};
+use crate::simd::{self, Kernel, Memory, Simd, prefetch};
+use std::marker::PhantomData;
+
+/// How many terms one tile takes before the next does, while their pages are still mapped.
+const BLOCK_OF_SINGLES: usize = 256;
+const BLOCK_OF_REPEATS: usize = 64;
+
+/// # Safety
+/// As for `update::reduce`.
+pub unsafe fn step(table: Table, terms: Terms, repeats: bool, learning_rate: f32) {
+    with_element!(table.dtype, T => match repeats {
+        true => simd::run(Step::<T, true> { table, terms, learning_rate, element: PhantomData }),
+        false => simd::run(Step::<T, false> { table, terms, learning_rate, element: PhantomData }),
+    });
+}
+
+#[derive(Clone, Copy)]
+struct Step<'a, T, const REPEATS: bool> {
+    table: Table,
+    terms: Terms<'a>,
+    learning_rate: f32,
+    element: PhantomData<T>,
+}
+
+impl<T: Weight, const REPEATS: bool> Kernel for Step<'_, T, REPEATS> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self) {
+        while let Some(terms) = self.terms.take(if REPEATS { BLOCK_OF_REPEATS } else { BLOCK_OF_SINGLES }) {
+            if REPEATS {
+                self.terms.first_rows(BLOCK_OF_REPEATS).for_each(|row| prefetch(self.table.row::<T>(row)));
+            }
+            // SAFETY: the promise made to `step`; gradients are as wide as the table.
+            unsafe { for_each_tile::<T::Vector<S>, T>(self.table.width, Self { terms, ..self }) };
+        }
+    }
+}
+
+impl<T: Weight, const REPEATS: bool> Pass<T> for Step<'_, T, REPEATS> {
+    #[inline(always)]
+    unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
+        let Self { table, terms, learning_rate, .. } = self;
+        let (items, mut index) = (terms.items(), 0);
+        while index < items.len() {
+            let (row, mut sums) = (items[index].row, [V::splat(NOTHING); N]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                loop {
+                    tile.prefetch::<V, T>(table.row(terms.ahead_of(index).row));
+                    // Singles come in their bags' order, so their gradients need no fetching.
+                    if REPEATS {
+                        tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
+                    }
+                    tile.add::<V, f32>(&mut sums, terms.gradient_of(&items[index]), items[index].factor);
+                    index += 1;
+                    if !REPEATS || index == items.len() || items[index].row != row {
+                        break;
+                    }
+                }
+                let weights = table.row::<T>(row);
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = sum.mul_add(V::splat(-learning_rate), tile.load(weights, vector));
+                }
+                tile.store_all(weights, &sums);
+            }
+        }
+    }
+}
