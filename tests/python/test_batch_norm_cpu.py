@@ -19,6 +19,8 @@ CONTIGUOUS, CHANNELS_LAST = [bn.contiguous] * 3, [bn.channels_last] * 3
 LARGE = {
     "blocks of planes": ((9, 150, 14, 14), CONTIGUOUS),
     "blocks of tiny planes": ((70, 300, 2, 3), CONTIGUOUS),
+    "blocks of the largest joined planes": ((20, 300, 4, 4), CONTIGUOUS),
+    "blocks of two rows": ((2, 1100, 7, 7), CONTIGUOUS),
     "stripes of planes": ((7, 3, 150, 151), CONTIGUOUS),
     "stripes of rows": ((9, 70, 19, 19), CHANNELS_LAST),
     "stripes of short rows": ((3, 3, 150, 151), CHANNELS_LAST),
@@ -73,6 +75,18 @@ def test_an_outlier_at_the_start_of_a_constant_channel(shape, layout):
 
 
 @pytest.mark.parametrize("layout", [bn.contiguous, bn.channels_last])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_large_constant_channel_gives_its_bias_and_changes_no_other(dtype, layout):
+    batch = bn.problem((9, 150, 14, 14), dtype)
+    before = bn.whole_layer(Device(), batch, [layout] * 3)
+    batch.x[:, 0] = 30_000
+    after = bn.whole_layer(Device(), batch, [layout] * 3)
+    assert (after["output"][:, 0] == batch.bias[0].to(dtype)).all()
+    for name in "output", "grad_input":
+        assert torch.equal(before[name][:, 1:], after[name][:, 1:])
+
+
+@pytest.mark.parametrize("layout", [bn.contiguous, bn.channels_last])
 def test_negative_strides(layout):
     batch = bn.problem((3, 20, 37), torch.float32)
     reversed_x, mean, invstd = layout(batch.x.flip(0, 1, 2)), torch.empty(20), torch.empty(20)
@@ -118,6 +132,19 @@ def test_bad_counts_are_refused_with_nothing_written(counts, cause):
     with pytest.raises(OpdockError, match=f"'counts'.*{cause}"):
         Device().call("batch_norm_gather_stats_with_counts", momentum=0.1, **gathered, **outputs)
     assert all((output == bn.FILLER).all() for output in outputs.values())
+
+
+@pytest.mark.parametrize("has_group", [False, True])
+def test_the_layer_refuses_a_count_of_zero_with_nothing_written(has_group):
+    group = fetch(lib.opdock_group_create, c.c_void_p(), None) if has_group else None
+    x, statistic = torch.ones(2, 3), torch.ones(3)
+    inputs = {"grad_output": x, "input": x, "mean": statistic, "invstd": statistic, "count": torch.tensor([0])}
+    outputs = {"grad_input": bn.blank((2, 3), torch.float32), "grad_bias": bn.blank((3,), torch.float32)}
+    with pytest.raises(OpdockError, match="'count'.*above 0"):
+        Device().call("sync_batch_norm_backward", group=group, **inputs, **outputs)
+    assert all((output == bn.FILLER).all() for output in outputs.values())
+    if group:
+        check(lib.opdock_group_destroy(group))
 
 
 Task = c.CFUNCTYPE(None, c.c_void_p, c.c_int64)

@@ -4,8 +4,8 @@ mod batch_norm;
 mod device;
 mod embedding;
 mod shm;
-pub mod simd;
-pub mod threads;
+mod simd;
+mod threads;
 
 use opdock_sdk::{Registrar, Result};
 

@@ -3,7 +3,9 @@
 //! A position is an index into every dimension but the channels. Positions are numbered in the input's memory order.
 
 use super::staging::{self, Staging};
-use super::tile::{self, Affine, GRADIENT, INPUT, JOINED_ROWS, OUTPUT, Operand, Orientation, Sums, Tile};
+use super::tile::{
+    self, Affine, GRADIENT, INPUT, JOINED_ROWS, MAX_JOINED_PLANE, OUTPUT, Operand, Orientation, Sums, Tile,
+};
 use crate::simd::CACHE_LINE;
 use opdock_sdk::{DType, Tensor};
 use std::marker::PhantomData;
@@ -102,7 +104,13 @@ impl<'a> Layout<'a> {
 
     /// The most channels that `reduce` and `map` take at once.
     pub fn max_channels(&self) -> usize {
-        if self.is_staged() { staging::MAX_CHANNELS } else { self.orientation.max_channels() }
+        match self.orientation {
+            _ if self.is_staged() => staging::MAX_CHANNELS,
+            Orientation::Planes if self.dimensions[0].size <= MAX_JOINED_PLANE => {
+                Orientation::Columns.max_channels() / MAX_JOINED_PLANE
+            }
+            orientation => orientation.max_channels(),
+        }
     }
 
     /// Bytes of one channel that a pass reads.
@@ -112,6 +120,7 @@ impl<'a> Layout<'a> {
     }
 
     /// The channel's first input, or 0 if it has none.
+    #[inline]
     pub fn first_input(&self, channel: usize) -> f64 {
         if self.positions == 0 || channel >= self.channels {
             return 0.0;

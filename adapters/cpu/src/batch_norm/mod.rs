@@ -13,10 +13,9 @@ mod tile;
 use layout::Layout;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Call, Registrar, Result, Tensor, composite, ensure, ops};
-use per_channel::{get, get_count, set, set_count, total_count};
+use per_channel::{Values, get_count, set_count, set_optional, total_count};
 use schedule::Schedule;
-use statistics::{Moments, Normalizer, Outcome, rounded};
-use tile::Sums;
+use statistics::{Moments, Normalizer, Outcome, ParameterGradients, rounded};
 
 pub fn register(registrar: &mut Registrar) -> Result {
     registrar.kernel::<ops::BatchNormStats>("cpu", stats)?;
@@ -32,52 +31,68 @@ pub fn register(registrar: &mut Registrar) -> Result {
 
 fn stats(call: &Call, args: &opdock_batch_norm_stats_args) -> Result {
     let layout = Layout::new(args.input, None, None);
-    Schedule::new(call, &layout).reduce(&|channel| layout.first_input(channel), &|channel, sums| {
-        let moments = Moments::from_sums(sums, layout.positions);
-        set(args.mean, [channel], moments.mean());
-        set(args.invstd, [channel], moments.invstd(args.eps));
-    })
+    let outcome = Outcome::new([args.mean, args.invstd], [None; 2], 0.0, args.eps);
+    Schedule::new(call, &layout).reduce(
+        |channel| layout.first_input(channel),
+        |channel, sums| outcome.write(channel, Moments::from_sums(sums, layout.positions)),
+    )
 }
 
 fn moments(call: &Call, args: &opdock_batch_norm_moments_args) -> Result {
     let layout = Layout::new(args.input, None, None);
+    let (rows, statistics) = (Values::of(args.moments), args.moments.dtype());
     set_count(args.count, layout.positions as i64);
-    Schedule::new(call, &layout).reduce(&|channel| layout.first_input(channel), &|channel, sums| {
-        let moments = Moments::from_sums(sums, layout.positions).rounded(args.moments.dtype());
-        for (row, value) in [moments.origin, moments.offset, moments.m2].into_iter().enumerate() {
-            set(args.moments, [row, channel], value);
-        }
-    })
+    let finish = |channel, sums| {
+        let moments = Moments::from_sums(sums, layout.positions).rounded(statistics);
+        rows.set([0, channel], moments.origin);
+        rows.set([1, channel], moments.offset);
+        rows.set([2, channel], moments.m2);
+    };
+    Schedule::new(call, &layout).reduce(|channel| layout.first_input(channel), finish)
 }
 
 /// Merges the ranks that have elements, in order, and gives their total count.
-fn merge_ranks(counts: &Tensor, outcome: &Outcome, of_rank: impl Fn(usize, usize, f64) -> Moments) -> Result<i64> {
+fn merge_ranks(
+    counts: &Tensor,
+    channels: usize,
+    outcome: &Outcome,
+    of_rank: impl Fn(usize, usize, f64) -> Moments,
+) -> Result<i64> {
+    const BLOCK: usize = 64;
     let total = total_count("counts", counts)?;
-    for channel in 0..outcome.mean.len() {
-        let ranks = (0..counts.len()).map(|rank| (rank, get_count(counts, rank))).filter(|&(_, count)| count > 0);
-        let merged = ranks.map(|(rank, count)| of_rank(rank, channel, count as f64)).reduce(Moments::merge);
-        outcome.write(channel, merged.unwrap_or_default());
+    for first in (0..channels).step_by(BLOCK) {
+        let block = first..channels.min(first + BLOCK);
+        let mut merged = [Moments::default(); BLOCK];
+        for (rank, count) in (0..counts.len()).map(|rank| (rank, get_count(counts, rank))).filter(|it| it.1 > 0) {
+            for (channel, merged) in block.clone().zip(&mut merged) {
+                let moments = of_rank(rank, channel, count as f64);
+                *merged = if merged.count == 0.0 { moments } else { merged.merge(moments) };
+            }
+        }
+        block.zip(merged).for_each(|(channel, merged)| outcome.write(channel, merged));
     }
     Ok(total)
 }
 
 fn gather_stats_with_counts(_: &Call, args: &opdock_batch_norm_gather_stats_with_counts_args) -> Result {
-    let opdock_batch_norm_gather_stats_with_counts_args {
-        mean, invstd, running_mean, running_var, momentum, eps, ..
-    } = *args;
-    let outcome = Outcome { mean, invstd, running_mean, running_var, momentum, eps };
-    merge_ranks(args.counts, &outcome, |rank, channel, count| {
-        Moments::from_invstd(count, get(args.means, [rank, channel]), get(args.invstds, [rank, channel]), eps)
+    let outcome =
+        Outcome::new([args.mean, args.invstd], [args.running_mean, args.running_var], args.momentum, args.eps);
+    let [means, invstds] = [args.means, args.invstds].map(Values::of);
+    merge_ranks(args.counts, args.mean.len(), &outcome, |rank, channel, count| {
+        Moments::from_invstd(count, means.get([rank, channel]), invstds.get([rank, channel]), args.eps)
     })
     .map(drop)
 }
 
 fn merge_moments(_: &Call, args: &opdock_batch_norm_merge_moments_args) -> Result {
-    let opdock_batch_norm_merge_moments_args { mean, invstd, running_mean, running_var, momentum, eps, .. } = *args;
-    let outcome = Outcome { mean, invstd, running_mean, running_var, momentum, eps };
-    let total = merge_ranks(args.counts, &outcome, |rank, channel, count| {
-        let [origin, offset, m2] = [0, 1, 2].map(|row| get(args.moments, [rank, row, channel]));
-        Moments { count, origin, offset, m2 }
+    let outcome =
+        Outcome::new([args.mean, args.invstd], [args.running_mean, args.running_var], args.momentum, args.eps);
+    let rows = Values::of(args.moments);
+    let total = merge_ranks(args.counts, args.mean.len(), &outcome, |rank, channel, count| Moments {
+        count,
+        origin: rows.get([rank, 0, channel]),
+        offset: rows.get([rank, 1, channel]),
+        m2: rows.get([rank, 2, channel]),
     })?;
     set_count(args.count, total);
     Ok(())
@@ -85,23 +100,24 @@ fn merge_moments(_: &Call, args: &opdock_batch_norm_merge_moments_args) -> Resul
 
 fn elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result {
     let layout = Layout::new(args.input, None, Some(args.output));
-    let normalizer = Normalizer { mean: args.mean, invstd: args.invstd, weight: args.weight };
-    Schedule::new(call, &layout).map(&|channel| normalizer.forward(channel, args.bias))
-}
-
-fn write_parameter_gradients(channel: usize, sums: Sums, invstd: &Tensor, [weight, bias]: [Option<&Tensor>; 2]) {
-    // An empty rank's share is 0 even where the batch's `invstd` is not finite.
-    set(weight, [channel], if sums.quadratic == 0.0 { 0.0 } else { get(invstd, [channel]) * sums.quadratic });
-    set(bias, [channel], sums.linear);
+    let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
+    let bias = args.bias.map(Values::of);
+    Schedule::new(call, &layout).map(|channel| normalizer.forward(channel, &bias))
 }
 
 fn backward_reduce(call: &Call, args: &opdock_batch_norm_backward_reduce_args) -> Result {
     let layout = Layout::new(args.input, Some(args.grad_output), None);
-    Schedule::new(call, &layout).reduce(&|channel| get(args.mean, [channel]), &|channel, sums| {
-        set(args.sum_dy, [channel], sums.linear);
-        set(args.sum_dy_xmu, [channel], sums.quadratic);
-        write_parameter_gradients(channel, sums, args.invstd, [args.grad_weight, args.grad_bias]);
-    })
+    let gradients = ParameterGradients::new(args.invstd, args.grad_weight, args.grad_bias);
+    let (mean, sum_dy, sum_dy_xmu) =
+        (Values::of(args.mean), args.sum_dy.map(Values::of), args.sum_dy_xmu.map(Values::of));
+    Schedule::new(call, &layout).reduce(
+        |channel| mean.get([channel]),
+        |channel, sums| {
+            set_optional(&sum_dy, channel, sums.linear);
+            set_optional(&sum_dy_xmu, channel, sums.quadratic);
+            gradients.write(channel, sums);
+        },
+    )
 }
 
 /// The total of the argument `name`, which the input gradient divides by.
@@ -114,10 +130,10 @@ fn divisor(name: &str, counts: &Tensor, input: &Tensor) -> Result<i64> {
 fn backward_elemt(call: &Call, args: &opdock_batch_norm_backward_elemt_args) -> Result {
     let count = divisor("counts", args.counts, args.input)?;
     let layout = Layout::new(args.input, Some(args.grad_output), Some(args.grad_input));
-    let normalizer = Normalizer { mean: args.mean, invstd: args.invstd, weight: args.weight };
-    Schedule::new(call, &layout).map(&|channel| {
-        normalizer.backward(channel, get(args.sum_dy, [channel]), get(args.sum_dy_xmu, [channel]), count)
-    })
+    let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
+    let [sum_dy, sum_dy_xmu] = [args.sum_dy, args.sum_dy_xmu].map(Values::of);
+    Schedule::new(call, &layout)
+        .map(|channel| normalizer.backward(channel, sum_dy.get([channel]), sum_dy_xmu.get([channel]), count))
 }
 
 /// Without a group nothing has to happen between the two passes, so they are fused. Values are rounded where the
@@ -126,28 +142,36 @@ fn layer_forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Res
     if args.group.is_some() {
         return composite::sync_batch_norm_forward(call, args);
     }
-    let opdock_sync_batch_norm_forward_args { mean, invstd, running_mean, running_var, momentum, eps, .. } = *args;
-    let outcome = Outcome { mean, invstd, running_mean, running_var, momentum, eps };
-    let normalizer = Normalizer { mean, invstd, weight: args.weight };
     let layout = Layout::new(args.input, None, Some(args.output));
+    let outcome =
+        Outcome::new([args.mean, args.invstd], [args.running_mean, args.running_var], args.momentum, args.eps);
+    let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
+    let (bias, statistics) = (args.bias.map(Values::of), args.mean.dtype());
+    let finish = |channel, sums| {
+        outcome.write(channel, Moments::from_sums(sums, layout.positions).rounded(statistics));
+        normalizer.forward(channel, &bias)
+    };
+    Schedule::new(call, &layout).reduce_and_map(|channel| layout.first_input(channel), finish)?;
     set_count(args.count, layout.positions as i64);
-    Schedule::new(call, &layout).reduce_and_map(&|channel| layout.first_input(channel), &|channel, sums| {
-        outcome.write(channel, Moments::from_sums(sums, layout.positions).rounded(mean.dtype()));
-        normalizer.forward(channel, args.bias)
-    })
+    Ok(())
 }
 
 /// Fused as `layer_forward` is.
 fn layer_backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
-    if args.group.is_some() || args.grad_input.is_none() {
+    // The composite would refuse a bad count only after writing the parameters' gradients.
+    let count = args.grad_input.map(|_| divisor("count", args.count, args.input)).transpose()?;
+    let Some(count) = count.filter(|_| args.group.is_none()) else {
         return composite::sync_batch_norm_backward(call, args);
-    }
-    let count = divisor("count", args.count, args.input)?;
-    let normalizer = Normalizer { mean: args.mean, invstd: args.invstd, weight: args.weight };
+    };
     let layout = Layout::new(args.input, Some(args.grad_output), args.grad_input);
-    Schedule::new(call, &layout).reduce_and_map(&|channel| get(args.mean, [channel]), &|channel, sums| {
-        write_parameter_gradients(channel, sums, args.invstd, [args.grad_weight, args.grad_bias]);
-        let [sum_dy, sum_dy_xmu] = [sums.linear, sums.quadratic].map(|sum| rounded(args.mean.dtype(), sum));
-        normalizer.backward(channel, sum_dy, sum_dy_xmu, count)
-    })
+    let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
+    let gradients = ParameterGradients::new(args.invstd, args.grad_weight, args.grad_bias);
+    let (mean, statistics) = (Values::of(args.mean), args.mean.dtype());
+    Schedule::new(call, &layout).reduce_and_map(
+        |channel| mean.get([channel]),
+        |channel, sums| {
+            gradients.write(channel, sums);
+            normalizer.backward(channel, rounded(statistics, sums.linear), rounded(statistics, sums.quadratic), count)
+        },
+    )
 }

@@ -1,62 +1,106 @@
 //! Reads and writes the small tensors of a call: statistics, parameters and counts.
 
+use crate::simd::Element;
+use half::{bf16, f16};
 use opdock_sdk::{DType, Error, Result, Tensor, ensure};
+use std::marker::PhantomData;
 
 /// # Safety
 /// An element of the floating-point type `dtype` is readable at `address`.
-#[inline]
+#[inline(always)]
 pub unsafe fn read(dtype: DType, address: *const u8) -> f64 {
     // SAFETY: the caller's promise.
     unsafe {
-        match dtype {
-            DType::F32 => address.cast::<f32>().read().into(),
-            _ => dtype.decode(std::slice::from_raw_parts(address, dtype.size())).expect("a validated dtype"),
+        if dtype == DType::F32 {
+            address.cast::<f32>().read().into()
+        } else if dtype == DType::BF16 {
+            address.cast::<bf16>().read().widen().into()
+        } else if dtype == DType::F16 {
+            address.cast::<f16>().read().widen().into()
+        } else {
+            address.cast::<f64>().read()
         }
     }
 }
 
-#[inline]
-fn address(tensor: &Tensor, index: &[usize]) -> *mut u8 {
-    assert!(index.len() == tensor.shape().len());
-    let steps = index.iter().zip(tensor.shape()).zip(tensor.strides()).map(|((&index, &size), &stride)| {
-        assert!(index < size as usize);
-        index as isize * stride as isize
-    });
-    tensor.address::<u8>().wrapping_offset(steps.sum::<isize>() * tensor.dtype().size() as isize)
+/// A tensor of `N` dimensions, with its description read once: on small batches, a call is mostly these accesses.
+#[derive(Clone, Copy)]
+pub struct Values<'a, const N: usize = 1> {
+    address: *mut u8,
+    dtype: DType,
+    shape: [usize; N],
+    /// In bytes.
+    strides: [isize; N],
+    tensor: PhantomData<&'a Tensor>,
 }
 
-#[inline]
-pub fn get<const N: usize>(tensor: &Tensor, index: [usize; N]) -> f64 {
-    // SAFETY: the index is checked.
-    unsafe { read(tensor.dtype(), address(tensor, &index)) }
-}
+// SAFETY: each element of an output belongs to the one thread that has its channel.
+unsafe impl<const N: usize> Sync for Values<'_, N> {}
 
-/// Rounds `value` into an output, if it is present. Each element belongs to the one thread that has its channel.
-#[inline]
-pub fn set<'a, const N: usize>(tensor: impl Into<Option<&'a Tensor>>, index: [usize; N], value: f64) {
-    if let Some(tensor) = tensor.into() {
-        // SAFETY: the index is checked, and validation keeps outputs apart.
+impl<'a, const N: usize> Values<'a, N> {
+    pub fn of(tensor: &'a Tensor) -> Self {
+        let (dtype, shape, strides) = (tensor.dtype(), tensor.shape(), tensor.strides());
+        assert!(dtype.is_float() && shape.len() == N);
+        Self {
+            address: tensor.address(),
+            dtype,
+            shape: std::array::from_fn(|dimension| shape[dimension] as usize),
+            // The stride of a dimension of size 1 may be anything.
+            strides: std::array::from_fn(|dimension| strides[dimension].wrapping_mul(dtype.size() as i64) as isize),
+            tensor: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn at(&self, index: [usize; N]) -> *mut u8 {
+        (0..N).fold(self.address, |address, dimension| {
+            assert!(index[dimension] < self.shape[dimension]);
+            address.wrapping_offset(index[dimension] as isize * self.strides[dimension])
+        })
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: [usize; N]) -> f64 {
+        // SAFETY: the index and the type are checked.
+        unsafe { read(self.dtype, self.at(index)) }
+    }
+
+    /// Rounds `value` into an output.
+    #[inline(always)]
+    pub fn set(&self, index: [usize; N], value: f64) {
+        let (dtype, address) = (self.dtype, self.at(index));
+        // SAFETY: the index and the type are checked, and validation keeps outputs apart.
         unsafe {
-            match (tensor.dtype(), address(tensor, &index)) {
-                (DType::F32, address) => address.cast::<f32>().write(value as f32),
-                (dtype, address) => dtype
-                    .encode(value, std::slice::from_raw_parts_mut(address, dtype.size()))
-                    .expect("a validated dtype"),
+            if dtype == DType::F32 {
+                address.cast::<f32>().write(value as f32);
+            } else {
+                dtype.encode(value, std::slice::from_raw_parts_mut(address, dtype.size())).expect("a float");
             }
         }
     }
 }
 
+/// Writes an output that may be absent.
+#[inline(always)]
+pub fn set_optional(values: &Option<Values>, channel: usize, value: f64) {
+    if let Some(values) = values {
+        values.set([channel], value);
+    }
+}
+
+fn count_at(counts: &Tensor, rank: usize) -> *mut i64 {
+    assert!(counts.dtype() == DType::I64 && counts.shape().len() == 1 && rank < counts.shape()[0] as usize);
+    counts.address::<i64>().wrapping_offset(rank as isize * counts.strides()[0] as isize)
+}
+
 pub fn get_count(counts: &Tensor, rank: usize) -> i64 {
-    assert!(counts.dtype() == DType::I64);
     // SAFETY: the index and the type are checked.
-    unsafe { address(counts, &[rank]).cast::<i64>().read() }
+    unsafe { count_at(counts, rank).read() }
 }
 
 pub fn set_count(count: &Tensor, value: i64) {
-    assert!(count.dtype() == DType::I64);
     // SAFETY: the index and the type are checked.
-    unsafe { address(count, &[0]).cast::<i64>().write(value) }
+    unsafe { count_at(count, 0).write(value) }
 }
 
 /// The sum of the argument `name`.

@@ -6,13 +6,15 @@
 use super::layout::Layout;
 use super::tile::{Affine, Orientation, Sums};
 use crate::threads::Threads;
-use opdock_sdk::{Call, Result};
+use opdock_sdk::{Call, Result, try_collect, try_reserve};
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-/// Enough tasks for most machines. It also bounds the partial sums that are kept for a channel.
+/// Enough tasks for most machines.
 const MAX_STRIPES: usize = 64;
+/// Over all stripes and channels. It bounds the memory of a pass whatever the shape.
+const MAX_PARTIAL_SUMS: usize = 1 << 17;
 /// Less work than this is not worth a task.
 const MIN_TASK_BYTES: usize = 128 << 10;
 /// Each stripe of rows pays to prepare and finish its columns.
@@ -20,9 +22,7 @@ const MIN_STRIPE_ROWS: usize = 384;
 /// Narrower blocks of columns would read memory in pieces that are too short.
 const MIN_BLOCK_COLUMNS: usize = 256;
 /// What a block should read at most, to find it in the level 2 cache on the second pass.
-const CACHED_BYTES: usize = 256 << 10;
-
-type Center<'a> = &'a (dyn Fn(usize) -> f64 + Sync);
+const CACHED_BYTES: usize = 128 << 10;
 
 /// The tasks of a pass.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ impl Grid<'_> {
         (stripe * length).min(self.layout.positions)..((stripe + 1) * length).min(self.layout.positions)
     }
 
-    fn sum(&self, block: usize, stripe: usize, center: Center) -> Vec<Sums> {
+    fn sum(&self, block: usize, stripe: usize, center: &impl Fn(usize) -> f64) -> Vec<Sums> {
         let channels = self.channels(block);
         let mut sums: Vec<Sums> = channels.clone().map(|channel| Sums::about(center(channel))).collect();
         self.layout.reduce(channels.start, self.positions(stripe), &mut sums);
@@ -72,65 +72,85 @@ impl<'a> Schedule<'a> {
                 (MAX_STRIPES / channels.max(1)).min(layout.channel_bytes() / MIN_TASK_BYTES),
                 layout.channels_per_line(),
             ),
-            Orientation::Columns => (MAX_STRIPES.min(positions / MIN_STRIPE_ROWS), MIN_BLOCK_COLUMNS),
+            Orientation::Columns => {
+                ((MAX_PARTIAL_SUMS / channels.max(1)).min(positions / MIN_STRIPE_ROWS), MIN_BLOCK_COLUMNS)
+            }
         };
         let min_block = if layout.is_staged() { layout.max_channels() } else { min_block };
-        let stripes = stripes.clamp(1, worthwhile_tasks);
+        let stripes = stripes.clamp(1, worthwhile_tasks.min(MAX_STRIPES));
         let blocks = (4 * threads.count() - 3).div_ceil(stripes);
         let block = channels.div_ceil(blocks).max(1).next_multiple_of(min_block).min(layout.max_channels());
         Self { grid: Grid { layout, block, stripes }, threads }
     }
 
     /// Calls `finish` once for each channel, on any thread, with its sums about `center`.
-    pub fn reduce(self, center: Center, finish: &(dyn Fn(usize, Sums) + Sync)) -> Result {
+    pub fn reduce(self, center: impl Fn(usize) -> f64 + Sync, finish: impl Fn(usize, Sums) + Sync) -> Result {
+        let Self { grid, threads } = self;
+        if grid.stripes > 1 {
+            return self.reduce_stripes(center, finish);
+        }
+        threads.parallel_for(grid.blocks(), &|block| {
+            for (channel, sums) in grid.channels(block).zip(grid.sum(block, 0, &center)) {
+                finish(channel, sums);
+            }
+        })
+    }
+
+    /// As `reduce`, but calls `finish` on this thread, in the order of the channels.
+    fn reduce_stripes(self, center: impl Fn(usize) -> f64 + Sync, mut finish: impl FnMut(usize, Sums)) -> Result {
         let Self { grid, threads } = self;
         let blocks = grid.blocks();
-        let finish_block =
-            |block, sums: Vec<Sums>| grid.channels(block).zip(sums).for_each(|(at, sums)| finish(at, sums));
-        if grid.stripes == 1 {
-            return threads.parallel_for(blocks, &|block| finish_block(block, grid.sum(block, 0, center)));
-        }
-        let parts = vec![OnceLock::new(); blocks * grid.stripes];
+        let mut parts = vec![OnceLock::new(); blocks * grid.stripes];
         threads.parallel_for(parts.len(), &|task| {
-            parts[task].get_or_init(|| grid.sum(task % blocks, task / blocks, center));
+            parts[task].get_or_init(|| grid.sum(task % blocks, task / blocks, &center));
         })?;
-        let part = |task: usize| parts[task].get().expect("parallel_for runs every task");
+        let mut take = |task: usize| parts[task].take().expect("parallel_for runs every task");
         for block in 0..blocks {
-            let mut sums = part(block).clone();
+            let mut sums = take(block);
             for stripe in 1..grid.stripes {
-                sums.iter_mut().zip(part(stripe * blocks + block)).for_each(|(sums, part)| sums.add(*part));
+                sums.iter_mut().zip(take(stripe * blocks + block)).for_each(|(sums, part)| sums.add(part));
             }
-            finish_block(block, sums);
+            grid.channels(block).zip(sums).for_each(|(channel, sums)| finish(channel, sums));
         }
         Ok(())
     }
 
     /// Writes the output from each channel's `affine`.
-    pub fn map(self, affine: &(dyn Fn(usize) -> Affine + Sync)) -> Result {
+    pub fn map(self, affine: impl Fn(usize) -> Affine + Sync) -> Result {
+        if self.grid.stripes > 1 {
+            let shared = try_collect((0..self.grid.layout.channels).map(affine))?;
+            return self.map_tasks(&|channels| shared[channels].into());
+        }
+        self.map_tasks(&|channels| channels.map(&affine).collect())
+    }
+
+    fn map_tasks<'b>(self, affines: &(dyn Fn(Range<usize>) -> Cow<'b, [Affine]> + Sync)) -> Result {
         let Self { grid, threads } = self;
         let blocks = grid.blocks();
         let tasks = if grid.layout.positions == 0 { 0 } else { blocks * grid.stripes };
-        // Stripes share their channels' values. A single stripe works them out in parallel.
-        let shared: Vec<Affine> = (0..grid.layout.channels).take_while(|_| grid.stripes > 1).map(affine).collect();
         threads.parallel_for(tasks, &|task| {
             // Last first: that is what the reduction before this pass left in cache.
             let task = tasks - 1 - task;
             let channels = grid.channels(task % blocks);
-            let affines =
-                shared.get(channels.clone()).map_or_else(|| channels.clone().map(affine).collect(), Cow::from);
             // SAFETY: tasks cover separate elements.
-            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines, 0) };
+            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines(channels), 0) };
         })
     }
 
     /// `reduce` and then `map`. Where the layout allows, both run on one block while it is in cache, so that memory is
     /// read once.
-    pub fn reduce_and_map(self, center: Center, finish: &(dyn Fn(usize, Sums) -> Affine + Sync)) -> Result {
+    pub fn reduce_and_map(
+        self,
+        center: impl Fn(usize) -> f64 + Sync,
+        finish: impl Fn(usize, Sums) -> Affine + Sync,
+    ) -> Result {
         let Self { mut grid, threads } = self;
         if grid.stripes > 1 {
-            let affines = vec![OnceLock::new(); grid.layout.channels];
-            self.reduce(center, &|channel, sums| _ = affines[channel].set(finish(channel, sums)))?;
-            return self.map(&|channel| *affines[channel].get().expect("every channel is finished"));
+            // Reserved first, so that running out of memory leaves the running statistics as they were.
+            let mut shared = Vec::new();
+            try_reserve(&mut shared, grid.layout.channels)?;
+            self.reduce_stripes(center, |channel, sums| shared.push(finish(channel, sums)))?;
+            return self.map_tasks(&|channels| shared[channels].into());
         }
         let mut next_tile = 0;
         if grid.layout.orientation == Orientation::Planes && !grid.layout.is_staged() {
@@ -141,7 +161,7 @@ impl<'a> Schedule<'a> {
         }
         threads.parallel_for(grid.blocks(), &|block| {
             let channels = grid.channels(block);
-            let sums = channels.clone().zip(grid.sum(block, 0, center));
+            let sums = channels.clone().zip(grid.sum(block, 0, &center));
             let affines: Vec<Affine> = sums.map(|(channel, sums)| finish(channel, sums)).collect();
             // SAFETY: blocks cover separate elements.
             unsafe { grid.layout.map(channels.start, grid.positions(0), &affines, next_tile) };

@@ -1,6 +1,6 @@
 //! The arithmetic on one channel's values, in f64.
 
-use super::per_channel::{get, set};
+use super::per_channel::{Values, set_optional};
 use super::tile::{Affine, Sums};
 use opdock_sdk::{DType, Tensor};
 
@@ -62,57 +62,106 @@ impl Moments {
 
 /// Where the moments of the whole batch go.
 pub struct Outcome<'a> {
-    pub mean: &'a Tensor,
-    pub invstd: &'a Tensor,
-    pub running_mean: Option<&'a Tensor>,
-    pub running_var: Option<&'a Tensor>,
-    pub momentum: f64,
-    pub eps: f64,
+    mean: Values<'a>,
+    invstd: Values<'a>,
+    running_mean: Option<Values<'a>>,
+    running_var: Option<Values<'a>>,
+    momentum: f64,
+    eps: f64,
 }
 
-impl Outcome<'_> {
+impl<'a> Outcome<'a> {
+    pub fn new(statistics: [&'a Tensor; 2], running: [Option<&'a Tensor>; 2], momentum: f64, eps: f64) -> Self {
+        let [mean, invstd] = statistics.map(Values::of);
+        let [running_mean, running_var] = running.map(|tensor| tensor.map(Values::of));
+        Self { mean, invstd, running_mean, running_var, momentum, eps }
+    }
+
+    #[inline(always)]
     pub fn write(&self, channel: usize, moments: Moments) {
-        set(self.mean, [channel], moments.mean());
-        set(self.invstd, [channel], moments.invstd(self.eps));
-        let update = |running: &Tensor, new: f64| {
-            set(running, [channel], (1.0 - self.momentum) * get(running, [channel]) + self.momentum * new);
-        };
-        if let Some(running_mean) = self.running_mean.filter(|_| moments.count > 0.0) {
-            update(running_mean, moments.mean());
+        self.mean.set([channel], moments.mean());
+        self.invstd.set([channel], moments.invstd(self.eps));
+        if let Some(running_mean) = self.running_mean.as_ref().filter(|_| moments.count > 0.0) {
+            self.update(running_mean, channel, moments.mean());
         }
-        if let Some(running_var) = self.running_var.filter(|_| moments.count > 1.0) {
-            update(running_var, moments.m2 / (moments.count - 1.0));
+        if let Some(running_var) = self.running_var.as_ref().filter(|_| moments.count > 1.0) {
+            self.update(running_var, channel, moments.m2 / (moments.count - 1.0));
         }
+    }
+
+    #[inline(always)]
+    fn update(&self, running: &Values, channel: usize, new: f64) {
+        running.set([channel], (1.0 - self.momentum) * running.get([channel]) + self.momentum * new);
+    }
+}
+
+/// Where this rank's share of the parameters' gradients goes.
+pub struct ParameterGradients<'a> {
+    invstd: Values<'a>,
+    weight: Option<Values<'a>>,
+    bias: Option<Values<'a>>,
+}
+
+impl<'a> ParameterGradients<'a> {
+    pub fn new(invstd: &'a Tensor, weight: Option<&'a Tensor>, bias: Option<&'a Tensor>) -> Self {
+        Self { invstd: Values::of(invstd), weight: weight.map(Values::of), bias: bias.map(Values::of) }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, channel: usize, sums: Sums) {
+        // An empty rank's share is 0 even where the batch's `invstd` is not finite.
+        let weight = if sums.quadratic == 0.0 { 0.0 } else { self.invstd.get([channel]) * sums.quadratic };
+        set_optional(&self.weight, channel, weight);
+        set_optional(&self.bias, channel, sums.linear);
     }
 }
 
 /// What scales a channel, in both directions.
 pub struct Normalizer<'a> {
-    pub mean: &'a Tensor,
-    pub invstd: &'a Tensor,
-    pub weight: Option<&'a Tensor>,
+    is_16_bit: bool,
+    mean: Values<'a>,
+    invstd: Values<'a>,
+    weight: Option<Values<'a>>,
 }
 
-impl Normalizer<'_> {
-    pub fn forward(&self, channel: usize, bias: Option<&Tensor>) -> Affine {
-        Affine {
-            center: get(self.mean, [channel]),
-            scale: self.weight.map_or(1.0, |weight| get(weight, [channel])) * get(self.invstd, [channel]),
-            shift: bias.map_or(0.0, |bias| get(bias, [channel])),
-            gradient_scale: 0.0,
-        }
+impl<'a> Normalizer<'a> {
+    pub fn new(data: DType, mean: &'a Tensor, invstd: &'a Tensor, weight: Option<&'a Tensor>) -> Self {
+        let [mean, invstd] = [mean, invstd].map(Values::of);
+        Self { is_16_bit: data.size() == 2, mean, invstd, weight: weight.map(Values::of) }
+    }
+
+    #[inline(always)]
+    pub fn forward(&self, channel: usize, bias: &Option<Values>) -> Affine {
+        let (center, invstd, scale) = self.read(channel);
+        let shift = if let Some(bias) = bias { bias.get([channel]) } else { 0.0 };
+        self.simplify(Affine { center, scale, shift, gradient_scale: 0.0 }, invstd)
     }
 
     /// From the sums over all `count` elements of the channel.
+    #[inline(always)]
     pub fn backward(&self, channel: usize, sum_dy: f64, sum_dy_xmu: f64, count: i64) -> Affine {
-        let Affine { center, scale, .. } = self.forward(channel, None);
-        let invstd = get(self.invstd, [channel]);
-        let per_element = -scale / count as f64;
-        Affine {
-            center,
-            scale: per_element * invstd * invstd * sum_dy_xmu,
-            shift: per_element * sum_dy,
-            gradient_scale: scale,
+        let (center, invstd, gradient_scale) = self.read(channel);
+        let per_element = -gradient_scale / count as f64;
+        let scale = per_element * invstd * invstd * sum_dy_xmu;
+        self.simplify(Affine { center, scale, shift: per_element * sum_dy, gradient_scale }, invstd)
+    }
+
+    /// The mean, `invstd`, and that times the weight.
+    #[inline(always)]
+    fn read(&self, channel: usize) -> (f64, f64, f64) {
+        let invstd = self.invstd.get([channel]);
+        let weight = if let Some(weight) = &self.weight { weight.get([channel]) } else { 1.0 };
+        (self.mean.get([channel]), invstd, weight * invstd)
+    }
+
+    /// Arithmetic limits 16-bit data, so its centre goes into the shift if that costs only digits it does not have.
+    #[inline(always)]
+    fn simplify(&self, affine: Affine, invstd: f64) -> Affine {
+        const MAX_DEVIATIONS: f64 = 64.0;
+        let shift = affine.shift - affine.center * affine.scale;
+        if self.is_16_bit && (affine.center * invstd).abs() <= MAX_DEVIATIONS && (shift as f32).is_finite() {
+            return Affine { center: 0.0, shift, ..affine };
         }
+        affine
     }
 }

@@ -92,10 +92,9 @@ fn narrow_pair_to_bf16([even, odd]: [F32; 2]) -> __m256i {
     let (even, odd) = (_mm256_castps_si256(even.0), _mm256_castps_si256(odd.0));
     let upper = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(even), odd);
     let lower = _mm256_blend_epi16::<0xaa>(even, _mm256_slli_epi32::<16>(odd));
-    // An odd upper half tips a tie over the middle.
-    let tipped = _mm256_or_si256(lower, _mm256_and_si256(upper, _mm256_set1_epi16(1)));
-    let past_middle = _mm256_subs_epu16(tipped, _mm256_set1_epi16(i16::MIN));
-    let carry = _mm256_min_epu16(past_middle, _mm256_set1_epi16(1));
+    // Under an even upper half, a tie falls just short of carrying.
+    let is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+    let carry = _mm256_srli_epi16::<15>(_mm256_subs_epu16(lower, is_even));
     // The NaNs 0x7fff and 0xffff must not wrap around to 0.
     _mm256_max_epu16(_mm256_adds_epi16(upper, carry), upper)
 }

@@ -2,7 +2,8 @@
 //!
 //! What belongs to a channel is kept in a [`Table`]. A reduction takes several rows on each trip there.
 
-use super::{Affine, INPUT, Orientation, Run, STREAMS, Sums, Tile, lookahead};
+use super::run::{Run, lookahead};
+use super::{Affine, INPUT, Orientation, STREAMS, Sums, Tile};
 use crate::simd::{Element, Memory, Real};
 
 /// `N` values for each channel, in the order of the lanes that the channel is loaded into.
@@ -146,7 +147,10 @@ unsafe fn reduce_rows<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWA
 /// # Safety
 /// As for [`super::map`].
 #[inline(always)]
-pub unsafe fn map<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool>(tile: &Tile, affines: &[Affine]) {
+pub unsafe fn map<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool, const CENTERED: bool>(
+    tile: &Tile,
+    affines: &[Affine],
+) {
     let channels = tile.channels;
     let mut table = Table::new();
     for (channel, affine) in affines[..channels].iter().enumerate() {
@@ -163,9 +167,9 @@ pub unsafe fn map<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: 
             // SAFETY: the row lies in the tile.
             unsafe {
                 if bypass_cache && row.is_output_aligned() {
-                    map_row::<T, V, BACKWARD>(row, channels, &table, ahead, true);
+                    map_row::<T, V, BACKWARD, CENTERED>(row, channels, &table, ahead, true);
                 } else {
-                    map_row::<T, V, BACKWARD>(row, channels, &table, ahead, false);
+                    map_row::<T, V, BACKWARD, CENTERED>(row, channels, &table, ahead, false);
                 }
             }
         }
@@ -175,7 +179,7 @@ pub unsafe fn map<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: 
 /// # Safety
 /// As for `reduce_rows`, and the output is aligned if it is to bypass the cache.
 #[inline(always)]
-unsafe fn map_row<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool>(
+unsafe fn map_row<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: bool, const CENTERED: bool>(
     row: Run<T, BACKWARD>,
     channels: usize,
     affines: &Table<T::Scalar, 4>,
@@ -187,11 +191,16 @@ unsafe fn map_row<T: Element, V: Memory<T> + Memory<T::Scalar>, const BACKWARD: 
     // SAFETY: every access to the row ends within its channels.
     unsafe {
         while start < paired {
-            row.map_pair(start, [affines.load::<V>(start), affines.load::<V>(start + V::LANES)], ahead, bypass_cache);
+            row.map_pair::<V, CENTERED>(
+                start,
+                [affines.load::<V>(start), affines.load::<V>(start + V::LANES)],
+                ahead,
+                bypass_cache,
+            );
             start += 2 * V::LANES;
         }
         while start < channels {
-            row.map_single(start, channels - start, affines.load::<V>(start));
+            row.map_single::<V, CENTERED>(start, channels - start, affines.load::<V>(start));
             start += V::LANES;
         }
     }

@@ -4,16 +4,17 @@
 
 mod columns;
 mod planes;
+mod run;
 #[cfg(test)]
 mod tests;
 mod widen;
 
-use crate::simd::{self, CACHE_LINE, Element, Kernel, Memory, Simd};
+use crate::simd::{self, Element, Kernel, Simd};
 use half::{bf16, f16};
 use opdock_sdk::DType;
 use std::marker::PhantomData;
 use widen::Widened;
-pub use widen::{JOINED_ROWS, can_join_rows};
+pub use widen::{JOINED_ROWS, MAX_JOINED_PLANE, can_join_rows};
 
 /// Indices of a tile's operands: `x`, `dy` and the result.
 pub const INPUT: usize = 0;
@@ -35,7 +36,7 @@ pub enum Orientation {
 impl Orientation {
     pub const fn max_channels(self) -> usize {
         match self {
-            Self::Planes => 64,
+            Self::Planes => 256,
             Self::Columns => 1024,
         }
     }
@@ -209,9 +210,13 @@ impl<T: Element, const BACKWARD: bool> Kernel for Work<'_, T, BACKWARD> {
         unsafe {
             match (tile.orientation, self.pass) {
                 (Orientation::Planes, Pass::Reduce(sums)) => planes::reduce::<T, T::Vector<S>, BACKWARD>(tile, sums),
-                (Orientation::Planes, Pass::Map(affines)) => planes::map::<T, T::Vector<S>, BACKWARD>(tile, affines),
                 (Orientation::Columns, Pass::Reduce(sums)) => columns::reduce::<T, T::Vector<S>, BACKWARD>(tile, sums),
-                (Orientation::Columns, Pass::Map(affines)) => columns::map::<T, T::Vector<S>, BACKWARD>(tile, affines),
+                (_, Pass::Map(affines))
+                    if const { size_of::<T>() == 2 } && affines.iter().all(|it| it.center == 0.0) =>
+                {
+                    map_on::<T, S, BACKWARD, false>(tile, affines)
+                }
+                (_, Pass::Map(affines)) => map_on::<T, S, BACKWARD, true>(tile, affines),
             }
         }
         if tile.bypass_cache {
@@ -220,137 +225,17 @@ impl<T: Element, const BACKWARD: bool> Kernel for Work<'_, T, BACKWARD> {
     }
 }
 
-/// How far from a load a map prefetches, when it goes through runs of `run_bytes` that start `stride` apart.
+/// Unless `CENTERED`, every centre is 0 and is not subtracted, which gives the same bits with an eighth less work.
 ///
-/// A map follows one stream, unlike a reduction: on AMD a load waits for any earlier store past the cache to the same
-/// offset in a page, and rows of a tensor are usually whole pages apart.
-#[inline(always)]
-fn lookahead(run_bytes: usize, stride: isize) -> isize {
-    const AHEAD: usize = 2048;
-    if run_bytes > 8 * AHEAD { AHEAD as isize } else { stride.wrapping_mul(AHEAD.div_ceil(run_bytes) as isize) }
-}
-
-/// The same run of adjacent elements in each operand.
-#[derive(Clone, Copy)]
-struct Run<T, const BACKWARD: bool> {
-    input: *const T,
-    gradient: *const T,
-    output: *mut T,
-}
-
-/// `x`, and `dy` going backward.
-#[derive(Clone, Copy)]
-struct Loaded<V> {
-    input: V,
-    gradient: Option<V>,
-}
-
-impl<T: Element, const BACKWARD: bool> Run<T, BACKWARD> {
-    #[inline(always)]
-    fn at(tile: &Tile, channel: usize, outer: usize, inner: usize) -> Self {
-        let [input, gradient, output] = &tile.operands;
-        Self {
-            input: input.at(channel, outer, inner),
-            gradient: gradient.at(channel, outer, inner),
-            output: output.at(channel, outer, inner),
-        }
-    }
-
-    /// # Safety
-    /// The run has two vectors from `start` on.
-    #[inline(always)]
-    unsafe fn load_pair<V: Memory<T>>(self, start: usize) -> [Loaded<V>; 2] {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let input = V::load_pair(self.input.add(start));
-            if !BACKWARD {
-                return [Loaded { input: input[0], gradient: None }, Loaded { input: input[1], gradient: None }];
-            }
-            let [first, second] = V::load_pair(self.gradient.add(start));
-            [Loaded { input: input[0], gradient: Some(first) }, Loaded { input: input[1], gradient: Some(second) }]
-        }
-    }
-
-    /// One vector of up to `count` elements.
-    ///
-    /// # Safety
-    /// The run has `count` elements from `start` on.
-    #[inline(always)]
-    unsafe fn load<V: Memory<T>>(self, start: usize, count: usize) -> Loaded<V> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let gradient = if BACKWARD { Some(load_up_to(self.gradient.add(start), count)) } else { None };
-            Loaded { input: load_up_to(self.input.add(start), count), gradient }
-        }
-    }
-
-    /// # Safety
-    /// As for `load`.
-    #[inline(always)]
-    unsafe fn map_single<V: Memory<T>>(self, start: usize, count: usize, affine: [V; 4]) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (value, to) = (self.load(start, count).apply(affine), self.output.add(start));
-            if count >= V::LANES { value.store(to) } else { value.store_first(to, count) }
-        }
-    }
-
-    /// # Safety
-    /// As for `load_pair`. To bypass the cache, the output is aligned and `start` is a multiple of the pair.
-    #[inline(always)]
-    unsafe fn map_pair<V: Memory<T>>(self, start: usize, affines: [[V; 4]; 2], ahead: isize, bypass_cache: bool) {
-        simd::prefetch(self.input.wrapping_add(start).wrapping_byte_offset(ahead));
-        if BACKWARD {
-            simd::prefetch(self.gradient.wrapping_add(start).wrapping_byte_offset(ahead));
-        }
-        // SAFETY: the caller's promise, and `map` finishes the streaming.
-        unsafe {
-            let ([first, second], to) = (self.load_pair(start), self.output.add(start));
-            let pair = [first.apply(affines[0]), second.apply(affines[1])];
-            if bypass_cache { V::stream_pair(pair, to) } else { V::store_pair(pair, to) }
-        }
-    }
-
-    #[inline(always)]
-    fn is_output_aligned(&self) -> bool {
-        self.output.addr().is_multiple_of(CACHE_LINE)
-    }
-
-    #[inline(always)]
-    fn skip(self, count: usize) -> Self {
-        Self {
-            input: self.input.wrapping_add(count),
-            gradient: self.gradient.wrapping_add(count),
-            output: self.output.wrapping_add(count),
-        }
-    }
-}
-
 /// # Safety
-/// `count` elements at `from` are readable.
+/// As for [`map`].
 #[inline(always)]
-unsafe fn load_up_to<T: Element, V: Memory<T>>(from: *const T, count: usize) -> V {
+unsafe fn map_on<T: Element, S: Simd, const BACKWARD: bool, const CENTERED: bool>(tile: &Tile, affines: &[Affine]) {
     // SAFETY: the caller's promise.
-    unsafe { if count >= V::LANES { V::load(from) } else { V::load_first(from, count) } }
-}
-
-impl<V: simd::Vector> Loaded<V> {
-    /// Adds to the linear and quadratic terms of [`Sums`].
-    #[inline(always)]
-    fn accumulate(self, center: V, [linear, quadratic]: &mut [V; 2]) {
-        let distance = self.input - center;
-        let factor = self.gradient.unwrap_or(distance);
-        *linear = *linear + factor;
-        *quadratic = factor.mul_add(distance, *quadratic);
-    }
-
-    /// Applies the fields of an [`Affine`], in their order.
-    #[inline(always)]
-    fn apply(self, [center, scale, shift, gradient_scale]: [V; 4]) -> V {
-        let value = (self.input - center).mul_add(scale, shift);
-        match self.gradient {
-            Some(gradient) => gradient.mul_add(gradient_scale, value),
-            None => value,
+    unsafe {
+        match tile.orientation {
+            Orientation::Planes => planes::map::<T, T::Vector<S>, BACKWARD, CENTERED>(tile, affines),
+            Orientation::Columns => columns::map::<T, T::Vector<S>, BACKWARD, CENTERED>(tile, affines),
         }
     }
 }

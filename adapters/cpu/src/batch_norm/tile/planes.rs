@@ -1,10 +1,13 @@
 //! Kernels whose vectors run along one channel. They visit every channel at one outer position, or at a few, before
 //! moving on: that follows a contiguous tensor through memory.
 
-use super::{Affine, INPUT, Orientation, Run, STREAMS, Sums, Tile, lookahead};
+use super::run::{Run, lookahead};
+use super::{Affine, INPUT, Orientation, STREAMS, Sums, Tile};
 use crate::simd::{Element, MAX_LANES, Memory, Real, Vector};
 
 const MAX_CHANNELS: usize = Orientation::Planes.max_channels();
+/// Two runs shorter than this are summed side by side, rather than each folded into [`STREAMS`].
+const MIN_FOLDED: usize = 1024;
 
 #[inline(always)]
 fn runs<T: Element, const BACKWARD: bool, const N: usize>(
@@ -20,6 +23,7 @@ fn runs<T: Element, const BACKWARD: bool, const N: usize>(
 struct Sample {
     rows: usize,
     length: usize,
+    weight: f64,
 }
 
 impl Sample {
@@ -28,7 +32,8 @@ impl Sample {
     fn of<V: Vector>(tile: &Tile) -> Self {
         let rows = tile.outer.min(STREAMS);
         let wanted = (tile.outer * tile.inner).isqrt().div_ceil(2 * rows);
-        Self { rows, length: wanted.next_multiple_of(V::LANES).min(tile.inner) }
+        let length = wanted.next_multiple_of(V::LANES).min(tile.inner);
+        Self { rows, length, weight: 1.0 / (rows * length) as f64 }
     }
 
     /// # Safety
@@ -43,7 +48,7 @@ impl Sample {
                 sum = sum + unsafe { run.load::<V>(start, self.length - start) }.input;
             }
         }
-        sum.sum() * Real::from_f64(1.0 / (self.rows * self.length) as f64)
+        sum.sum() * Real::from_f64(self.weight)
     }
 }
 
@@ -60,7 +65,11 @@ pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile
     let mut totals = [[V::zero(); 2]; MAX_CHANNELS];
     let mut outer = 0;
     while outer < tile.outer {
-        let is_group = outer + STREAMS <= tile.outer;
+        let rows = match tile.outer - outer {
+            STREAMS.. => STREAMS,
+            2.. if tile.inner < MIN_FOLDED => 2,
+            _ => 1,
+        };
         for channel in 0..tile.channels {
             // SAFETY: the runs lie in the tile.
             unsafe {
@@ -72,20 +81,23 @@ pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile
                     };
                 }
                 let (center, total) = (V::splat(centers[channel]), &mut totals[channel]);
-                if is_group {
-                    reduce_runs(
+                let length = tile.inner;
+                match rows {
+                    STREAMS => reduce_runs(
                         runs::<T, BACKWARD, STREAMS>(tile, channel, outer),
-                        tile.inner,
+                        length,
                         center,
                         tail_mask,
                         total,
-                    );
-                } else {
-                    reduce_alone(Run::<T, BACKWARD>::at(tile, channel, outer, 0), tile.inner, center, tail_mask, total);
+                    ),
+                    2 => reduce_runs(runs::<T, BACKWARD, 2>(tile, channel, outer), length, center, tail_mask, total),
+                    _ => {
+                        reduce_alone(Run::<T, BACKWARD>::at(tile, channel, outer, 0), length, center, tail_mask, total)
+                    }
                 }
             }
         }
-        outer += if is_group { STREAMS } else { 1 };
+        outer += rows;
     }
     for ((sums, center), [linear, quadratic]) in sums.iter_mut().zip(centers).zip(&totals) {
         let own = Sums { center: center.into(), linear: linear.sum().into(), quadratic: quadratic.sum().into() };
@@ -161,7 +173,10 @@ unsafe fn reduce_alone<T: Element, V: Memory<T>, const BACKWARD: bool>(
 /// # Safety
 /// As for [`super::map`].
 #[inline(always)]
-pub unsafe fn map<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile, affines: &[Affine]) {
+pub unsafe fn map<T: Element, V: Memory<T>, const BACKWARD: bool, const CENTERED: bool>(
+    tile: &Tile,
+    affines: &[Affine],
+) {
     let mut rounded = [[T::Scalar::default(); 4]; MAX_CHANNELS];
     for (rounded, affine) in rounded.iter_mut().zip(affines) {
         *rounded = affine.fields().map(Real::from_f64);
@@ -181,9 +196,9 @@ pub unsafe fn map<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile, a
             // SAFETY: the span lies in the tile.
             unsafe {
                 if tile.bypass_cache && run.is_output_aligned() {
-                    span.map::<V, BACKWARD>(run, true);
+                    span.map::<V, BACKWARD, CENTERED>(run, true);
                 } else {
-                    span.map::<V, BACKWARD>(run, false);
+                    span.map::<V, BACKWARD, CENTERED>(run, false);
                 }
             }
         }
@@ -204,7 +219,11 @@ impl<T: Element> Span<'_, T> {
     /// # Safety
     /// The run has all the planes, and its output is aligned if it is to bypass the cache.
     #[inline(always)]
-    unsafe fn map<V: Memory<T>, const BACKWARD: bool>(&self, run: Run<T, BACKWARD>, bypass_cache: bool) {
+    unsafe fn map<V: Memory<T>, const BACKWARD: bool, const CENTERED: bool>(
+        &self,
+        run: Run<T, BACKWARD>,
+        bypass_cache: bool,
+    ) {
         let (mut start, mut end) = (0, self.plane);
         let mut affine = splat::<V>(&self.affines[0]);
         let mut later = self.affines[1..].iter();
@@ -212,7 +231,7 @@ impl<T: Element> Span<'_, T> {
         unsafe {
             loop {
                 while start + 2 * V::LANES <= end {
-                    run.map_pair(start, [affine, affine], self.ahead, bypass_cache);
+                    run.map_pair::<V, CENTERED>(start, [affine, affine], self.ahead, bypass_cache);
                     start += 2 * V::LANES;
                 }
                 let Some(next) = later.next() else { break };
@@ -220,13 +239,13 @@ impl<T: Element> Span<'_, T> {
                 if start < end {
                     let signs = V::load_pair(self.signs.as_ptr().add(2 * MAX_LANES - (end - start)));
                     let mixed = [select(signs[0], affine, next), select(signs[1], affine, next)];
-                    run.map_pair(start, mixed, self.ahead, bypass_cache);
+                    run.map_pair::<V, CENTERED>(start, mixed, self.ahead, bypass_cache);
                     start += 2 * V::LANES;
                 }
                 (affine, end) = (next, end + self.plane);
             }
             while start < end {
-                run.map_single(start, end - start, affine);
+                run.map_single::<V, CENTERED>(start, end - start, affine);
                 start += V::LANES;
             }
         }

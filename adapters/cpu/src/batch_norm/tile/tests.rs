@@ -1,7 +1,7 @@
 //! The tile kernels against scalar f64, with AVX-512's numbers of lanes as well as the chosen instruction set's.
 
 use super::*;
-use crate::simd::{Portable, Real};
+use crate::simd::{CACHE_LINE, Portable, Real};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -16,6 +16,7 @@ struct Case {
     inner: usize,
     padding: usize,
     bypass_cache: bool,
+    has_centers: bool,
 }
 
 impl Case {
@@ -55,7 +56,7 @@ impl Case {
 
         let affine = |channel: usize| {
             let [center, scale, shift, gradient_scale] = [7, 3, 11, 4].map(|period| (channel % period) as f64);
-            Affine { center, scale, shift, gradient_scale }
+            Affine { center: if self.has_centers { center } else { 0.0 }, scale, shift, gradient_scale }
         };
         let affines: Vec<Affine> = (0..channels).map(affine).collect();
         let mut sums: Vec<Sums> = affines.iter().map(|affine| Sums::about(affine.center)).collect();
@@ -98,10 +99,11 @@ proptest! {
         outer in 1..7usize,
         padding in prop_oneof![Just(0usize), Just(3)],
         bypass_cache: bool,
+        has_centers: bool,
     ) {
         let (orientation, channels, inner) =
             if is_planar { (Orientation::Planes, across, along) } else { (Orientation::Columns, along, across) };
-        let case = Case { orientation, channels, outer, inner, padding, bypass_cache };
+        let case = Case { orientation, channels, outer, inner, padding, bypass_cache, has_centers };
         case.check_all::<f16>(DType::F16);
         case.check_all::<bf16>(DType::BF16);
         case.check_all::<f32>(DType::F32);

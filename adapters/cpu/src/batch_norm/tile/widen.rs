@@ -6,6 +6,8 @@ use opdock_sdk::DType;
 
 /// This many rows of any width are a whole number of pairs of vectors.
 pub const JOINED_ROWS: usize = 2 * MAX_LANES;
+/// Planes of at most this many elements are joined into rows.
+pub const MAX_JOINED_PLANE: usize = MAX_LANES;
 /// With fewer wide rows than this, preparing their columns costs more than it saves.
 const MIN_ROWS: usize = 8;
 
@@ -34,7 +36,7 @@ impl Widened {
     /// Tiny planes that follow each other, as in `[N, C, 2, 2]`.
     fn join_planes(tile: &Tile) -> Option<Self> {
         let size = tile.dtype.size() as isize;
-        (tile.inner <= MAX_LANES && tile.outer >= MIN_ROWS && tile.has_adjacent_planes()).then(|| Self {
+        (tile.inner <= MAX_JOINED_PLANE && tile.outer >= MIN_ROWS && tile.has_adjacent_planes()).then(|| Self {
             tile: Tile {
                 orientation: Orientation::Columns,
                 channels: tile.channels * tile.inner,
