@@ -77,33 +77,34 @@ faults! {
     sums_from_its_own_rank in TRANSPORT => R32;
     caches_the_first_weights in "training" => R33;
     takes_offsets_as_32_bits in "copy/whole,copy/huge" => R35;
+    finds_rows_with_32_bits in "embedding_bags_apply/f32/huge" => R35;
     counts_elements_in_32_bits in "batch_norm_stats/f32/contiguous,batch_norm_stats/f32/huge/contiguous" => R35;
 }
 
 #[test]
-fn hangs_on_three_dimensions() {
-    let adapter = faulty("hangs_on_three_dimensions");
-    let patterns = "batch_norm_stats/f32/3d,batch_norm_stats/f32/5d";
-    let report = run(&mut opdock(&["check", &adapter, "--json", "--timeout", "5", "--case", patterns]), 1).json();
-    let [_, hung, next] = &report["cases"].as_array().unwrap()[..] else { panic!("{report}") };
-    assert_eq!(hung["requirement"]["id"], "R3");
-    assert_eq!(next["result"], "native");
+fn a_hang_fails_its_case_and_three_end_the_topic() {
+    let patterns = "batch_norm_stats/f32/?d*,batch_norm_elemt/f32/2d";
+    let report =
+        run(&mut opdock(&["check", &faulty("hangs"), "--json", "--timeout", "5", "--case", patterns]), 1).json();
+    assert_eq!(["native", "failed", "skipped"].map(|result| cases(&report, result).len()), [2, 3, 2], "{report}");
+    assert!(cases(&report, "failed").iter().all(|case| case["requirement"]["id"] == "R3"));
 }
 
 #[test]
-fn a_fault_that_would_cost_every_case_a_timeout_is_not_repeated() {
-    let results = |fault: &str, timeout: &str, patterns: &str| {
-        let report =
-            run(&mut opdock(&["check", &faulty(fault), "--json", "--timeout", timeout, "--case", patterns]), 1);
-        ["native", "failed", "skipped"].map(|result| cases(&report.json(), result).len())
-    };
-    assert_eq!(results("hangs_on_every_shape", "3", "batch_norm_stats/f32/?d*,batch_norm_elemt/f32/2d"), [2, 3, 2]);
-    assert_eq!(results("fails_to_connect", "60", "copy/whole,*reduce/f32/sum,barrier"), [2, 1, 2]);
+fn ranks_that_cannot_connect_are_started_once() {
+    let patterns = "*reduce/f32/sum,barrier,batch_norm_elemt/f32/2d";
+    let report = run(&mut opdock(&["check", &faulty("fails_to_connect"), "--json", "--case", patterns]), 1).json();
+    assert_eq!(["native", "failed", "skipped"].map(|result| cases(&report, result).len()), [2, 1, 2], "{report}");
 }
 
 #[test]
 fn with_no_fault_the_same_adapter_passes_the_same_cases() {
-    let patterns = [RUNTIME, STATS, ELEMT, GATHER, APPLY, TRANSPORT, "training"].join(",");
+    let patterns =
+        [RUNTIME, STATS, ELEMT, GATHER, APPLY, TRANSPORT, "training", "-*/huge", "embedding_bags_apply/f32/huge"]
+            .join(",");
     let native = "batch_norm_stats/f32,batch_norm_elemt/f32/sliced,all_reduce/f32/sum,transport";
-    run(&mut opdock(&["check", &faulty("none"), "--json", "--case", &patterns, "--require-native", native]), 0);
+    run(
+        &mut opdock(&["check", &faulty("none"), "--json", "--huge", "--case", &patterns, "--require-native", native]),
+        0,
+    );
 }

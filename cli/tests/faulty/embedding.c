@@ -32,6 +32,18 @@ static int has_bad_row(arguments args) {
     return 0;
 }
 
+// The least that any piece names, so that a huge table is quick.
+static int64_t first_row(arguments args) {
+    int64_t first = INT64_MAX;
+    for (int64_t piece = 0; piece < args->rows->count; piece++) {
+        for (int64_t index = 0; index < item(args->rows, piece)->shape[0]; index++) {
+            int64_t row = row_at(args, piece, index);
+            if (row >= 0 && row < first) first = row;
+        }
+    }
+    return first;
+}
+
 // Applies `gradient` and clears it.
 static void update(arguments args, int64_t table, int64_t row, float *gradient) {
     sim_tensor weights = sim_tensor_from(item(args->weights, table));
@@ -43,7 +55,8 @@ static void update(arguments args, int64_t table, int64_t row, float *gradient) 
         rate /= sqrtf(*sim_f32_at(&states, row) += squares / (float)width) + (float)args->eps;
     }
     for (int64_t column = 0; column < width; column++) {
-        *sim_f32_at(&weights, row * width + column) -= rate * gradient[column];
+        int64_t start = has("finds_rows_with_32_bits") ? row * width & INT32_MAX : row * width;
+        *sim_f32_at(&weights, start + column) -= rate * gradient[column];
         gradient[column] = 0;
     }
 }
@@ -76,7 +89,7 @@ static opdock_status apply(void *user, const opdock_call *call, const void *slot
     for (int64_t table = 0; table < args->weights->count; table++) {
         if (is_bad && !has("reports_a_bad_row_after_updating")) break;
         const int64_t *shape = item(args->weights, table)->shape;
-        for (int64_t row = 0; row < shape[0]; row++) update_row(args, table, row, shape[1]);
+        for (int64_t row = first_row(args); row < shape[0]; row++) update_row(args, table, row, shape[1]);
     }
     return is_bad ? sim_host->fail(OPDOCK_OUT_OF_RANGE, "a row is outside its table") : OPDOCK_OK;
 }
