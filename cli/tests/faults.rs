@@ -98,6 +98,13 @@ fn ranks_that_cannot_connect_are_started_once() {
 }
 
 #[test]
+fn declining_a_huge_call_is_no_fault_even_inside_a_composite() {
+    let (adapter, patterns) = (faulty("declines_huge_tensors"), "*_stats/f32/huge/contiguous,*_moments/f32/huge/cont*");
+    let report = run(&mut opdock(&["check", &adapter, "--json", "--huge", "--case", patterns]), 0).json();
+    assert_eq!(cases(&report, "skipped").len(), 2, "{report}");
+}
+
+#[test]
 fn with_no_fault_the_same_adapter_passes_the_same_cases() {
     let patterns =
         [RUNTIME, STATS, ELEMT, GATHER, APPLY, TRANSPORT, "training", "-*/huge", "embedding_bags_apply/f32/huge"]

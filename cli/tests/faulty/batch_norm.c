@@ -58,6 +58,7 @@ static opdock_status stats(void *user, const opdock_call *call, const void *slot
     stats_job job = {view(args->input), view(args->mean), view(args->invstd), (float)args->eps};
     if (has("clears_and_then_declines")) sim_queue(call->device_user, call->stream, run_clear, &job.mean.data, 8);
     if (!sim_is_f32(args->input)) return decline();
+    if (has("declines_huge_tensors") && sim_tensor_count(&job.input) > INT32_MAX) return decline();
     while (has("hangs")) pause();
     if (has("counts_elements_in_32_bits") && (int32_t)sim_tensor_count(&job.input) <= 0) return OPDOCK_OK;
     if (has("fails_on_five_dimensions") && job.input.ndim == 5) return sim_host->fail(OPDOCK_DEVICE_ERROR, "bad grid");

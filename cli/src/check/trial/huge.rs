@@ -9,7 +9,7 @@ use super::{Operand, Placement, Trial};
 use crate::check::requirement::{Failure, Requirement};
 use crate::check::session::{Session, Stop};
 use crate::client::{Buffer, Layout, Op, Taken, Tally};
-use opdock_sdk::abi::OPDOCK_UNSUPPORTED;
+use opdock_sdk::abi::{OPDOCK_STEP_REFUSED, OPDOCK_UNSUPPORTED};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -62,8 +62,12 @@ impl Trial {
         }
         let op = Op::find(self.op)?;
         let attempt = self.attempt_huge(session, &op, placement, added)?;
-        if attempt.outcome.as_ref().is_err_and(|error| error.status() == OPDOCK_UNSUPPORTED) {
-            return Err(Stop::Skipped("the kernel declines at this size".into()));
+        if attempt
+            .outcome
+            .as_ref()
+            .is_err_and(|error| matches!(error.status(), OPDOCK_UNSUPPORTED | OPDOCK_STEP_REFUSED))
+        {
+            return Err(Stop::Skipped("a kernel declines at this size".into()));
         }
         let checked = self.check_results(&op, &attempt).map(drop);
         let rest = || attempt.images.check_rest(&self, &attempt.after, |operand| operand.after.is_some());
