@@ -53,10 +53,7 @@ impl<T: Weight, const REPEATS: bool> Pass<T> for Step<'_, T, REPEATS> {
             unsafe {
                 loop {
                     tile.prefetch::<V, T>(table.row(terms.ahead_of(index).row));
-                    // Singles come in their bags' order, so their gradients need no fetching.
-                    if REPEATS {
-                        tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
-                    }
+                    tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
                     tile.add::<V, f32>(&mut sums, terms.gradient_of(&items[index]), items[index].factor);
                     index += 1;
                     if !REPEATS || index == items.len() || items[index].row != row {
