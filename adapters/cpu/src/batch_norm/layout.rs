@@ -143,16 +143,16 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Writes `positions` of the channels from `first_channel` on. `next_tile` is as in `Tile`.
+    /// Writes `positions` of the channels from `first_channel` on.
     ///
     /// # Safety
     /// The layout has an output, and no other thread uses these elements of it.
-    pub unsafe fn map(&self, first_channel: usize, positions: Range<usize>, affines: &[Affine], next_tile: usize) {
+    pub unsafe fn map(&self, first_channel: usize, positions: Range<usize>, affines: &[Affine]) {
         let bypass_cache = self.bypasses_cache();
         let mut staging = Staging::default();
         for tile in self.tiles(first_channel, affines.len(), positions, (usize::MAX, usize::MAX)) {
             // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
-            unsafe { staging.run(&Tile { bypass_cache, next_tile, ..tile }, |tile| tile::map(tile, affines)) };
+            unsafe { staging.run(&Tile { bypass_cache, ..tile }, |tile| tile::map(tile, affines)) };
         }
     }
 
@@ -194,16 +194,7 @@ impl<'a> Layout<'a> {
             0 if inner <= limit => ((limit / inner).min(outer - indices[1]).min(max_outer), inner),
             index => (1, (inner - index).min(limit)),
         };
-        Tile {
-            dtype: self.dtype,
-            orientation: self.orientation,
-            channels,
-            outer,
-            inner,
-            operands,
-            bypass_cache: false,
-            next_tile: 0,
-        }
+        Tile { dtype: self.dtype, orientation: self.orientation, channels, outer, inner, operands, bypass_cache: false }
     }
 }
 

@@ -15,14 +15,16 @@ use std::sync::OnceLock;
 const MAX_STRIPES: usize = 64;
 /// Over all stripes and channels. It bounds the memory of a pass whatever the shape.
 const MAX_PARTIAL_SUMS: usize = 1 << 17;
+/// So that a thread that is late or slow leaves the others little to wait for.
+const TASKS_PER_THREAD: usize = 4;
 /// Less work than this is not worth a task.
 const MIN_TASK_BYTES: usize = 128 << 10;
 /// Each stripe of rows pays to prepare and finish its columns.
 const MIN_STRIPE_ROWS: usize = 384;
 /// Narrower blocks of columns would read memory in pieces that are too short.
 const MIN_BLOCK_COLUMNS: usize = 256;
-/// What a block should read at most, to find it in the level 2 cache on the second pass.
-const CACHED_BYTES: usize = 128 << 10;
+/// What a fused part should read at most, to find it in cache on the second pass.
+const CACHED_BYTES: usize = 512 << 10;
 
 /// The tasks of a pass.
 #[derive(Clone, Copy)]
@@ -48,8 +50,7 @@ impl Grid<'_> {
         (stripe * length).min(self.layout.positions)..((stripe + 1) * length).min(self.layout.positions)
     }
 
-    fn sum(&self, block: usize, stripe: usize, center: &impl Fn(usize) -> f64) -> Vec<Sums> {
-        let channels = self.channels(block);
+    fn sum(&self, channels: Range<usize>, stripe: usize, center: &impl Fn(usize) -> f64) -> Vec<Sums> {
         let mut sums: Vec<Sums> = channels.clone().map(|channel| Sums::about(center(channel))).collect();
         self.layout.reduce(channels.start, self.positions(stripe), &mut sums);
         sums
@@ -78,7 +79,8 @@ impl<'a> Schedule<'a> {
         };
         let min_block = if layout.is_staged() { layout.max_channels() } else { min_block };
         let stripes = stripes.clamp(1, worthwhile_tasks.min(MAX_STRIPES));
-        let blocks = (4 * threads.count() - 3).div_ceil(stripes);
+        let tasks = if threads.count() == 1 { 1 } else { TASKS_PER_THREAD * threads.count() };
+        let blocks = tasks.div_ceil(stripes);
         let block = channels.div_ceil(blocks).max(1).next_multiple_of(min_block).min(layout.max_channels());
         Self { grid: Grid { layout, block, stripes }, threads }
     }
@@ -90,7 +92,7 @@ impl<'a> Schedule<'a> {
             return self.reduce_stripes(center, finish);
         }
         threads.parallel_for(grid.blocks(), &|block| {
-            for (channel, sums) in grid.channels(block).zip(grid.sum(block, 0, &center)) {
+            for (channel, sums) in grid.channels(block).zip(grid.sum(grid.channels(block), 0, &center)) {
                 finish(channel, sums);
             }
         })
@@ -102,7 +104,7 @@ impl<'a> Schedule<'a> {
         let blocks = grid.blocks();
         let mut parts = vec![OnceLock::new(); blocks * grid.stripes];
         threads.parallel_for(parts.len(), &|task| {
-            parts[task].get_or_init(|| grid.sum(task % blocks, task / blocks, &center));
+            parts[task].get_or_init(|| grid.sum(grid.channels(task % blocks), task / blocks, &center));
         })?;
         let mut take = |task: usize| parts[task].take().expect("parallel_for runs every task");
         for block in 0..blocks {
@@ -133,18 +135,18 @@ impl<'a> Schedule<'a> {
             let task = tasks - 1 - task;
             let channels = grid.channels(task % blocks);
             // SAFETY: tasks cover separate elements.
-            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines(channels), 0) };
+            unsafe { grid.layout.map(channels.start, grid.positions(task / blocks), &affines(channels)) };
         })
     }
 
-    /// `reduce` and then `map`. Where the layout allows, both run on one block while it is in cache, so that memory is
+    /// `reduce` and then `map`. Where the layout allows, both run on a part of a block while it is in cache, so that memory is
     /// read once.
     pub fn reduce_and_map(
         self,
         center: impl Fn(usize) -> f64 + Sync,
         finish: impl Fn(usize, Sums) -> Affine + Sync,
     ) -> Result {
-        let Self { mut grid, threads } = self;
+        let Self { grid, threads } = self;
         if grid.stripes > 1 {
             // Reserved first, so that running out of memory leaves the running statistics as they were.
             let mut shared = Vec::new();
@@ -152,19 +154,20 @@ impl<'a> Schedule<'a> {
             self.reduce_stripes(center, |channel, sums| shared.push(finish(channel, sums)))?;
             return self.map_tasks(&|channels| shared[channels].into());
         }
-        let mut next_tile = 0;
-        if grid.layout.orientation == Orientation::Planes && !grid.layout.is_staged() {
-            let cached = (CACHED_BYTES / grid.layout.channel_bytes().max(1)).max(1);
-            grid.block = grid.block.min(cached.next_multiple_of(grid.layout.channels_per_line()));
-            // Rounding to 16 bits leaves memory idle, so the map fetches the block that its thread will likely take next.
-            next_tile = if grid.layout.dtype.size() == 2 { grid.block * threads.count() } else { 0 };
-        }
+        let layout = grid.layout;
+        let part = if layout.orientation == Orientation::Planes && !layout.is_staged() {
+            (CACHED_BYTES / layout.channel_bytes().max(1)).max(1).next_multiple_of(layout.channels_per_line())
+        } else {
+            grid.block
+        };
         threads.parallel_for(grid.blocks(), &|block| {
-            let channels = grid.channels(block);
-            let sums = channels.clone().zip(grid.sum(block, 0, &center));
-            let affines: Vec<Affine> = sums.map(|(channel, sums)| finish(channel, sums)).collect();
-            // SAFETY: blocks cover separate elements.
-            unsafe { grid.layout.map(channels.start, grid.positions(0), &affines, next_tile) };
+            let block = grid.channels(block);
+            for channels in block.clone().step_by(part).map(|first| first..block.end.min(first + part)) {
+                let sums = channels.clone().zip(grid.sum(channels.clone(), 0, &center));
+                let affines: Vec<Affine> = sums.map(|(channel, sums)| finish(channel, sums)).collect();
+                // SAFETY: blocks cover separate elements.
+                unsafe { layout.map(channels.start, grid.positions(0), &affines) };
+            }
         })
     }
 }

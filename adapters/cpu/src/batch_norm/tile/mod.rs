@@ -83,8 +83,6 @@ pub struct Tile {
     pub operands: [Operand; 3],
     /// Write the output straight to memory, where it is aligned.
     pub bypass_cache: bool,
-    /// Unless 0, the tile is in cache already, and a map of planes fetches the one this many channels on instead.
-    pub next_tile: usize,
 }
 
 impl Tile {

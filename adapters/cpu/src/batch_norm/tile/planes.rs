@@ -185,10 +185,7 @@ pub unsafe fn map<T: Element, V: Memory<T>, const BACKWARD: bool, const CENTERED
     signs[..2 * MAX_LANES].fill(T::narrow(Real::from_f64(-1.0)));
     let span_channels = if tile.has_adjacent_planes() && tile.inner >= 2 * V::LANES { tile.channels } else { 1 };
     let step = if span_channels == tile.channels { tile.operands[INPUT].outer } else { tile.operands[INPUT].channel };
-    let ahead = match tile.next_tile {
-        0 => lookahead(span_channels * tile.inner * size_of::<T>(), step),
-        channels => tile.operands[INPUT].channel.wrapping_mul(channels as isize),
-    };
+    let ahead = lookahead(span_channels * tile.inner * size_of::<T>(), step);
     for outer in 0..tile.outer {
         for channel in (0..tile.channels).step_by(span_channels) {
             let span = Span { affines: &rounded[channel..][..span_channels], plane: tile.inner, signs: &signs, ahead };

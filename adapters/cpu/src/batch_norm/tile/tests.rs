@@ -52,7 +52,7 @@ impl Case {
         let addresses = [input.as_mut_ptr(), gradient.as_mut_ptr(), output.as_mut_ptr()];
         let operands = addresses.map(|address| Operand { address: address.cast(), channel, outer, inner });
         let Self { orientation, channels, outer, inner, bypass_cache, .. } = self;
-        let tile = &Tile { dtype, orientation, channels, outer, inner, operands, bypass_cache, next_tile: 0 };
+        let tile = &Tile { dtype, orientation, channels, outer, inner, operands, bypass_cache };
 
         let affine = |channel: usize| {
             let [center, scale, shift, gradient_scale] = [7, 3, 11, 4].map(|period| (channel % period) as f64);
