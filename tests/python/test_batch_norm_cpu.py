@@ -140,7 +140,7 @@ def test_the_layer_refuses_a_count_of_zero_with_nothing_written(has_group):
     x, statistic = torch.ones(2, 3), torch.ones(3)
     inputs = {"grad_output": x, "input": x, "mean": statistic, "invstd": statistic, "count": torch.tensor([0])}
     outputs = {"grad_input": bn.blank((2, 3), torch.float32), "grad_bias": bn.blank((3,), torch.float32)}
-    with pytest.raises(OpdockError, match="'count'.*above 0"):
+    with pytest.raises(OpdockError, match=r"'count'.*above 0"):
         Device().call("sync_batch_norm_backward", group=group, **inputs, **outputs)
     assert all((output == bn.FILLER).all() for output in outputs.values())
     if group:
