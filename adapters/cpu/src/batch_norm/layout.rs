@@ -4,7 +4,7 @@
 
 use super::staging::{self, Staging};
 use super::tile::{
-    self, Affine, GRADIENT, INPUT, JOINED_ROWS, MAX_JOINED_PLANE, OUTPUT, Operand, Orientation, Sums, Tile,
+    self, Affine, GRADIENT, INPUT, JOINED_ROWS, MAX_JOINED_PLANE, OUTPUT, Operand, Orientation, STREAMS, Sums, Tile,
 };
 use crate::simd::CACHE_LINE;
 use opdock_sdk::{DType, Tensor};
@@ -84,9 +84,7 @@ impl<'a> Layout<'a> {
     }
 
     fn is_one_run_of_short_rows(&self) -> bool {
-        self.orientation == Orientation::Columns
-            && self.dimensions[1].size == 1
-            && tile::can_join_rows(&self.operands, self.channels, self.dtype)
+        self.dimensions[1].size == 1 && tile::can_join_rows(&self.operands, self.channels, self.dtype)
     }
 
     /// An output that would push itself out of the cache is better written past it, unless it was just read.
@@ -129,13 +127,23 @@ impl<'a> Layout<'a> {
         unsafe { super::per_channel::read(self.dtype, self.operands[INPUT].at(channel, 0, 0)) }
     }
 
+    /// The most positions in a tile of a reduction.
+    fn max_summed(&self) -> usize {
+        let (limit, group) = (self.orientation.max_summed(), self.dimensions[0].size.saturating_mul(STREAMS));
+        match self.orientation {
+            // Each column sums only a part of the rows that are joined.
+            Orientation::Columns if self.is_one_run_of_short_rows() => limit * JOINED_ROWS,
+            // Runs that are left over from a group are slower.
+            Orientation::Planes if group <= limit => limit - limit % group,
+            _ => limit,
+        }
+    }
+
     /// Adds `positions` of the channels from `first_channel` on to `sums`.
     pub fn reduce(&self, first_channel: usize, positions: Range<usize>, sums: &mut [Sums]) {
         let mut inputs = *self;
         inputs.operands[OUTPUT] = Operand::default();
-        // Where rows are joined, each column sums only a part of them.
-        let joined = if inputs.is_one_run_of_short_rows() { JOINED_ROWS } else { 1 };
-        let limits = (self.orientation.max_summed() * joined, MAX_OUTER_SUMMED);
+        let limits = (inputs.max_summed(), MAX_OUTER_SUMMED);
         let mut staging = Staging::default();
         for tile in inputs.tiles(first_channel, sums.len(), positions, limits) {
             // SAFETY: a tile lies within the tensors, and staging makes it suit its orientation.

@@ -22,7 +22,7 @@ pub const GRADIENT: usize = 1;
 pub const OUTPUT: usize = 2;
 
 /// How many distant runs a reduction works on at once. One stream alone does not get a core's full memory bandwidth.
-const STREAMS: usize = 4;
+pub const STREAMS: usize = 4;
 
 /// Which direction has a stride of one element, and so runs along vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

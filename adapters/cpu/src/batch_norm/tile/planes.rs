@@ -6,8 +6,6 @@ use super::{Affine, INPUT, Orientation, STREAMS, Sums, Tile};
 use crate::simd::{Element, MAX_LANES, Memory, Real, Vector};
 
 const MAX_CHANNELS: usize = Orientation::Planes.max_channels();
-/// Two runs shorter than this are summed side by side, rather than each folded into [`STREAMS`].
-const MIN_FOLDED: usize = 1024;
 
 #[inline(always)]
 fn runs<T: Element, const BACKWARD: bool, const N: usize>(
@@ -67,7 +65,7 @@ pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile
     while outer < tile.outer {
         let rows = match tile.outer - outer {
             STREAMS.. => STREAMS,
-            2.. if tile.inner < MIN_FOLDED => 2,
+            2.. => 2,
             _ => 1,
         };
         for channel in 0..tile.channels {
@@ -105,7 +103,7 @@ pub unsafe fn reduce<T: Element, V: Memory<T>, const BACKWARD: bool>(tile: &Tile
     }
 }
 
-/// Each run has its own chain of additions, which hides their latency.
+/// Each run has its own chain of additions, or two if there are few runs, which hides their latency.
 ///
 /// # Safety
 /// Each run has `length` elements.
@@ -117,16 +115,16 @@ unsafe fn reduce_runs<T: Element, V: Memory<T>, const BACKWARD: bool, const N: u
     tail_mask: V,
     total: &mut [V; 2],
 ) {
-    let mut chains = [[V::zero(); 2]; N];
+    let mut chains = [[V::zero(); 2]; STREAMS];
     chains[0] = *total;
     let mut start = 0;
     // SAFETY: each load is preceded by a check that it ends within the runs.
     unsafe {
         while start + 2 * V::LANES <= length {
-            for (run, chain) in runs.iter().zip(&mut chains) {
+            for (row, run) in runs.iter().enumerate() {
                 let pair = run.load_pair(start);
-                pair[0].accumulate(center, chain);
-                pair[1].accumulate(center, chain);
+                pair[0].accumulate(center, &mut chains[row]);
+                pair[1].accumulate(center, &mut chains[(row + N) % STREAMS]);
             }
             start += 2 * V::LANES;
         }
@@ -144,7 +142,7 @@ unsafe fn reduce_runs<T: Element, V: Memory<T>, const BACKWARD: bool, const N: u
         }
     }
     *total = chains[0];
-    for chain in &chains[1..] {
+    for chain in &chains[1..STREAMS.min(2 * N)] {
         *total = [total[0] + chain[0], total[1] + chain[1]];
     }
 }
