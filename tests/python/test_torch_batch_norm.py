@@ -88,6 +88,19 @@ def test_tracers_see_the_layer(trace):
     assert_close(traced(input), nn.BatchNorm1d(3)(input))
 
 
+def test_it_compiles_outside_a_job():
+    layer, reference, input = SyncBatchNorm(3), nn.BatchNorm1d(3), torch.randn(4, 3)
+    assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(input), reference(input))
+    assert_close(layer.state_dict(), reference.state_dict())
+
+
+def test_a_weight_that_is_computed():
+    layer, reference, input = SyncBatchNorm(3), nn.BatchNorm1d(3), torch.randn(4, 3)
+    for each in (layer, reference):
+        nn.utils.parametrize.register_parametrization(each, "weight", nn.Sigmoid())
+    assert_close(layer(input), reference(input))
+
+
 def test_shapes_on_the_meta_device():
     assert SyncBatchNorm(3, device="meta")(torch.empty(2, 3, 4, device="meta")).shape == (2, 3, 4)
 

@@ -8,7 +8,7 @@ namespace {
 
 // False, with nothing done, if the ranks have another backend.
 bool with_own_group(c10d::ProcessGroup *ranks, c10::Device device, c10::function_ref<void(opdock_group *)> body) {
-    if (!ranks) {
+    if (!ranks || ranks->getSize() == 1) {
         body(nullptr);
         return true;
     }

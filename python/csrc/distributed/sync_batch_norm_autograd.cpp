@@ -2,6 +2,8 @@
 #include "core/bindings.h"
 #include "distributed/sync_batch_norm.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/TracerMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -62,11 +64,33 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     }
 };
 
-at::Tensor differentiable_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
-                               const MaybeTensor &running_mean, const MaybeTensor &running_var, double momentum,
-                               double eps, c10d::ProcessGroup *ranks) {
+// On small batches, torch's `add_` would take a tenth of the layer's time.
+void count_batch(const at::Tensor &batches) {
+    if (batches.is_cpu() && batches.scalar_type() == c10::kLong && batches.numel() == 1) {
+        batches.unsafeGetTensorImpl()->bump_version();
+        ++*batches.mutable_data_ptr<int64_t>();
+    } else {
+        batches.add_(1);
+    }
+}
+
+// Gives None, with nothing done, if a tracer or a tensor subclass has to see the call, or the kernels cannot take its
+// dimensions.
+MaybeTensor eager_layer(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
+                        const MaybeTensor &running_mean, const MaybeTensor &running_var, const MaybeTensor &batches,
+                        double momentum, double eps, c10d::ProcessGroup *ranks) {
+    const auto is_special = [](const MaybeTensor *tensor) { return *tensor && at::isTensorSubclassLike(**tensor); };
+    if (input.dim() < 2 || input.dim() > 5 || at::isTensorSubclassLike(input) ||
+        std::ranges::any_of(std::array{&weight, &bias, &running_mean, &running_var, &batches}, is_special) ||
+        at::tracer::impl::is_dispatch_enabled()) {
+        return std::nullopt;
+    }
     const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
-    return SyncBatchNorm::apply(input, weight, bias, running, ranks);
+    at::Tensor output = SyncBatchNorm::apply(input, weight, bias, running, ranks);
+    if (batches) {
+        count_batch(*batches);
+    }
+    return output;
 }
 
 auto forward_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
@@ -91,7 +115,7 @@ auto backward_pass(const at::Tensor &grad_output, const at::Tensor &input, const
 } // namespace
 
 void bind_sync_batch_norm(py::module_ &module) {
-    module.def("sync_batch_norm", differentiable_pass, Unlocked());
+    module.def("sync_batch_norm", eager_layer, Unlocked());
     module.def("sync_batch_norm_forward", forward_pass, Unlocked());
     module.def("sync_batch_norm_backward", backward_pass, Unlocked());
 }

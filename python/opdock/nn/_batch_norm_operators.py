@@ -17,19 +17,24 @@ def traceable_sync_batch_norm(
     bias: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
+    batches: Tensor | None,
     momentum: float,
     eps: float,
     group: dist.ProcessGroup | None,
 ) -> Tensor:
-    """Stands in for `_C.sync_batch_norm`."""
-    group_name = None if group is None else group.group_name
+    """Stands in for `_C.sync_batch_norm`, and takes the calls that it declines."""
+    group_name = None if group is None or group.size() == 1 else group.group_name
+    # The kernels take up to five dimensions.
+    data = input.flatten(4) if input.dim() > 5 else input
     output, _, _, _, new_mean, new_var = _forward(
-        input, weight, bias, running_mean, running_var, momentum, eps, group_name
+        data, weight, bias, running_mean, running_var, momentum, eps, group_name
     )
     for running, new in ((running_mean, new_mean), (running_var, new_var)):
         if running is not None:
             running.copy_(new)
-    return output
+    if batches is not None:
+        batches.add_(1)
+    return output if data is input else output.unflatten(4, input.shape[4:])
 
 
 def _group_named(name: str | None) -> dist.ProcessGroup | None:

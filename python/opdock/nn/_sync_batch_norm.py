@@ -6,9 +6,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from .. import _C
 from ._batch_norm_operators import traceable_sync_batch_norm
 
-# Of the kernels.
-_MAX_DIMENSIONS = 5
-
 
 # Not a subclass of torch.nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
 class SyncBatchNorm(_BatchNorm):
@@ -43,34 +40,24 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        if not 2 <= input.dim() <= _MAX_DIMENSIONS:
-            self._check_input_dim(input)
-            last = _MAX_DIMENSIONS - 1
-            return SyncBatchNorm.forward(self, input.flatten(last)).unflatten(last, input.shape[last:])
         momentum, running_mean, running_var, batches = self.momentum, None, None, None
         if self.track_running_stats:
-            running_mean, running_var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+            running_mean, running_var = self._tensor("running_mean"), self._tensor("running_var")
+            batches = self._tensor("num_batches_tracked")
         if momentum is None:
             momentum = 0.0 if batches is None else 1.0 / (float(batches) + 1.0)
-        run = traceable_sync_batch_norm if _is_traced(input) else _C.sync_batch_norm
-        output = run(input, self.weight, self.bias, running_mean, running_var, momentum, self.eps, self._group())
-        if batches is not None:
-            batches.add_(1)
-        return output
+        group = dist.group.WORLD if self.process_group is None else self.process_group
+        weight, bias = self._tensor("weight"), self._tensor("bias")
+        arguments = input, weight, bias, running_mean, running_var, batches, momentum, self.eps, group
+        if type(input) is Tensor and not torch.compiler.is_compiling():
+            output = _C.sync_batch_norm(*arguments)
+            if output is not None:
+                return output
+        self._check_input_dim(input)
+        return traceable_sync_batch_norm(*arguments)
 
-    def _group(self) -> dist.ProcessGroup | None:
-        group = self.process_group
-        if group is None and dist.is_initialized():
-            group = dist.group.WORLD
-        return group if group is not None and group.size() > 1 else None
-
-
-def _is_traced(input: Tensor) -> bool:
-    """Whether the call has to go through torch's dispatcher, or the input may have no data."""
-    return (
-        torch.compiler.is_compiling()
-        or type(input) is not Tensor
-        or input.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    def _tensor(self, name: str) -> Tensor | None:
+        """A quicker `getattr`, which reaches a parameter or a buffer only after building an exception."""
+        if name in self._buffers:
+            return self._buffers[name]
+        return self._parameters[name] if name in self._parameters else getattr(self, name)
