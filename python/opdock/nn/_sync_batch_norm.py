@@ -46,10 +46,13 @@ class SyncBatchNorm(_BatchNorm):
             batches = self._tensor("num_batches_tracked")
         if momentum is None:
             momentum = 0.0 if batches is None else 1.0 / (float(batches) + 1.0)
-        group = dist.group.WORLD if self.process_group is None else self.process_group
+        group, compiling = self.process_group, torch.compiler.is_compiling()
+        # Torch 2.11's compiler takes `WORLD` for a group even when it is None.
+        if group is None and (not compiling or dist.is_initialized()):
+            group = dist.group.WORLD
         weight, bias = self._tensor("weight"), self._tensor("bias")
         arguments = input, weight, bias, running_mean, running_var, batches, momentum, self.eps, group
-        if type(input) is Tensor and not torch.compiler.is_compiling():
+        if type(input) is Tensor and not compiling:
             output = _C.sync_batch_norm(*arguments)
             if output is not None:
                 return output
