@@ -461,6 +461,7 @@ typedef struct opdock_op_desc {
     const char *schema;
     // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
     // Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
+    // A call that another thread has already begun does not run it, yet may reach a kernel registered with it.
     opdock_kernel_fn validate;
 } opdock_op_desc;
 

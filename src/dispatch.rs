@@ -211,7 +211,9 @@ impl Routes {
     }
 
     fn kernel(&self, op: &Op, kind: Kind) -> Option<&'static Kernel> {
-        self.0.iter().find(|route| std::ptr::eq(route.0, op) && route.1 == kind).map(|route| route.2)
+        // The operator may have been defined with more arguments since.
+        let of = |version: &Op| self.0.iter().find(|route| std::ptr::eq(route.0, version) && route.1 == kind);
+        op.versions().find_map(of).map(|route| route.2)
     }
 }
 

@@ -143,6 +143,18 @@ static void definitions_in_any_order(void) {
     FAILS(opdock_op_define(&other, NULL), OPDOCK_ALREADY_EXISTS, "conflicts with");
 }
 
+static void a_group_keeps_the_kernels_of_an_operator_that_grows(void) {
+    static script native = {'n', OPDOCK_OK};
+    const opdock_context cpu = context_on("cpu");
+    opdock_group *group = NULL;
+    define("test::together(group group)");
+    add_scripted("test::together", "cpu", &native, 1);
+    OK(opdock_group_create(NULL, &group));
+    const opdock_op *longer = define("test::together(group group; i64 later)");
+    CHECK(opdock_dispatch(longer, &cpu, ARGS(SLOT(group), 0)) == OPDOCK_OK && ran("n"));
+    OK(opdock_group_destroy(group));
+}
+
 static opdock_status takes_a_step(void *step, const opdock_call *call, const void *args) {
     strcat(calls, "c");
     return call->host->dispatch(step, call->context, args);
@@ -189,6 +201,7 @@ int main(void) {
     order_of_routes();
     other_versions();
     definitions_in_any_order();
+    a_group_keeps_the_kernels_of_an_operator_that_grows();
     a_refused_step_is_no_decline();
     bad_schemas();
     return 0;

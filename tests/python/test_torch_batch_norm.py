@@ -140,10 +140,12 @@ def test_conversion_refuses_what_it_would_break():
             return super().forward(input).relu()
 
     for layer, reason in [(WithActivation(2), "own forward"), (nn.LazyBatchNorm2d(), "lazy")]:
-        model = nn.Sequential(nn.BatchNorm2d(2), layer)
+        model, hooked = nn.Sequential(nn.BatchNorm2d(2), layer), []
+        model[0].register_load_state_dict_pre_hook(lambda layer, *_, hooked=hooked: hooked.append(layer))
         with pytest.raises(ValueError, match=f"convert 1: .*{reason}"):
             opdock.nn.convert_sync_batchnorm(model)
-        assert type(model[0]) is nn.BatchNorm2d
+        model[0].load_state_dict(model[0].state_dict())
+        assert type(model[0]) is nn.BatchNorm2d and hooked == [model[0]]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4), (torch.bfloat16, 3e-2)])

@@ -106,19 +106,19 @@ void different_messages() {
     }
 }
 
-// A message that has been received no longer counts, and the next is past the limit by itself.
+// A message that has been received no longer counts, and the next counts only as it arrives.
 void too_much_unreceived() {
     Job(2, [](Group &group) {
-        const int64_t limit = int64_t(4) << 30;
+        const int64_t too_long = int64_t(5) << 30;
         Array data(OPDOCK_U8, 4 * LONG);
         if (group.rank == 0) OK(group.send(data, 1, 0));
         OK(group.barrier());
         if (group.rank == 1) OK(group.receive(data, 0, 0));
-        void *zeros = mmap(nullptr, limit, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        data.block.reset(data.data = static_cast<uint8_t *>(zeros), [](uint8_t *) {}), data.count = limit;
+        void *zeros = mmap(nullptr, too_long, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        data.block.reset(data.data = static_cast<uint8_t *>(zeros), [](uint8_t *) {}), data.count = too_long;
         const Call send = [&](Group &group) { return group.send(data, 1, 3); };
         expect_failure(group, group.rank ? receive(0) : send, group.rank ? OPDOCK_OUT_OF_MEMORY : OPDOCK_PEER_FAILED,
-                       {"cannot keep 4294967296 bytes from rank 0 with tag 3", ": 0 bytes wait", "the limit is"});
+                       {"cannot keep 5368709120 bytes from rank 0 with tag 3", ": 4294951168 bytes wait"});
     }).expect_success();
 }
 

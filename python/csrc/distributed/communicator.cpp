@@ -115,7 +115,7 @@ void Communicator::use_group(c10::Device device, c10::function_ref<void(opdock_g
             const std::lock_guard lock(mutex_);
             attached_ = device;
         }
-        // NCCL keeps a group's calls in order across streams. An adapter's transport need not.
+        // A transport must keep calls in order across streams. NCCL does, but `opdock check` cannot hold others to it.
         if (side_stream_ && side_stream_->device() == device && !device.is_cuda()) {
             make_wait(c10::impl::VirtualGuardImpl(device.type()).getStream(device), *side_stream_);
         }

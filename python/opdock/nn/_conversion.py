@@ -60,10 +60,6 @@ class BatchNorm(_BatchNorm):
 def _recast(layer: nn.Module, kind: type) -> nn.Module:
     recast = copy.copy(layer)
     recast.__class__ = kind
-    # Unlike other hooks, these hold their module.
-    for hook in recast._load_state_dict_pre_hooks.values():
-        if hook.with_module:
-            hook.module = weakref.ref(recast)
     return recast
 
 
@@ -71,6 +67,11 @@ def _replace(root: nn.Module, kind: type, replacement: Callable[..., nn.Module])
     """Makes all replacements before it installs any, so a refusal changes nothing. A shared layer stays shared."""
     named = list(root.named_modules())
     new = {layer: replacement(name or "the module", layer) for name, layer in named if isinstance(layer, kind)}
+    for layer in new.values():
+        # Unlike other hooks, these hold their module.
+        for hook in layer._load_state_dict_pre_hooks.values():
+            if hook.with_module:
+                hook.module = weakref.ref(layer)
     for _, parent in named:
         for name, child in parent._modules.items():
             parent._modules[name] = new.get(child, child)

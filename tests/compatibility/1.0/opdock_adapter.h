@@ -461,6 +461,7 @@ typedef struct opdock_op_desc {
     const char *schema;
     // Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
     // Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
+    // A call that another thread has already begun does not run it, yet may reach a kernel registered with it.
     opdock_kernel_fn validate;
 } opdock_op_desc;
 
@@ -932,7 +933,7 @@ typedef struct opdock_send_receive_args {
 // There are `F` features, each reading one table and as wide as it. Bags run feature by feature, and bag `b` holds
 // `indices[offsets[b]]` up to `indices[offsets[b + 1]]`, exclusive. Arithmetic is in f32, and gives the same bits on
 // every run. Tensors may have any strides, except that the elements of a table's row are adjacent. A call has fewer
-// than 2^31 indices and bags, and a table has fewer than 2^32 rows and 2^24 columns.
+// than 2^31 indices and offsets, and a table has fewer than 2^32 rows and 2^24 columns.
 //
 // In every embedding operator, a bad index or offset gives `OPDOCK_OUT_OF_RANGE`, from the call or from the next
 // wait for its stream. Weights and states are then unchanged, and the other outputs may hold anything.
@@ -953,8 +954,8 @@ typedef struct opdock_embedding_bags_forward_args {
     const opdock_tensor *offsets;
     // Optional, with `OPDOCK_POOLING_SUM`: `[N]`, f32, a factor for each index.
     const opdock_tensor *per_sample_weights;
-    // Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is counted here and left out of
-    // its bag, and so of the mean's divisor. Without pooling it gives zeros.
+    // Optional, out, `[1]`, i64. With it, an index outside its table is no error: it is left out of its bag, and so of
+    // the mean's divisor, and without pooling it gives zeros. This is set to the number of such indices in the call.
     const opdock_tensor *skipped;
     // Out, f32, f16 or bf16. Fixed batch: `[B, sum of the features' widths]`. With `batch_sizes`: one dimension that
     // runs rank, feature, bag, column. Without pooling: `[N, width]`.
@@ -962,7 +963,8 @@ typedef struct opdock_embedding_bags_forward_args {
 } opdock_embedding_bags_forward_args;
 
 // `embedding_bags_backward`: the gradients of `embedding_bags_forward`, whose first eight arguments it shares, for
-// the rows that were looked up. It waits for the stream, to learn how many there are.
+// the rows that were looked up. It waits for the stream, to learn how many there are. It reads the tables' data only
+// for `grad_per_sample_weights`.
 typedef struct opdock_embedding_bags_backward_args {
     uint64_t struct_size;
     const opdock_list *weights;
@@ -1004,6 +1006,7 @@ typedef struct opdock_embedding_bags_apply_args {
     int64_t optimizer;
     // Tensors, in and out, for row-wise Adagrad and NULL for SGD: `[rows]`, f32, for each table.
     const opdock_list *states;
+    // At least 0. Like `eps` and `max_gradient`, it is rounded to f32.
     double learning_rate;
     // Above 0 for row-wise Adagrad. SGD does not read it.
     double eps;

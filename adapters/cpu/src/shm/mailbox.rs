@@ -14,7 +14,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The most that a rank keeps of messages that no receive has asked for. Without a limit, a sender with the wrong tag
 /// would go on until the kernel killed some process.
-const MAX_EARLY_BYTES: u64 = 4 << 30;
+const MAX_EARLY_BYTES: usize = 4 << 30;
+/// What an early message counts beside its data, for its place in the queues.
+const ENTRY_BYTES: usize = 256;
 
 /// One of the caller's buffers; valid until its batch ends.
 #[derive(Clone, Copy)]
@@ -30,13 +32,6 @@ struct Early {
     dtype: DType,
     bytes: usize,
     data: Vec<u8>,
-}
-
-impl Early {
-    /// What it counts towards `MAX_EARLY_BYTES`, with its place in the queues.
-    fn cost(bytes: usize) -> u64 {
-        bytes as u64 + 256
-    }
 }
 
 /// Queues by tag, of which none is empty.
@@ -71,7 +66,8 @@ struct Source {
 pub struct Mailbox {
     sources: Vec<Source>,
     open_receives: usize,
-    early_bytes: u64,
+    /// Only what has arrived counts: the start of a long message often comes just before its receive.
+    early_bytes: usize,
 }
 
 impl Mailbox {
@@ -146,31 +142,35 @@ impl Mailbox {
             }
             return Ok(true);
         }
+        if self.early_bytes + data.len() > MAX_EARLY_BYTES {
+            return Err(self.give_up(link, fragment, &format!("the limit is {MAX_EARLY_BYTES}")));
+        }
         let early = source.early.0.get_mut(&tag).and_then(VecDeque::back_mut).expect("its first fragment made it");
         early.data.extend_from_slice(data);
+        self.early_bytes += data.len();
         Ok(false)
     }
 
-    /// Makes room for the whole of a message that has no receive yet.
-    fn set_aside(&mut self, link: &Link, &Fragment { source, tag, dtype, bytes, .. }: &Fragment) -> Result {
-        let (held, mut data) = (self.early_bytes, Vec::new());
-        self.early_bytes += Early::cost(bytes);
-        let is_allowed = self.early_bytes <= MAX_EARLY_BYTES;
-        if is_allowed
-            && data.try_reserve_exact(bytes).is_ok()
-            && self.sources[source].early.push(tag, Early { dtype, bytes, data }).is_ok()
-        {
-            return Ok(());
-        }
+    /// Makes room for as much as may be kept of a message that has no receive yet.
+    fn set_aside(&mut self, link: &Link, fragment: &Fragment) -> Result {
+        let (&Fragment { source, tag, dtype, bytes, .. }, mut data) = (fragment, Vec::new());
+        self.early_bytes += ENTRY_BYTES;
+        let room = data.try_reserve_exact(bytes.min(MAX_EARLY_BYTES));
+        room.and_then(|()| self.sources[source].early.push(tag, Early { dtype, bytes, data }))
+            .map_err(|_| self.give_up(link, fragment, "memory ran out"))
+    }
+
+    #[cold]
+    fn give_up(&mut self, link: &Link, &Fragment { source, tag, bytes, .. }: &Fragment, cause: &str) -> Error {
         // First, since the error takes memory too.
         self.sources.iter_mut().for_each(|source| source.early.0 = HashMap::new());
-        let cause = if is_allowed { "memory ran out".into() } else { format!("the limit is {MAX_EARLY_BYTES}") };
         let message = format!(
-            "cannot keep {bytes} bytes from rank {} with tag {tag} until they are received: {held} bytes wait \
-             already, and {cause}; receive sooner, or in the same batch",
-            link.name(source)
+            "cannot keep {bytes} bytes from rank {} with tag {tag} until they are received: {} bytes wait already, \
+             and {cause}; receive sooner, or in the same batch",
+            link.name(source),
+            self.early_bytes
         );
-        Err(link.abort(Error::new(OPDOCK_OUT_OF_MEMORY, message)))
+        link.abort(Error::new(OPDOCK_OUT_OF_MEMORY, message))
     }
 
     pub fn post(&mut self, link: &Link, from: usize, receive: Buffer) -> Result {
@@ -180,7 +180,7 @@ impl Mailbox {
             self.open_receives += 1;
             return Ok(());
         };
-        self.early_bytes -= Early::cost(early.bytes);
+        self.early_bytes -= ENTRY_BYTES + early.data.len();
         compare(link, from, early.dtype, early.bytes, &receive)?;
         // SAFETY: the buffer has the size of the whole message.
         unsafe { Cached.copy(early.data.as_ptr(), receive.data, early.data.len()) };

@@ -145,5 +145,6 @@ pub struct opdock_op_desc {
     pub schema: *const c_char,
     /// Optional: checks shapes and dtypes before any kernel runs. It never reads tensor data.
     /// Its refusal binds every device, so what only one kernel lacks is for that kernel to decline.
+    /// A call that another thread has already begun does not run it, yet may reach a kernel registered with it.
     pub validate: opdock_kernel_fn,
 }
