@@ -26,7 +26,7 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16}
 # Runs take turns among this many batches, so that none finds its rows in the cache.
 BATCHES = 3
 # Slow cases get fewer runs.
-MAX_TURNS, SECONDS_FOR_MORE_TURNS, SECONDS_FOR_MORE_RUNS = 3, 0.5, 0.4
+MAX_TURNS, SECONDS_FOR_MORE_TURNS, SECONDS_FOR_MORE_RUNS = 8, 1.5, 0.4
 
 Run = Callable[[], object]
 
