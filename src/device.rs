@@ -213,8 +213,8 @@ fn check_callbacks(desc: &opdock_device_desc) -> Result {
         ($($field:ident),+) => { $(desc.$field.is_some())||+ };
     }
     let streams = given!(stream_create, stream_destroy);
-    let events = given!(event_create, event_destroy, event_record, event_query, event_synchronize, event_wait)
-        || given!(event_elapsed);
+    let events =
+        given!(event_create, event_destroy, event_record, event_query, event_synchronize, event_wait, event_elapsed);
     require!(true, "every device needs it": allocate, free, copy);
     require!(streams, "a device with streams needs it": stream_create, stream_destroy, stream_synchronize);
     require!(events, "a device with events needs it":

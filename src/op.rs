@@ -12,6 +12,7 @@ use opdock_sdk::abi::*;
 use std::ffi::{CString, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::time::Instant;
 
 pub type KernelFn = unsafe extern "C" fn(*mut c_void, *const opdock_call, *const c_void) -> opdock_status;
 
@@ -66,6 +67,14 @@ pub struct Counters {
     pub compared: AtomicU64,
     pub mismatched: AtomicU64,
     pub warned_uncompared: AtomicBool,
+}
+
+impl Counters {
+    /// Counts a call that has run on the host, or through it, since `start`.
+    pub fn count_fallback(&self, start: Instant) {
+        self.fallback.fetch_add(1, Ordering::Relaxed);
+        self.fallback_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+    }
 }
 
 #[repr(C)]

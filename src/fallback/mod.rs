@@ -38,8 +38,7 @@ pub fn run(op: &'static Op, context: &Context, args: Args, reason: impl Fn() -> 
     context.synchronize()?;
     let start = Instant::now();
     let outcome = op.own_fallback.get().copied().unwrap_or(copy_and_run)(op, context, args);
-    counters.fallback.fetch_add(1, Relaxed);
-    counters.fallback_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+    counters.count_fallback(start);
     outcome
 }
 

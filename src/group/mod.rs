@@ -182,9 +182,8 @@ impl Group {
         context.synchronize()?;
         let start = Instant::now();
         let outcome = run(self.stage.crossing(context.device, context.stream), &*self.host_link.connection);
-        if let Some(counters) = op.map(|op| op.counters(context.device.kind)) {
-            counters.fallback.fetch_add(1, Ordering::Relaxed);
-            counters.fallback_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        if let Some(op) = op {
+            op.counters(context.device.kind).count_fallback(start);
         }
         outcome
     }
