@@ -192,6 +192,9 @@ opdock_status opdock_op_describe(const opdock_op *op, struct opdock_op_info *out
 // Argument type: `opdock_group *`.
 #define OPDOCK_TYPE_GROUP 9
 
+// Argument type, since 1.1: `const opdock_program *`.
+#define OPDOCK_TYPE_PROGRAM 10
+
 // Access: only read.
 #define OPDOCK_ACCESS_IN 1
 
@@ -260,6 +263,13 @@ typedef struct opdock_route_info {
 
 // Says how an operator runs on a device.
 opdock_status opdock_op_route_describe(const opdock_op *op, const opdock_device *device, struct opdock_route_info *out);
+
+// Since 1.1. Makes the program for `map` or `map_reduce` that has these instructions, or says which of them is
+// wrong. Every input, output, scalar and counter up to the last must be used, each with one type, and each output is
+// stored once. All loads happen before any store.
+//
+// The program is permanent, and equal instructions give the same one. Making it again costs a hash of them.
+opdock_status opdock_program_create(const opdock_instruction *instructions, int64_t count, const opdock_program **out);
 
 // ---- 4. Streams and events ------------------------------------------------------------------------------------------
 //
@@ -761,6 +771,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_op_describe) \
     X(opdock_op_argument_describe) \
     X(opdock_op_route_describe) \
+    X(opdock_program_create) \
     X(opdock_stream_create) \
     X(opdock_stream_import) \
     X(opdock_stream_native) \

@@ -50,7 +50,7 @@ extern "C" {
 #define OPDOCK_ABI_MAJOR 1
 
 // Grows when functions, fields or operators are added.
-#define OPDOCK_ABI_MINOR 0
+#define OPDOCK_ABI_MINOR 1
 
 // `OPDOCK_OK`, or a failure whose message `opdock_last_error` holds. Treat an unknown value as a failure.
 typedef int32_t opdock_status;
@@ -361,8 +361,10 @@ typedef struct opdock_context {
     int64_t threads;
 } opdock_context;
 
-// Defined in section 6.
+// Defined in sections 6 and 10.
 struct opdock_host;
+struct opdock_instruction;
+struct opdock_program;
 
 // What a kernel is told about its call. Valid until the kernel returns.
 typedef struct opdock_call {
@@ -387,6 +389,13 @@ typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *
 // Kernel flag: take the place of a kernel already registered, where that would otherwise be refused.
 #define OPDOCK_KERNEL_REPLACE 1
 
+// Kernel flag, since 1.1, for `map` and `map_reduce` on a chip that has a fixed library of operations: the library
+// splits each program, so that the kernel is given one step at a time.
+#define OPDOCK_KERNEL_SINGLE_STEPS 2
+
+// Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
+#define OPDOCK_KERNEL_NEEDS_PRIMITIVES 4
+
 // An implementation of one operator for one kind of device.
 typedef struct opdock_kernel_desc {
     uint64_t struct_size;
@@ -403,6 +412,9 @@ typedef struct opdock_kernel_desc {
     uint64_t args_size;
     // `OPDOCK_KERNEL_*` flags.
     uint64_t flags;
+    // Since 1.1, for `map` and `map_reduce`: the set of opcodes that `run` has. 0 means `OPDOCK_OPCODES_BASIC`.
+    // It is never given another. The library rewrites those with the ones that it has, or else declines for it.
+    uint64_t opcodes;
 } opdock_kernel_desc;
 
 // The most arguments an operator may have.
@@ -419,8 +431,8 @@ typedef struct opdock_op_desc {
     // Such as `acme::rms_norm(tensor x, tensor? weight, f64 eps, out tensor y aliases x)`.
     //
     // An argument is `[out|inout|new] [host] TYPE[?] NAME [aliases|overlaps NAME|NAME...]`.
-    // - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string` or
-    //   `group`, which the slot points to. With `?` the pointer may be NULL.
+    // - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string`,
+    //   `group` or, since 1.1, `program`, which the slot points to. With `?` the pointer may be NULL.
     // - An `out` tensor is written whole and never read. A `new` tensor comes from `output_allocate`; its slot is 0.
     // - A `host` tensor is in host memory whatever the device, and not in the stream's order: it is ready when the
     //   call is made, and the kernel is done with it when it returns.
@@ -710,6 +722,12 @@ typedef struct opdock_host {
     opdock_status (*group_rank)(const struct opdock_group *group, int64_t *out);
     // The number of ranks in a group.
     opdock_status (*group_size)(const struct opdock_group *group, int64_t *out);
+    // Since 1.1, as are the entries below. Makes a program, as `opdock_program_create` does.
+    opdock_status (*program_create)(const struct opdock_instruction *instructions,
+                                    int64_t count,
+                                    const struct opdock_program **out);
+    // Where the tensors of the context's device are, for a composite that describes its scratch memory.
+    opdock_status (*context_location)(const struct opdock_context *context, struct opdock_location *out);
 } opdock_host;
 
 // The one function an adapter defines. It calls `host->adapter_declare`, registers what it has, and returns.
@@ -1131,6 +1149,350 @@ typedef struct opdock_embedding_bags_backward_apply_args {
     int64_t seed;
     int64_t step;
 } opdock_embedding_bags_backward_apply_args;
+
+// ---- 10. Programs ---------------------------------------------------------------------------------------------------
+//
+// Since 1.1. A program says what `map` and `map_reduce` compute for each element. It is a straight line of typed
+// instructions, each of which may use the values of earlier ones. Sizes and scalars come with the call, so one program
+// serves them all.
+//
+// Tensors hold an element type: bool, u8, i8, i16, i32, i64, f16, bf16, f32 or f64. A program computes in that type
+// widened: f16 and bf16 in f32, and the small integers in i32. So only loads, stores and casts name a narrow type.
+// Integers wrap. Floats follow IEEE 754, rounding to nearest after each instruction: a multiplication is never fused
+// with an addition. Division, `sqrt` and C's other inexact functions may be a few units in the last place off, and a
+// device may take subnormal f32 for zero. A kernel declines a program with `OPDOCK_PROGRAM_USES_F64` if it has no f64.
+
+// The most instructions that a program may have.
+#define OPDOCK_MAX_INSTRUCTIONS 4096
+
+// The most tensors that a program may read.
+#define OPDOCK_MAX_INPUTS 16
+
+// The most tensors that a program may write.
+#define OPDOCK_MAX_OUTPUTS 8
+
+// The most integers, and the most reals, that a call may give a program.
+#define OPDOCK_MAX_SCALARS 32
+
+// The most counters that a program may read.
+#define OPDOCK_MAX_COUNTERS 8
+
+// This element of input `slot`, widened. `dtype` is the tensor's. A bool is true unless its byte is 0.
+#define OPDOCK_OPCODE_LOAD 1
+
+// Writes `a` to output `slot`, whose type is `dtype`. `a` has that type, widened. Floats round, and integers wrap.
+#define OPDOCK_OPCODE_STORE 2
+
+// The call's `reals[slot]` for a float, or else its `integers[slot]`, cast to `dtype`.
+#define OPDOCK_OPCODE_SCALAR 3
+
+// `real` for a float, or else `integer`. `dtype` holds it exactly. Use a scalar for what varies between calls.
+#define OPDOCK_OPCODE_CONSTANT 4
+
+// The call's counter `slot` at this element, as i64. See `opdock_map_args.counters`.
+#define OPDOCK_OPCODE_COUNTER 5
+
+// `a` as any element type. It is converted to that type widened, and then changed as a store and a load would.
+// Float to integer truncates and saturates, and NaN gives 0. i64 to i32 wraps. To bool is `a != 0`.
+#define OPDOCK_OPCODE_CAST 6
+
+// The bits of `a`: between f32 and i32, or f64 and i64.
+#define OPDOCK_OPCODE_BITCAST 7
+
+// `a + b`, for floats and integers.
+#define OPDOCK_OPCODE_ADD 8
+
+// `a - b`, for floats and integers.
+#define OPDOCK_OPCODE_SUBTRACT 9
+
+// `a * b`, for floats and integers.
+#define OPDOCK_OPCODE_MULTIPLY 10
+
+// `a / b`. For integers it truncates, `a / 0` is 0, and `a / -1` is `-a`, which may wrap.
+#define OPDOCK_OPCODE_DIVIDE 11
+
+// C's `fmod(a, b)` or `a % b`, which have the sign of `a`. For integers, `a % 0` and `a % -1` are 0.
+#define OPDOCK_OPCODE_REMAINDER 12
+
+// `a < b`, for floats and integers. As in every comparison, `dtype` is bool.
+#define OPDOCK_OPCODE_LESS 13
+
+// `a == b`, for any type.
+#define OPDOCK_OPCODE_EQUAL 14
+
+// `a ? b : c`, where `a` is bool.
+#define OPDOCK_OPCODE_SELECT 15
+
+// `a & b`, for integers and bool.
+#define OPDOCK_OPCODE_AND 16
+
+// `a | b`, for integers and bool.
+#define OPDOCK_OPCODE_OR 17
+
+// `a ^ b`, for integers and bool.
+#define OPDOCK_OPCODE_XOR 18
+
+// `a << (b & (bits - 1))`, for integers.
+#define OPDOCK_OPCODE_SHIFT_LEFT 19
+
+// `a >> (b & (bits - 1))`, for integers. It keeps the sign.
+#define OPDOCK_OPCODE_SHIFT_RIGHT 20
+
+// C's `floor(a)`. Like every instruction that is named for a function of C, it takes floats.
+#define OPDOCK_OPCODE_FLOOR 21
+
+// C's `sqrt(a)`.
+#define OPDOCK_OPCODE_SQRT 22
+
+// C's `exp(a)`.
+#define OPDOCK_OPCODE_EXP 23
+
+// C's `log(a)`.
+#define OPDOCK_OPCODE_LOG 24
+
+// C's `sin(a)`.
+#define OPDOCK_OPCODE_SIN 25
+
+// C's `cos(a)`. This is the last of the basic instructions.
+#define OPDOCK_OPCODE_COS 26
+
+// `-a`, for floats and integers.
+#define OPDOCK_OPCODE_NEGATE 27
+
+// The magnitude of `a`, for floats and integers.
+#define OPDOCK_OPCODE_ABS 28
+
+// The lesser of `a` and `b`, for floats and integers. It is NaN if either is. Of 0 and -0 it may be either.
+#define OPDOCK_OPCODE_MINIMUM 29
+
+// The greater of `a` and `b`, by the same rules.
+#define OPDOCK_OPCODE_MAXIMUM 30
+
+// `a <= b`, for floats and integers.
+#define OPDOCK_OPCODE_LESS_EQUAL 31
+
+// `~a` for integers, and `!a` for bool.
+#define OPDOCK_OPCODE_NOT 32
+
+// C's `ceil(a)`.
+#define OPDOCK_OPCODE_CEIL 33
+
+// C's `trunc(a)`.
+#define OPDOCK_OPCODE_TRUNC 34
+
+// C's `rint(a)`: ties go to the even number.
+#define OPDOCK_OPCODE_RINT 35
+
+// C's `expm1(a)`.
+#define OPDOCK_OPCODE_EXPM1 36
+
+// C's `log1p(a)`.
+#define OPDOCK_OPCODE_LOG1P 37
+
+// C's `pow(a, b)`.
+#define OPDOCK_OPCODE_POW 38
+
+// C's `tan(a)`.
+#define OPDOCK_OPCODE_TAN 39
+
+// C's `tanh(a)`.
+#define OPDOCK_OPCODE_TANH 40
+
+// C's `atan2(a, b)`.
+#define OPDOCK_OPCODE_ATAN2 41
+
+// C's `erf(a)`.
+#define OPDOCK_OPCODE_ERF 42
+
+// C's `erfc(a)`.
+#define OPDOCK_OPCODE_ERFC 43
+
+// C's `lgamma(a)`.
+#define OPDOCK_OPCODE_LGAMMA 44
+
+// 64 random bits from three i64: Philox4x32-10 with the key `a`, and `b` and `c` as the counter's words 0-1 and 2-3.
+// The result is words 0 and 1. In each pair the first word is the low half.
+#define OPDOCK_OPCODE_PHILOX 45
+
+// A set of opcodes has the bit `1 << opcode` for each. This one runs from `OPDOCK_OPCODE_LOAD` to `OPDOCK_OPCODE_COS`.
+// The library can rewrite every other instruction with these.
+#define OPDOCK_OPCODES_BASIC 134217726
+
+// The set of every opcode in this header.
+#define OPDOCK_OPCODES_ALL 70368744177662
+
+// One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
+typedef struct opdock_instruction {
+    // An `OPDOCK_OPCODE_*` value.
+    int32_t opcode;
+    // The type of the result. Operands have it too, unless the opcode's comment says otherwise.
+    struct opdock_dtype dtype;
+    // `a`, `b` and `c`: the positions of earlier instructions in the program.
+    int32_t operands[3];
+    // Which input, output, scalar or counter.
+    int32_t slot;
+    int64_t integer;
+    double real;
+} opdock_instruction;
+
+// Program flag: some value or tensor is f64.
+#define OPDOCK_PROGRAM_USES_F64 1
+
+// A valid program. Only `program_create` makes one. It is permanent and never changes; pass it on by its address.
+typedef struct opdock_program {
+    uint64_t struct_size;
+    // Counts from 0 in this process. Equal instructions give the same id, so cache compiled code by it.
+    uint64_t id;
+    // `count` of them. They start with a load of each input and end with a store to each output, in the slots' order.
+    const struct opdock_instruction *instructions;
+    int64_t count;
+    // How many of each a call gives it.
+    int64_t inputs;
+    int64_t outputs;
+    int64_t integers;
+    int64_t reals;
+    int64_t counters;
+    // The set of opcodes that it uses.
+    uint64_t opcodes;
+    // `OPDOCK_PROGRAM_*` flags.
+    uint64_t flags;
+    // The library's own.
+    const void *reserved;
+} opdock_program;
+
+// ---- 11. The five primitives ----------------------------------------------------------------------------------------
+//
+// Since 1.1. With kernels for these five, a device runs every other built-in operator without the host. They take the
+// element types of section 10, with any strides. The library broadcasts, merges dimensions and deals with empty
+// tensors, so each comment ends with the simpler form that a kernel sees.
+
+// `map`: runs a program once for each element of the outputs, which all have one shape. Inputs are broadcast to it
+// as in NumPy.
+//
+// A kernel sees one shape in all tensors, with at least one dimension, and strides of 0 where an input is broadcast.
+// No size is 0, and only a single element has a size of 1. Dimensions are merged where they can be, and ordered so
+// that the last has the first output's shortest step. The three lists of numbers are never NULL.
+typedef struct opdock_map_args {
+    uint64_t struct_size;
+    const opdock_program *program;
+    // Tensors, with the dtypes that the program loads.
+    const opdock_list *inputs;
+    // Optional if the program has none: its scalars of type bool, i32 and i64.
+    const opdock_list *integers;
+    // Optional if the program has none: its scalars of type f32 and f64.
+    const opdock_list *reals;
+    // Optional if the program has none: `1 + ndim` integers for each counter, a start and then a step for each
+    // dimension. At position `p` a counter is `start + p[0] * step[0] + p[1] * step[1]...`, which may wrap.
+    // With the shape `[R, C]`, `{0, C, 1}` counts the elements, `{0, 1, 0}` is the row and `{0, 0, 1}` the column.
+    const opdock_list *counters;
+    // Out, tensors with the dtypes that the program stores. One may be the same view as an input.
+    const opdock_list *outputs;
+} opdock_map_args;
+
+// `map_reduce`: runs a program as `map` does, and combines what it stores over some dimensions. The shape is that of
+// the inputs and outputs broadcast together, and has at most 15 dimensions.
+//
+// Values are combined in their widened type, and stored once. A sum of floats is split into partial sums, so that its
+// error does not grow with the count as a running sum's does, and gives the same bits on every run. A minimum or
+// maximum is NaN if any value is. For bool, sum and maximum are "or"; product and minimum are "and". The sum of
+// nothing is 0 and the product 1; its minimum and maximum are refused.
+//
+// A kernel sees one shape in all inputs, as for `map`: first the kept dimensions and then the reduced ones, with at
+// least one of each. No size is 0, and one is 1 only if it is alone of its kind. The lists are never NULL.
+typedef struct opdock_map_reduce_args {
+    uint64_t struct_size;
+    const opdock_program *program;
+    // Tensors, at least one. This and the next three are as for `map`.
+    const opdock_list *inputs;
+    const opdock_list *integers;
+    const opdock_list *reals;
+    const opdock_list *counters;
+    // `OPDOCK_REDUCE_SUM`, `OPDOCK_REDUCE_PRODUCT`, `OPDOCK_REDUCE_MIN` or `OPDOCK_REDUCE_MAX`, for every output.
+    int64_t reduction;
+    // Has the bit `1 << d` for each dimension `d` to reduce.
+    int64_t dimensions;
+    // Out, tensors of one shape, with every dimension, and a size of 1 in those that are reduced.
+    const opdock_list *outputs;
+    // Optional, out, i64 of that shape, with a minimum or maximum and one output: where the result first occurs,
+    // counted in row-major order over the reduced dimensions. 0 and -0 are equal.
+    const opdock_tensor *positions;
+} opdock_map_reduce_args;
+
+// `matmul`: `output = alpha * a @ b + beta * c`, computed in the widened type and stored once. The dimensions before
+// the last two are a batch, and are broadcast to the output's. With a `beta` of 0, `c` is not read. For integers and
+// bool, `alpha` and `beta` must be whole numbers. The same call gives the same bits on every run.
+//
+// A kernel sees only floats, and exactly four dimensions in each tensor, with strides of 0 where one is broadcast.
+// No size is 0. `c` is NULL if and only if `beta` is 0.
+typedef struct opdock_matmul_args {
+    uint64_t struct_size;
+    // `[..., M, K]`.
+    const opdock_tensor *a;
+    // `[..., K, N]`, with the dtype of `a`.
+    const opdock_tensor *b;
+    // Optional if `beta` is 0: with the output's dtype, and broadcast to its shape. A bias is `[N]`.
+    const opdock_tensor *c;
+    double alpha;
+    double beta;
+    // Out, `[..., M, N]`, with the dtype of `a`, or that type widened. It may be the same view as `c`.
+    const opdock_tensor *output;
+} opdock_matmul_args;
+
+// The most index tensors of a `gather` or `scatter`.
+#define OPDOCK_MAX_INDICES 8
+
+// Index flag: an index from `-size` to -1 counts from the end.
+#define OPDOCK_INDEX_FROM_END 1
+
+// Index flag: an index out of range is no error.
+#define OPDOCK_INDEX_SKIP 2
+
+// Index flag, for `scatter`: elements may be applied in any order, which is faster on some devices. Of several writes
+// to one place any may win, and a sum may differ between runs. Set it when no place is named twice.
+#define OPDOCK_INDEX_ANY_ORDER 4
+
+// `gather`: with `K` index tensors, `output[p] = input[indices[0][p], ..., indices[K - 1][p], p]` at each position `p`.
+// So rows of a table `[R, W]` are read with the input `[R, 1, W]`, one index `[N, 1]` and the output `[N, W]`.
+//
+// An index out of range reads nothing and gives 0. Without `OPDOCK_INDEX_SKIP` it is also `OPDOCK_OUT_OF_RANGE`, from
+// the call or from the next wait for its stream. An empty output checks no index.
+//
+// A kernel sees the output's shape in each index and in the input's last dimensions, merged and ordered as for `map`.
+// No size is 0.
+typedef struct opdock_gather_args {
+    uint64_t struct_size;
+    // `K` dimensions to index, and then one for each of the output's, with its size or 1.
+    const opdock_tensor *input;
+    // Tensors, at least one: each i32 or i64, and broadcast to the output's shape.
+    const opdock_list *indices;
+    // `OPDOCK_INDEX_*` flags.
+    int64_t flags;
+    // Out, with the input's dtype.
+    const opdock_tensor *output;
+} opdock_gather_args;
+
+// `scatter`: the reverse of `gather`. It writes `input[p]` to `output[indices[0][p], ..., indices[K - 1][p], p]`, or
+// combines it with what is there. Where the output has a size of 1, that part of `p` counts as 0.
+//
+// The result is that of applying the elements one at a time, in row-major order: the last write wins, and each
+// combination is stored in the output's dtype. An index out of range writes nothing, and is reported as by `gather`;
+// the other elements are still applied.
+//
+// A kernel sees the input's shape in each index, with at least one dimension. No size is 0. The dimensions in which
+// the output has a size of 1 come first. Only along those can two elements meet, so the rest may run in parallel.
+typedef struct opdock_scatter_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // Tensors, at least one: each i32 or i64, and broadcast to the input's shape.
+    const opdock_list *indices;
+    // 0 to write, or a `reduction` as for `map_reduce`.
+    int64_t reduction;
+    // `OPDOCK_INDEX_*` flags.
+    int64_t flags;
+    // In and out, with the input's dtype: `K` dimensions to index, and then one for each of the input's, with its
+    // size or 1.
+    const opdock_tensor *output;
+} opdock_scatter_args;
 
 #ifdef __cplusplus
 }

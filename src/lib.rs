@@ -6,6 +6,8 @@ mod ffi;
 
 mod runtime;
 
+mod program;
+
 mod schema;
 
 mod registry;

@@ -14,6 +14,7 @@ mod groups;
 mod library;
 mod metrics;
 mod operators;
+mod programs;
 mod streams;
 
 pub use crate::ffi::abi::*;
@@ -26,4 +27,5 @@ pub use groups::*;
 pub use library::*;
 pub use metrics::*;
 pub use operators::*;
+pub use programs::*;
 pub use streams::*;

@@ -6,6 +6,7 @@
 use super::files;
 use crate::dispatch::{Route, ValidCall};
 use crate::runtime::log::log;
+use crate::schema;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Result, fork};
 use rustix::time::{ClockId, clock_gettime};
@@ -67,6 +68,9 @@ pub fn begin(call: ValidCall) {
         let tensors = Vec::from_iter(call.args.tensors_at(index).iter().map(ToString::to_string));
         if !tensors.is_empty() {
             details.insert(argument.name.clone(), tensors.join(", ").into());
+        }
+        if let schema::Value::Program(program) = call.args.value(index) {
+            details.insert(argument.name.clone(), program.to_string().into());
         }
     }
     record(json!({ "ph": "B", "cat": "opdock", "name": call.op.name(), "args": details }));

@@ -54,15 +54,19 @@ fn invoke_resized(kernel: &Kernel, call: ValidCall) -> Result {
 }
 
 #[inline(always)]
-fn invoke_with(kernel: &Kernel, call: ValidCall, args: *const c_void) -> Result {
-    let raw = opdock_call {
+pub fn raw_call(kernel: &Kernel, call: ValidCall) -> opdock_call {
+    opdock_call {
         struct_size: size_of::<opdock_call>() as u64,
         host: kernel.host,
         op: call.op.handle(),
         context: call.context.raw,
         device_user: call.context.device.user.get(),
         stream: call.context.stream,
-    };
+    }
+}
+
+#[inline(always)]
+fn invoke_with(kernel: &Kernel, call: ValidCall, args: *const c_void) -> Result {
     // SAFETY: the arguments are valid, and at least as many as the kernel knows.
-    callback_result(unsafe { (kernel.run)(kernel.user.get(), &raw, args) })
+    callback_result(unsafe { (kernel.run)(kernel.user.get(), &raw_call(kernel, call), args) })
 }

@@ -1,10 +1,11 @@
-//! Takes a call from a caller's pointers to a kernel: `validate` checks it, `route` chooses who runs it, and `kernel`
-//! makes the C call.
+//! Takes a call from a caller's pointers to a kernel: `validate` checks it, `route` chooses who runs it, `prepare`
+//! simplifies a primitive's call, and `kernel` makes the C call.
 
 mod call;
 pub mod fallback;
 mod kernel;
 mod on_device;
+mod prepare;
 pub mod redirect;
 mod route;
 #[cfg(test)]

@@ -2,8 +2,10 @@
 
 use super::call::ValidCall;
 use super::kernel::invoke;
+use super::prepare;
 use crate::ffi::abi::{OPDOCK_ROUTE_COMPOSITE, OPDOCK_ROUTE_FALLBACK, OPDOCK_ROUTE_NATIVE};
 use crate::group::Group;
+use crate::registry::Kernel;
 use opdock_sdk::abi::OPDOCK_UNSUPPORTED;
 use opdock_sdk::{Error, Result};
 use std::sync::atomic::Ordering::Relaxed;
@@ -69,9 +71,17 @@ pub fn attempt(call: ValidCall) -> Result<Attempt> {
         let reason = if has_kernel { Reason::FallbackForced } else { Reason::NoKernel };
         return call.out_of_line(|call| attempt_composite(call, reason));
     };
-    match invoke(kernel, call) {
+    match prepare_and_invoke(kernel, call) {
         Ok(()) => Ok(Attempt::Ran(Route::Native)),
         Err(error) => call.out_of_line(|call| attempt_after_failure(call, error)),
+    }
+}
+
+#[inline(always)]
+fn prepare_and_invoke(kernel: &Kernel, call: ValidCall) -> Result {
+    match call.op.primitive {
+        Some(primitive) => call.out_of_line(|call| prepare::run(primitive, kernel, call)),
+        None => invoke(kernel, call),
     }
 }
 
@@ -86,8 +96,8 @@ pub fn attempt_after_failure(call: ValidCall, error: Error) -> Result<Attempt> {
 
 /// `reason` says why the device's kernel did not run the call.
 fn attempt_composite(call: ValidCall, reason: Reason) -> Result<Attempt> {
-    let Some(composite) = call.op.composite.get() else { return Ok(Attempt::NotRun(reason)) };
-    match invoke(composite, call) {
+    let Some(composite) = call.op.composite_for(call.context.device.kind) else { return Ok(Attempt::NotRun(reason)) };
+    match prepare_and_invoke(composite, call) {
         Err(error) if error.status() == OPDOCK_UNSUPPORTED => {
             // What happened to the device's own kernel, if it has one, tells the user more.
             let has_no_kernel = matches!(reason, Reason::NoKernel);
@@ -107,7 +117,7 @@ fn attempt_in_group(call: ValidCall, group: &Group) -> Result<Attempt> {
     if let Some(kernel) = group.kernels.kernel(call.op, kind) {
         return invoke(kernel, call).map(|()| Attempt::Ran(Route::Native));
     }
-    let Some(composite) = call.op.composite.get() else {
+    let Some(composite) = call.op.composite_for(kind) else {
         return Ok(Attempt::NotRun(Reason::NoKernelWhenGroupWasMade));
     };
     call.op.counters(kind).composite.fetch_add(1, Relaxed);

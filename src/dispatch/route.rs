@@ -54,7 +54,7 @@ pub fn first_choice(op: &Op, kind: Kind) -> (Option<(Route, &'static Kernel)>, &
         Some(_) => c"fallback is forced",
         None => c"the device has no kernel for it",
     };
-    if let Some(composite) = op.composite.get() {
+    if let Some(composite) = op.composite_for(kind) {
         return (Some((Route::Composite, composite)), reason);
     }
     match op.kernel(Kind::CPU).get() {

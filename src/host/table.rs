@@ -4,6 +4,7 @@ use super::call::call;
 use crate::dispatch::validate::Request;
 use crate::ffi::{self, Handle, c_str, give, guard, items, output, text};
 use crate::group::Group;
+use crate::program;
 use crate::registry::{self, Op, Registrar};
 use crate::runtime::{Context, Descriptor};
 use opdock_sdk::abi::*;
@@ -32,6 +33,8 @@ pub static HOST: opdock_host = opdock_host {
     context_synchronize,
     group_rank,
     group_size,
+    program_create,
+    context_location,
 };
 
 /// The body of a function that takes a context.
@@ -214,4 +217,18 @@ pub unsafe extern "C" fn group_rank(group: *const opdock_group, out: *mut i64) -
 pub unsafe extern "C" fn group_size(group: *const opdock_group, out: *mut i64) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     guard(|| unsafe { give(out, || Ok(Group::from_handle(group, "group")?.size as i64)) })
+}
+
+pub unsafe extern "C" fn program_create(
+    instructions: *const opdock_instruction,
+    count: i64,
+    out: *mut *const opdock_program,
+) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe { give(out, || program::create_from_raw(instructions, count)) })
+}
+
+unsafe extern "C" fn context_location(context: *const opdock_context, out: *mut opdock_location) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    unsafe { with_context(context, |context| give(out, || Ok(context.device.location))) }
 }

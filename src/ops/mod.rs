@@ -5,6 +5,7 @@ mod collectives;
 mod embedding;
 mod expect;
 mod moments_from_stats;
+mod primitives;
 
 use crate::dispatch::fallback::Fallback;
 use opdock_sdk::{Registrar, Result, composite, ops};
@@ -17,6 +18,7 @@ pub fn register(registrar: &mut Registrar) -> Result {
     batch_norm::register(registrar)?;
     embedding::register(registrar)?;
     collectives::register(registrar)?;
+    primitives::register(registrar)?;
     moments_from_stats::register(registrar)?;
     registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;
     registrar.composite::<ops::SyncBatchNormBackward>(composite::sync_batch_norm_backward)?;

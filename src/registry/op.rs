@@ -4,8 +4,10 @@ use super::switches::{Switch, SwitchSet};
 use crate::ffi::{Tag, User, c_text};
 use crate::runtime::{Kind, MAX_KINDS};
 use crate::schema::{Schema, Slots, Type, args_size};
+use opdock_sdk::Abilities;
 use opdock_sdk::abi::*;
 use std::ffi::{CString, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -20,6 +22,10 @@ pub struct Kernel {
     /// The size of the arguments it knows.
     pub args_size: u64,
     pub adapter: CString,
+    /// Which programs it can be given, if its operator takes one.
+    pub abilities: Abilities,
+    /// Whether it is a composite that serves only devices with the five primitives.
+    pub needs_primitives: bool,
     /// The validator that was registered before this one.
     pub next: Option<&'static Kernel>,
 }
@@ -72,19 +78,55 @@ impl Counters {
     }
 }
 
+/// The operators whose calls the library simplifies, and from which composites are built.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Primitive {
+    Map,
+    MapReduce,
+    Matmul,
+    Gather,
+    Scatter,
+}
+
+/// The operator of each primitive, to be found without a lock.
+static PRIMITIVES: [OnceLock<&'static Op>; 5] = [const { OnceLock::new() }; 5];
+
+impl Primitive {
+    fn named(name: &str) -> Option<Self> {
+        match name {
+            "map" => Some(Self::Map),
+            "map_reduce" => Some(Self::MapReduce),
+            "matmul" => Some(Self::Matmul),
+            "gather" => Some(Self::Gather),
+            "scatter" => Some(Self::Scatter),
+            _ => None,
+        }
+    }
+
+    pub fn remember(self, op: &'static Op) {
+        PRIMITIVES[self as usize].get_or_init(|| op);
+    }
+}
+
+/// Whether devices of this kind run all five primitives themselves.
+fn has_primitives(kind: Kind) -> bool {
+    PRIMITIVES.iter().all(|op| op.get().is_some_and(|op| op.native_kernel(kind).is_some()))
+}
+
 #[repr(C)]
 pub struct Op {
     tag: Tag,
     pub switches: SwitchSet,
     /// The size of all its arguments.
     pub args_size: u64,
-    /// The `args_size` of a kernel that the fast path may call. With a group there is none, and this is 0.
+    /// The `args_size` of a kernel that the fast path may call. It is 0 with a group, and for a primitive.
     pub direct_args_size: u64,
     pub slots: Slots,
     /// The last that was registered.
     pub validator: KernelSlot,
     /// The index of its group argument.
     pub group: Option<usize>,
+    pub primitive: Option<Primitive>,
     pub schema: Schema,
     pub c_name: CString,
     pub c_schema: CString,
@@ -102,14 +144,16 @@ impl Op {
         let inherit = |slot: Option<&KernelSlot>| slot.cloned().unwrap_or_default();
         let group = schema.arguments.iter().position(|argument| argument.type_ == Type::Group);
         let args_size = args_size(schema.arguments.len());
+        let primitive = Primitive::named(&schema.name);
         Self {
             tag: Tag::Op,
             switches: SwitchSet::default(),
             args_size,
-            direct_args_size: if group.is_some() { 0 } else { args_size },
+            direct_args_size: if group.is_some() || primitive.is_some() { 0 } else { args_size },
             slots: Slots::new(&schema),
             validator: inherit(earlier.map(|op| &op.validator)),
             group,
+            primitive,
             c_name: c_text(&schema.name),
             c_schema: c_text(&schema.text),
             schema,
@@ -141,6 +185,13 @@ impl Op {
             return None;
         }
         self.kernel(kind).get()
+    }
+
+    /// The composite, if it serves devices of this kind. Forcing fallback passes over one that is made of primitives.
+    pub fn composite_for(&self, kind: Kind) -> Option<&'static Kernel> {
+        let composite = self.composite.get()?;
+        let may_use_primitives = || has_primitives(kind) && !self.switches.has(Switch::ForceFallback);
+        (!composite.needs_primitives || may_use_primitives()).then_some(composite)
     }
 
     pub fn counters(&self, kind: Kind) -> &Counters {

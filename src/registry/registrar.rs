@@ -7,7 +7,8 @@ use crate::ffi::{Tag, User, c_text, callback_result, read_table, text};
 use crate::runtime::{Device, Kind, MAX_KINDS};
 use crate::schema::{MAX_ARGUMENTS, Schema, args_size};
 use opdock_sdk::abi::*;
-use opdock_sdk::{Error, Result, ensure};
+use opdock_sdk::program::Opcodes;
+use opdock_sdk::{Abilities, Error, Result, ensure};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -22,6 +23,9 @@ struct PendingOp {
 impl PendingOp {
     fn publish(self, registry: &mut Registry) {
         let op = registry.define(&self.schema);
+        if let Some(primitive) = op.primitive {
+            primitive.remember(op);
+        }
         let Some(validator) = self.validator else { return };
         // A repeat is kept too: releasing it would free the `user` that the first one has.
         let validator = registry.keep(Kernel { next: op.validator.get(), ..validator });
@@ -231,16 +235,32 @@ impl Registrar {
             kind = Some(name.into());
         }
         let run = desc.run.ok_or_else(|| Error::invalid(format!("{op}: desc.run is NULL")))?;
-        let unknown_flags = desc.flags & !OPDOCK_KERNEL_REPLACE;
+        let unknown_flags =
+            desc.flags & !(OPDOCK_KERNEL_REPLACE | OPDOCK_KERNEL_SINGLE_STEPS | OPDOCK_KERNEL_NEEDS_PRIMITIVES);
         ensure!(unknown_flags == 0, "{op}: unknown flags {unknown_flags:#x}");
-        let kernel = self.kernel(run, user, desc.args_size)?;
+        let needs_primitives = desc.flags & OPDOCK_KERNEL_NEEDS_PRIMITIVES != 0;
+        ensure!(!needs_primitives || kind.is_none(), "{op}: OPDOCK_KERNEL_NEEDS_PRIMITIVES is for a composite");
+        let abilities = Abilities {
+            opcodes: if desc.opcodes == 0 { Opcodes::BASIC } else { Opcodes(desc.opcodes) },
+            single_steps: desc.flags & OPDOCK_KERNEL_SINGLE_STEPS != 0,
+        };
+        let kernel = Kernel { abilities, needs_primitives, ..self.kernel(run, user, desc.args_size)? };
         let replace = desc.flags & OPDOCK_KERNEL_REPLACE != 0;
         self.kernels.push(PendingKernel { op: op.into(), kind, replace, kernel });
         Ok(())
     }
 
     fn kernel(&self, run: KernelFn, user: User, args_size: u64) -> Result<Kernel> {
-        Ok(Kernel { run, user, host: self.host, args_size, adapter: c_text(self.name()?), next: None })
+        Ok(Kernel {
+            run,
+            user,
+            host: self.host,
+            args_size,
+            adapter: c_text(self.name()?),
+            abilities: Abilities { opcodes: Opcodes::BASIC, single_steps: false },
+            needs_primitives: false,
+            next: None,
+        })
     }
 
     /// Every check comes before the first change.

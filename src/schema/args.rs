@@ -3,6 +3,7 @@
 use super::argument::{Argument, Type};
 use super::parse::Schema;
 use opdock_sdk::abi::*;
+use opdock_sdk::program::Program;
 use opdock_sdk::{List, Operator, Tensor};
 use std::ffi::{CStr, c_void};
 
@@ -26,6 +27,7 @@ pub enum Value<'a> {
     Scalar(&'a opdock_scalar),
     String(&'a CStr),
     Group,
+    Program(&'a Program),
 }
 
 /// A size and then one slot for each argument of a schema. Having one proves that each slot is what the schema says.
@@ -98,6 +100,7 @@ impl<'a> Args<'a> {
                 Type::Scalar => Value::Scalar(&*(slot as *const _)),
                 Type::String => Value::String(CStr::from_ptr(slot as *const _)),
                 Type::Group => Value::Group,
+                Type::Program => Value::Program(&*(slot as *const _)),
             }
         }
     }

@@ -15,6 +15,7 @@ pub enum Type {
     Scalar = OPDOCK_TYPE_SCALAR,
     String = OPDOCK_TYPE_STRING,
     Group = OPDOCK_TYPE_GROUP,
+    Program = OPDOCK_TYPE_PROGRAM,
 }
 
 impl Type {

@@ -117,7 +117,7 @@ fn parse_argument(text: &str) -> Result<Argument> {
 }
 
 fn parse_type(word: &str) -> Result<Type> {
-    const TYPES: [(&str, Type); 9] = [
+    const TYPES: [(&str, Type); 10] = [
         ("i64", Type::I64),
         ("f64", Type::F64),
         ("tensor", Type::Tensor),
@@ -127,6 +127,7 @@ fn parse_type(word: &str) -> Result<Type> {
         ("scalar", Type::Scalar),
         ("string", Type::String),
         ("group", Type::Group),
+        ("program", Type::Program),
     ];
     let found = TYPES.iter().find(|(name, _)| *name == word).map(|&(_, type_)| type_);
     found.ok_or_else(|| Error::invalid(format!("expected a type among {:?}, got {word:?}", TYPES.map(|it| it.0))))

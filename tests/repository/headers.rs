@@ -14,7 +14,8 @@ const HEADERS: [(&str, [&str; 2]); 2] =
     [("opdock_adapter.h", ["adapters/sdk/src/abi", "adapters/sdk/src/ops"]), ("opdock.h", ["src/ffi/abi", "src/capi"])];
 
 /// The SDK's typed views of C structs, and the structs' own names.
-const C_NAMES: [(&str, &str); 6] = [
+const C_NAMES: [(&str, &str); 7] = [
+    ("Program", "opdock_program"),
     ("Tensor", "opdock_tensor"),
     ("Output", "opdock_tensor"),
     ("IntegerList", "opdock_list"),

@@ -20,6 +20,7 @@ fn field_for(argument: &str) -> String {
         ("f64[]", _) => "&'a FloatList<'a>",
         ("scalar", _) => "&'a opdock_scalar",
         ("group", _) => "&'a opdock_group",
+        ("program", _) => "&'a Program",
         (number, _) => number,
     };
     if schema_type.ends_with('?') || words[0] == "new" {

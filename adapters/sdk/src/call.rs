@@ -3,10 +3,11 @@
 use crate::abi::*;
 use crate::device::{Device, is_registered};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::{check, log};
 use crate::memory::{Address, Native, Transfer};
 use crate::ops::operator::Operator;
+use crate::program::Program;
 use crate::tensor::{Output, View};
 use std::ops::Deref;
 use std::ptr::{from_ref, null, null_mut};
@@ -106,6 +107,35 @@ impl Call {
             check((self.host().op_find)(O::NAME.as_ptr(), &mut op))?;
             check((self.host().dispatch)(op, self.0.context, from_ref(args).cast()))
         }
+    }
+
+    /// The program with these instructions, or the reason why they are invalid.
+    pub fn program(&self, instructions: &[opdock_instruction]) -> Result<&'static Program> {
+        let mut program = null();
+        // SAFETY: the count is the slice's, and success gives a permanent program.
+        unsafe {
+            check((self.host_since_1_1()?.program_create)(
+                instructions.as_ptr(),
+                instructions.len() as i64,
+                &mut program,
+            ))?;
+            Ok(Program::from_raw(&*program))
+        }
+    }
+
+    /// Where the device's tensors are.
+    pub fn location(&self) -> Result<opdock_location> {
+        let mut location = opdock_location::default();
+        // SAFETY: the context is this call's.
+        check(unsafe { (self.host_since_1_1()?.context_location)(self.0.context, &mut location) })?;
+        Ok(location)
+    }
+
+    fn host_since_1_1(&self) -> Result<&opdock_host> {
+        if self.host().abi_minor < 1 {
+            return Err(Error::unsupported("the library has ABI version 1.0, which has no primitives"));
+        }
+        Ok(self.host())
     }
 
     /// Temporary device memory, freed in stream order when dropped.

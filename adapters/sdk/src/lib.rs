@@ -6,6 +6,7 @@
 
 pub mod abi;
 mod call;
+pub mod compose;
 pub mod composite;
 mod device;
 mod dtype;
@@ -19,6 +20,7 @@ mod host;
 mod list;
 mod memory;
 pub mod ops;
+pub mod program;
 mod registrar;
 pub mod strided;
 mod tensor;
@@ -34,6 +36,6 @@ pub use host::{guard, log};
 pub use list::{FloatList, IntegerList, List, OutputList, TensorList};
 pub use memory::{Address, Direction, MemoryKind, Native, Transfer};
 pub use ops::operator::Operator;
-pub use registrar::{Registrar, run_entry};
+pub use registrar::{Abilities, Registrar, run_entry};
 pub use tensor::{HOST, Output, Tensor, TensorArgument, View, row_major_strides};
 pub use transport::*;

@@ -3,11 +3,21 @@
 use crate::abi::*;
 use crate::device::{describe, with_streams};
 use crate::host::{check, host, remember};
+use crate::program::Opcodes;
 use crate::{AsyncDevice, Call, Device, DeviceInfo, Operator, Result, Transport, c_text, guard, transport_desc};
 use std::ffi::c_void;
 
 /// The form of a kernel, a composite and a validator.
 type Kernel<O> = for<'a> fn(&Call, &<O as Operator>::Args<'a>) -> Result;
+
+/// What a kernel for `map` or `map_reduce` can be given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Abilities {
+    /// The library rewrites the other instructions with these.
+    pub opcodes: Opcodes,
+    /// Whether the library must split each program, as for `OPDOCK_KERNEL_SINGLE_STEPS`.
+    pub single_steps: bool,
+}
 
 pub struct Registrar(*mut opdock_registrar);
 
@@ -56,15 +66,37 @@ impl Registrar {
 
     /// Adds the kernel of `O` for devices of `kind`.
     pub fn kernel<O: Operator>(&mut self, kind: &str, kernel: Kernel<O>) -> Result {
-        self.add_kernel::<O>(c_text(kind).as_ptr(), kernel)
+        self.add_kernel::<O>(c_text(kind).as_ptr(), kernel, 0, 0)
+    }
+
+    /// Adds the kernel of `map` or `map_reduce` for devices of `kind`.
+    pub fn program_kernel<O: Operator>(&mut self, kind: &str, abilities: Abilities, kernel: Kernel<O>) -> Result {
+        let flags = if abilities.single_steps { OPDOCK_KERNEL_SINGLE_STEPS } else { 0 };
+        self.add_kernel::<O>(c_text(kind).as_ptr(), kernel, flags, abilities.opcodes.0)
+    }
+
+    /// Whether the library knows the five primitives. One with ABI version 1.0 refuses kernels for them.
+    pub fn has_primitives(&self) -> bool {
+        host().abi_minor >= 1
     }
 
     /// Adds the implementation of `O` that serves any device by dispatching other operators.
     pub fn composite<O: Operator>(&mut self, kernel: Kernel<O>) -> Result {
-        self.add_kernel::<O>(std::ptr::null(), kernel)
+        self.add_kernel::<O>(std::ptr::null(), kernel, 0, 0)
     }
 
-    fn add_kernel<O: Operator>(&mut self, device_kind: *const std::ffi::c_char, kernel: Kernel<O>) -> Result {
+    /// Adds the implementation of `O` that serves any device which has the five primitives.
+    pub fn composite_of_primitives<O: Operator>(&mut self, kernel: Kernel<O>) -> Result {
+        self.add_kernel::<O>(std::ptr::null(), kernel, OPDOCK_KERNEL_NEEDS_PRIMITIVES, 0)
+    }
+
+    fn add_kernel<O: Operator>(
+        &mut self,
+        device_kind: *const std::ffi::c_char,
+        kernel: Kernel<O>,
+        flags: u64,
+        opcodes: u64,
+    ) -> Result {
         let desc = opdock_kernel_desc {
             struct_size: size_of::<opdock_kernel_desc>() as u64,
             user: kernel as *mut c_void,
@@ -73,7 +105,8 @@ impl Registrar {
             device_kind,
             run: Some(run::<O>),
             args_size: O::ARGS_SIZE,
-            flags: 0,
+            flags,
+            opcodes,
         };
         // SAFETY: the registrar is live during the entry point, and the host copies the description.
         check(unsafe { (host().kernel_register)(self.0, &desc) })

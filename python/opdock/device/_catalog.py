@@ -32,7 +32,8 @@ class Operator(NamedTuple):
 
 
 # By their OPDOCK_TYPE_* and OPDOCK_ACCESS_* values.
-_TYPES = dict(enumerate(["i64", "f64", "tensor", "tensor[]", "i64[]", "f64[]", "scalar", "string", "group"], 1))
+_TYPE_NAMES = ["i64", "f64", "tensor", "tensor[]", "i64[]", "f64[]", "scalar", "string", "group", "program"]
+_TYPES = dict(enumerate(_TYPE_NAMES, 1))
 _ACCESSES = dict(enumerate(["in", "out", "inout", "new"], 1))
 
 # The devices behind opdock:0, opdock:1 and so on; empty until they are registered.

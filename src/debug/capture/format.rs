@@ -40,6 +40,19 @@ pub enum Value {
     F64List(Vec<String>),
     Scalar { kind: i64, integer: i64, real: String, imaginary: String },
     String(String),
+    Program(Vec<Instruction>),
+}
+
+/// The fields of an `opdock_instruction`.
+#[derive(Serialize, Deserialize)]
+pub struct Instruction {
+    pub opcode: i32,
+    pub dtype_code: u8,
+    pub dtype_bits: u8,
+    pub operands: [i32; 3],
+    pub slot: i32,
+    pub integer: i64,
+    pub real: String,
 }
 
 /// Where a tensor's elements lie. Tensors with the same `storage` share memory.

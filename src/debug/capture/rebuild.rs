@@ -1,9 +1,10 @@
 //! Turns a captured call back into arguments, with its tensors on a device.
 
-use super::format::{Capture, Layout, Value, damaged};
+use super::format::{Capture, Instruction, Layout, Value, damaged};
 use crate::debug::snapshot::{Snapshot, item_name};
 use crate::dispatch::validate::UncheckedArgs;
 use crate::ffi::c_text;
+use crate::program;
 use crate::registry::Op;
 use crate::runtime::{Context, DEFAULT_ALIGNMENT, Descriptor, Device, HostBuffer, cpu};
 use crate::schema::{Access, ArgsBuffer, Argument, Type};
@@ -51,7 +52,16 @@ fn layouts(value: &Value) -> &[Layout] {
         | Value::I64List(_)
         | Value::F64List(_)
         | Value::Scalar { .. }
-        | Value::String(_) => &[],
+        | Value::String(_)
+        | Value::Program(_) => &[],
+    }
+}
+
+impl Instruction {
+    fn raw(&self) -> Result<opdock_instruction> {
+        let Self { opcode, operands, slot, integer, .. } = *self;
+        let dtype = DType::new(self.dtype_code, self.dtype_bits).raw();
+        Ok(opdock_instruction { opcode, dtype, operands, slot, integer, real: self.real.parse().map_err(damaged)? })
     }
 }
 
@@ -157,6 +167,10 @@ impl Rebuilt {
                 &raw const *self.keep(opdock_scalar { struct_size, kind, integer, real, imaginary }) as u64
             }
             (Type::String, Value::String(text)) => self.keep(c_text(text)).as_ptr() as u64,
+            (Type::Program, Value::Program(stored)) => {
+                let instructions = stored.iter().map(Instruction::raw).collect::<Result<Vec<_>>>()?;
+                &raw const *program::create(&instructions).map_err(damaged)?.raw() as u64
+            }
             _ => return Err(damaged(format_args!("argument '{}' has a value of the wrong type", argument.name))),
         })
     }

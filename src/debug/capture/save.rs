@@ -1,6 +1,6 @@
 //! Turns a call into its stored form.
 
-use super::format::{self, Call, Layout, Value};
+use super::format::{self, Call, Instruction, Layout, Value};
 use crate::debug::files;
 use crate::debug::snapshot::Snapshot;
 use crate::dispatch::fallback::HostCopy;
@@ -41,7 +41,6 @@ impl Mismatch<'_> {
 
 /// `storages` numbers the allocations seen so far.
 fn stored(value: schema::Value, storages: &mut Vec<*mut c_void>) -> Value {
-    let text = |number: f64| format!("{number:?}");
     match value {
         // A call with a group is never compared, so its slot is absent too.
         schema::Value::Absent | schema::Value::Group => Value::Absent,
@@ -57,7 +56,17 @@ fn stored(value: schema::Value, storages: &mut Vec<*mut c_void>) -> Value {
             Value::Scalar { kind, integer, real: text(real), imaginary: text(imaginary) }
         }
         schema::Value::String(string) => Value::String(string.to_string_lossy().into()),
+        schema::Value::Program(program) => Value::Program(program.raw_instructions().iter().map(instruction).collect()),
     }
+}
+
+fn text(number: f64) -> String {
+    format!("{number:?}")
+}
+
+fn instruction(raw: &opdock_instruction) -> Instruction {
+    let opdock_instruction { opcode, dtype, operands, slot, integer, real } = *raw;
+    Instruction { opcode, dtype_code: dtype.code, dtype_bits: dtype.bits, operands, slot, integer, real: text(real) }
 }
 
 fn layout(tensor: &Tensor, storages: &mut Vec<*mut c_void>) -> Layout {

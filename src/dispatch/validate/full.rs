@@ -88,6 +88,7 @@ impl<'a> UncheckedArgs<'a> {
                 }
                 Type::I64List | Type::F64List => _ = list_items::<u64>(slot, MAX_LIST_NUMBERS)?,
                 Type::Group => _ = Group::from_handle(slot as *const _, "it")?,
+                Type::Program => crate::program::check_handle(slot as *const _)?,
                 Type::String => _ = text(slot as *const _, "it")?,
                 Type::Scalar => {
                     let kind = read_struct(slot as *const opdock_scalar, "scalar")?.kind;

@@ -18,6 +18,8 @@ pub const OPDOCK_TYPE_SCALAR: i32 = 7;
 pub const OPDOCK_TYPE_STRING: i32 = 8;
 /// Argument type: `opdock_group *`.
 pub const OPDOCK_TYPE_GROUP: i32 = 9;
+/// Argument type, since 1.1: `const opdock_program *`.
+pub const OPDOCK_TYPE_PROGRAM: i32 = 10;
 
 /// Access: only read.
 pub const OPDOCK_ACCESS_IN: i32 = 1;

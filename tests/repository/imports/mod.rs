@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 /// The top-level modules of `src`. Each may import only those before it.
-const LAYERS: [&str; 11] =
-    ["ffi", "runtime", "schema", "registry", "group", "dispatch", "ops", "debug", "host", "loader", "capi"];
+const LAYERS: [&str; 12] =
+    ["ffi", "runtime", "program", "schema", "registry", "group", "dispatch", "ops", "debug", "host", "loader", "capi"];
 
 fn show(module: &[String]) -> String {
     [&["crate".into()], module].concat().join("::")

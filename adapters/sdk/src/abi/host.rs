@@ -28,6 +28,11 @@ pub type opdock_kernel_fn =
 
 /// Kernel flag: take the place of a kernel already registered, where that would otherwise be refused.
 pub const OPDOCK_KERNEL_REPLACE: u64 = 1;
+/// Kernel flag, since 1.1, for `map` and `map_reduce` on a chip that has a fixed library of operations: the library
+/// splits each program, so that the kernel is given one step at a time.
+pub const OPDOCK_KERNEL_SINGLE_STEPS: u64 = 2;
+/// Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
+pub const OPDOCK_KERNEL_NEEDS_PRIMITIVES: u64 = 4;
 
 /// An implementation of one operator for one kind of device.
 #[repr(C)]
@@ -47,6 +52,9 @@ pub struct opdock_kernel_desc {
     pub args_size: u64,
     /// `OPDOCK_KERNEL_*` flags.
     pub flags: u64,
+    /// Since 1.1, for `map` and `map_reduce`: the set of opcodes that `run` has. 0 means `OPDOCK_OPCODES_BASIC`.
+    /// It is never given another. The library rewrites those with the ones that it has, or else declines for it.
+    pub opcodes: u64,
 }
 
 /// An operator defined at run time. A framework and its adapters may each define it, in any order, and with fewer or
@@ -62,8 +70,8 @@ pub struct opdock_op_desc {
     /// Such as `acme::rms_norm(tensor x, tensor? weight, f64 eps, out tensor y aliases x)`.
     ///
     /// An argument is `[out|inout|new] [host] TYPE[?] NAME [aliases|overlaps NAME|NAME...]`.
-    /// - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string` or
-    ///   `group`, which the slot points to. With `?` the pointer may be NULL.
+    /// - TYPE is `i64` or `f64`, held in the slot; or `tensor`, `tensor[]`, `i64[]`, `f64[]`, `scalar`, `string`,
+    ///   `group` or, since 1.1, `program`, which the slot points to. With `?` the pointer may be NULL.
     /// - An `out` tensor is written whole and never read. A `new` tensor comes from `output_allocate`; its slot is 0.
     /// - A `host` tensor is in host memory whatever the device, and not in the stream's order: it is ready when the
     ///   call is made, and the kernel is done with it when it returns.
@@ -161,4 +169,14 @@ pub struct opdock_host {
     pub group_rank: unsafe extern "C" fn(group: *const opdock_group, out: *mut i64) -> opdock_status,
     /// The number of ranks in a group.
     pub group_size: unsafe extern "C" fn(group: *const opdock_group, out: *mut i64) -> opdock_status,
+
+    /// Since 1.1, as are the entries below. Makes a program, as `opdock_program_create` does.
+    pub program_create: unsafe extern "C" fn(
+        instructions: *const opdock_instruction,
+        count: i64,
+        out: *mut *const opdock_program,
+    ) -> opdock_status,
+    /// Where the tensors of the context's device are, for a composite that describes its scratch memory.
+    pub context_location:
+        unsafe extern "C" fn(context: *const opdock_context, out: *mut opdock_location) -> opdock_status,
 }

@@ -1,7 +1,7 @@
 /// Changes only when the ABI breaks. The library refuses an adapter of another major version.
 pub const OPDOCK_ABI_MAJOR: u32 = 1;
 /// Grows when functions, fields or operators are added.
-pub const OPDOCK_ABI_MINOR: u32 = 0;
+pub const OPDOCK_ABI_MINOR: u32 = 1;
 
 /// `OPDOCK_OK`, or a failure whose message `opdock_last_error` holds. Treat an unknown value as a failure.
 pub type opdock_status = i32;

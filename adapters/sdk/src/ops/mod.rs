@@ -9,7 +9,9 @@ pub(crate) mod operator;
 mod batch_norm;
 mod collectives;
 mod embedding;
+mod primitives;
 
 pub use batch_norm::*;
 pub use collectives::*;
 pub use embedding::*;
+pub use primitives::*;

@@ -13,7 +13,7 @@ use std::ffi::CStr;
 /// | `new tensor` | `Option<&Output>`, which is `None` |
 /// | `i64[]`, `f64[]`, `tensor[]` | `&IntegerList`, `&FloatList`, `&TensorList` |
 /// | `out tensor[]`, `inout tensor[]` | `&OutputList` |
-/// | `scalar`, `group` | `&opdock_scalar`, `&opdock_group` |
+/// | `scalar`, `group`, `program` | `&opdock_scalar`, `&opdock_group`, `&Program` |
 /// | A type with `?` | An `Option` of its field |
 pub unsafe trait Operator: 'static {
     const NAME: &'static CStr;

@@ -1,0 +1,296 @@
+//! A view of device memory that can be cut and rearranged without a launch.
+
+use crate::abi::opdock_location;
+use crate::call::{Call, Scratch};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::memory::Address;
+use crate::program::{Element, Number};
+use crate::tensor::{Output, Tensor, View, row_major_strides};
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+/// A tensor of the call, or scratch memory, or a view of either. Every method keeps to the elements that it had, and
+/// panics on a dimension or range that it lacks. Scratch memory is freed with its last view.
+#[derive(Clone)]
+pub struct Array<'a> {
+    location: opdock_location,
+    start: Address,
+    dtype: DType,
+    shape: Vec<i64>,
+    strides: Vec<i64>,
+    is_writable: bool,
+    _scratch: Option<Rc<Scratch<'a>>>,
+    _tensor: PhantomData<&'a Tensor>,
+}
+
+impl<'a> Array<'a> {
+    pub fn of(tensor: &'a Tensor) -> Self {
+        Self {
+            location: tensor.raw().device,
+            start: tensor.start(),
+            dtype: tensor.dtype(),
+            shape: tensor.shape().into(),
+            strides: tensor.strides().into(),
+            is_writable: false,
+            _scratch: None,
+            _tensor: PhantomData,
+        }
+    }
+
+    pub fn of_output(output: &'a Output) -> Self {
+        Self { is_writable: true, ..Self::of(output) }
+    }
+
+    /// Row-major, and not initialised.
+    pub fn scratch(call: &'a Call, dtype: DType, shape: &[i64]) -> Result<Self> {
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.try_into().ok()?));
+        let bytes =
+            bytes.ok_or_else(|| Error::invalid(format!("scratch of {dtype}{shape:?} would overflow memory")))?;
+        let scratch = call.scratch(bytes)?;
+        let mut strides = vec![0; shape.len()];
+        row_major_strides(shape, &mut strides);
+        Ok(Self {
+            location: call.location()?,
+            start: Address::of(scratch.base()),
+            dtype,
+            shape: shape.into(),
+            strides,
+            is_writable: true,
+            _scratch: Some(Rc::new(scratch)),
+            _tensor: PhantomData,
+        })
+    }
+
+    /// Scratch memory of this shape, with its dimensions in the same order in memory.
+    pub fn scratch_like(&self, call: &'a Call, dtype: DType) -> Result<Self> {
+        let mut order = Vec::from_iter(0..self.ndim());
+        order.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim].abs()));
+        let mut inverse = Vec::from_iter(0..self.ndim());
+        inverse.sort_by_key(|&dim| order[dim]);
+        Ok(Self::scratch(call, dtype, self.permute(&order).shape())?.permute(&inverse))
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Panics on a dtype that the primitives do not take.
+    pub fn element(&self) -> Element {
+        Element::new(self.dtype).expect("the validator accepts no other dtype")
+    }
+
+    /// The type in which its values are computed.
+    pub fn number(&self) -> Number {
+        self.element().widened()
+    }
+
+    pub fn ndim(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn shape(&self) -> &[i64] {
+        &self.shape
+    }
+
+    pub fn size(&self, dim: usize) -> i64 {
+        self.shape[dim]
+    }
+
+    pub fn strides(&self) -> &[i64] {
+        &self.strides
+    }
+
+    pub fn len(&self) -> i64 {
+        if self.is_empty() { 0 } else { self.shape.iter().product() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Its descriptor, to be read.
+    pub fn input(&self) -> impl std::ops::Deref<Target = Tensor> + use<'a> {
+        Borrowed::<Tensor>::new(self)
+    }
+
+    /// Its descriptor, to be written. Panics if it is a view of an input.
+    pub fn output(&self) -> impl std::ops::Deref<Target = Output> + use<'a> {
+        assert!(self.is_writable, "an input cannot be written");
+        Borrowed::<Output>::new(self)
+    }
+
+    /// `count` positions of a dimension, from `start`.
+    pub fn narrow(&self, dim: usize, start: i64, count: i64) -> Self {
+        self.stepped(dim, start, count, 1)
+    }
+
+    /// `count` positions of a dimension, from `start` and `step` apart. The step may be 0 or negative.
+    pub fn stepped(&self, dim: usize, start: i64, count: i64, step: i64) -> Self {
+        let mut view = self.clone();
+        view.shape[dim] = count;
+        if count != 0 {
+            let last = i128::from(start) + i128::from(count - 1) * i128::from(step);
+            let positions = 0..i128::from(self.shape[dim]);
+            assert!(count > 0 && positions.contains(&start.into()) && positions.contains(&last));
+            view.strides[dim] *= if count == 1 { 1 } else { step };
+        }
+        if !view.is_empty() {
+            view.start = self.start.plus(start * self.strides[dim] * self.dtype.size() as i64);
+        }
+        view
+    }
+
+    pub fn flip(&self, dim: usize) -> Self {
+        self.stepped(dim, self.shape[dim] - 1, self.shape[dim], -1)
+    }
+
+    /// One position of a dimension, without that dimension.
+    pub fn select(&self, dim: usize, position: i64) -> Self {
+        let mut view = self.narrow(dim, position, 1);
+        view.shape.remove(dim);
+        view.strides.remove(dim);
+        view
+    }
+
+    /// With a new dimension of size 1 at `dim`.
+    pub fn unsqueeze(&self, dim: usize) -> Self {
+        let mut view = self.clone();
+        view.shape.insert(dim, 1);
+        view.strides.insert(dim, 0);
+        view
+    }
+
+    /// Dimension `d` of the result is dimension `order[d]`.
+    pub fn permute(&self, order: &[usize]) -> Self {
+        assert!(order.len() == self.ndim() && (0..self.ndim()).all(|dim| order.contains(&dim)));
+        let permuted = |values: &[i64]| order.iter().map(|&dim| values[dim]).collect();
+        Self { shape: permuted(&self.shape), strides: permuted(&self.strides), ..self.clone() }
+    }
+
+    pub fn transpose(&self, first: usize, second: usize) -> Self {
+        let mut view = self.clone();
+        view.shape.swap(first, second);
+        view.strides.swap(first, second);
+        view
+    }
+
+    /// Broadcast to `shape`, as in NumPy.
+    pub fn expand(&self, shape: &[i64]) -> Self {
+        let added = shape.len() - self.ndim();
+        let mut strides = vec![0; shape.len()];
+        for (dim, &size) in self.shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
+            assert_eq!(size, shape[added + dim]);
+            strides[added + dim] = self.strides[dim];
+        }
+        Self { shape: shape.into(), strides, ..self.clone() }
+    }
+
+    /// Puts two dimensions in the place of `dim`. Their position `[i, j]` is its position `i * steps[0] + j * steps[1]`.
+    /// So `sizes` of `[count / 4, 4]` with `steps` of `[4, 1]` split it, and other steps give sliding windows.
+    pub fn windows(&self, dim: usize, sizes: [i64; 2], steps: [i64; 2]) -> Self {
+        let reach = |side: usize| i128::from(sizes[side] - 1) * i128::from(steps[side]);
+        assert!(sizes.iter().chain(&steps).all(|&value| value >= 0));
+        assert!(sizes.contains(&0) || reach(0) + reach(1) < self.shape[dim].into());
+        let mut view = self.clone();
+        view.shape.splice(dim..=dim, sizes);
+        view.strides.splice(dim..=dim, steps.map(|step| step.wrapping_mul(self.strides[dim])));
+        view
+    }
+
+    /// The same elements in row-major order under another shape, if strides can express that.
+    pub fn view(&self, shape: &[i64]) -> Option<Self> {
+        let mut strides = vec![0; shape.len()];
+        if self.is_empty() {
+            assert!(shape.contains(&0));
+            return Some(Self { shape: shape.into(), strides, ..self.clone() });
+        }
+        assert_eq!(shape.iter().product::<i64>(), self.len());
+        let mut old = self.shape.iter().zip(&self.strides).rev().filter(|&(&size, _)| size != 1);
+        // The evenly spaced positions that are taken from the old dimensions and not yet given to a new one.
+        let (mut count, mut step) = (1, 0);
+        for (&size, stride) in shape.iter().zip(&mut strides).rev() {
+            while count % size != 0 {
+                let (&old_size, &old_stride) = old.next()?;
+                if count == 1 {
+                    step = old_stride;
+                } else if old_stride != step * count {
+                    return None;
+                }
+                count *= old_size;
+            }
+            *stride = step;
+            count /= size;
+            step = step.wrapping_mul(size);
+        }
+        Some(Self { shape: shape.into(), strides, ..self.clone() })
+    }
+}
+
+/// A descriptor that keeps its array's memory, and derefs to `T`.
+struct Borrowed<'a, T> {
+    view: View,
+    _scratch: Option<Rc<Scratch<'a>>>,
+    _access: PhantomData<&'a T>,
+}
+
+impl<'a, T> Borrowed<'a, T> {
+    fn new(array: &Array<'a>) -> Self {
+        // SAFETY: an array's elements are live for `'a` or as long as its scratch, and `output` checks who may write.
+        let view = unsafe { View::new(array.location, array.start, array.dtype, &array.shape, Some(&array.strides)) };
+        Self { view, _scratch: array._scratch.clone(), _access: PhantomData }
+    }
+}
+
+impl std::ops::Deref for Borrowed<'_, Tensor> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.view
+    }
+}
+
+impl std::ops::Deref for Borrowed<'_, Output> {
+    type Target = Output;
+
+    fn deref(&self) -> &Output {
+        &self.view
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::HOST;
+
+    fn offsets(array: &Array) -> Vec<isize> {
+        let tensor = array.input();
+        tensor.offsets().map(|offset| offset + tensor.start().offset as isize).collect()
+    }
+
+    #[test]
+    fn a_view_keeps_the_order_of_the_elements_or_is_refused() {
+        // SAFETY: the test only measures it.
+        let whole = unsafe { View::new(HOST, Address::NULL, DType::U8, &[4, 6, 2], None) };
+        let whole = Array::of(&whole);
+        let mut made = 0;
+        for array in
+            [whole.clone(), whole.transpose(0, 1), whole.flip(0), whole.select(2, 0).unsqueeze(2).expand(&[4, 6, 2])]
+        {
+            for shape in [&[48][..], &[24, 2], &[2, 2, 12], &[4, 1, 3, 2, 2], &[8, 6], &[6, 4, 2], &[3, 16]] {
+                let Some(view) = array.view(shape) else { continue };
+                assert_eq!(offsets(&view), offsets(&array), "{:?} as {shape:?}", array.strides());
+                made += 1;
+            }
+        }
+        assert!(whole.transpose(0, 1).view(&[48]).is_none() && made > 10);
+    }
+
+    #[test]
+    fn windows_and_steps_name_the_positions_that_they_say() {
+        // SAFETY: the test only measures it.
+        let line = unsafe { View::new(HOST, Address::NULL, DType::U8, &[7], None) };
+        assert_eq!(offsets(&Array::of(&line).windows(0, [3, 2], [2, 1])), [0, 1, 2, 3, 4, 5]);
+        assert_eq!(offsets(&Array::of(&line).stepped(0, 6, 3, -2)), [6, 4, 2]);
+    }
+}
