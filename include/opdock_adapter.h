@@ -1494,6 +1494,54 @@ typedef struct opdock_scatter_args {
     const opdock_tensor *output;
 } opdock_scatter_args;
 
+// ---- 12. Scan and sort ----------------------------------------------------------------------------------------------
+//
+// Since 1.1. The library makes these of the five primitives, so a kernel for them only adds speed.
+
+// A `reduction` for `scan` alone: `log(exp(a) + exp(b))`, with no overflow on the way. It takes floats.
+#define OPDOCK_SCAN_LOG_SUM_EXP 256
+
+// `scan`: each output is the combination of the inputs along one dimension, up to and including its own position.
+//
+// Values are combined in the output's type widened, and stored once. They may be grouped in any way, but the same
+// call gives the same bits on every run. NaN and bool behave as in `map_reduce`.
+typedef struct opdock_scan_args {
+    uint64_t struct_size;
+    // Of any element type, with at least one dimension.
+    const opdock_tensor *input;
+    // Counts from 0.
+    int64_t dimension;
+    // As for `map_reduce`, or `OPDOCK_SCAN_LOG_SUM_EXP`.
+    int64_t reduction;
+    // Out, with the input's shape. Its dtype is the input's, or i64 if that is not a float. May be `input`.
+    const opdock_tensor *output;
+    // Optional, out, i64 of that shape, with a minimum or maximum: where each result last occurred. 0 and -0 are
+    // equal, and so are all NaNs.
+    const opdock_tensor *positions;
+} opdock_scan_args;
+
+// Sort flag: the greatest value comes first.
+#define OPDOCK_SORT_DESCENDING 1
+
+// `sort`: orders the values along one dimension. Equal values keep their order, in either direction. 0 and -0 are
+// equal; NaNs are equal, and greater than any number.
+//
+// The outputs have the input's shape, but may be shorter in that dimension. They then hold the start of the order, so
+// a size of `k` with `OPDOCK_SORT_DESCENDING` gives the `k` greatest. At least one output must be given.
+typedef struct opdock_sort_args {
+    uint64_t struct_size;
+    // Of any element type, with at least one dimension.
+    const opdock_tensor *input;
+    // Counts from 0.
+    int64_t dimension;
+    // `OPDOCK_SORT_*` flags.
+    int64_t flags;
+    // Optional, out, with the input's dtype.
+    const opdock_tensor *values;
+    // Optional, out, i64, with the shape of `values`: where each value was in that dimension.
+    const opdock_tensor *positions;
+} opdock_sort_args;
+
 #ifdef __cplusplus
 }
 #endif

@@ -5,6 +5,7 @@ mod collectives;
 mod embedding;
 mod expect;
 mod moments_from_stats;
+mod order;
 mod primitives;
 
 use crate::dispatch::fallback::Fallback;
@@ -19,6 +20,7 @@ pub fn register(registrar: &mut Registrar) -> Result {
     embedding::register(registrar)?;
     collectives::register(registrar)?;
     primitives::register(registrar)?;
+    order::register(registrar)?;
     moments_from_stats::register(registrar)?;
     registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;
     registrar.composite::<ops::SyncBatchNormBackward>(composite::sync_batch_norm_backward)?;

@@ -9,9 +9,11 @@ pub(crate) mod operator;
 mod batch_norm;
 mod collectives;
 mod embedding;
+mod order;
 mod primitives;
 
 pub use batch_norm::*;
 pub use collectives::*;
 pub use embedding::*;
+pub use order::*;
 pub use primitives::*;
