@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstring>
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -407,11 +408,12 @@ public:
     Argument(const opdock_tensor *tensor) : type_(OPDOCK_TYPE_TENSOR), pointer_(tensor) {}
     Argument(const opdock_scalar *scalar) : type_(OPDOCK_TYPE_SCALAR), pointer_(scalar) {}
     Argument(const opdock_group *group) : type_(OPDOCK_TYPE_GROUP), pointer_(group) {}
+    Argument(const opdock_program *program) : type_(OPDOCK_TYPE_PROGRAM), pointer_(program) {}
     Argument(const char *text) : type_(OPDOCK_TYPE_STRING), pointer_(text) {}
     Argument(const std::vector<int64_t> &items) : Argument(OPDOCK_TYPE_I64_LIST, items) {}
     Argument(const std::vector<double> &items) : Argument(OPDOCK_TYPE_F64_LIST, items) {}
     Argument(const std::vector<const opdock_tensor *> &items) : Argument(OPDOCK_TYPE_TENSOR_LIST, items) {}
-    // A `Tensor` or a `Group`.
+    // A `Tensor`, a `Group` or a `Program`.
     template <typename Wrapper, typename = decltype(std::declval<const Wrapper &>().get())>
     Argument(const Wrapper &wrapper) : Argument(wrapper.get()) {}
 
@@ -515,6 +517,244 @@ private:
     const opdock_op *handle_;
     opdock_op_info info_;
     int32_t types_[OPDOCK_MAX_ARGUMENTS] = {};
+};
+
+// ---- 6. Programs ----------------------------------------------------------------------------------------------------
+//
+// Since 1.1. A `ProgramBuilder` turns C++ expressions into a `Program`, which runs on any device:
+//
+//     opdock::ProgramBuilder builder;
+//     const opdock::Expr x = builder.load(OPDOCK_BF16), slope = builder.scalar(OPDOCK_F32);
+//     builder.store(OPDOCK_BF16, where(x > 0, x, x * slope));
+//     const opdock::Program leaky_relu = builder.finish();
+//     leaky_relu.map(context, {input.get()}, {output.get()}, opdock::reals({0.01}));
+
+// The numbers that a call gives a program, as `opdock_map_args` describes them.
+struct ProgramNumbers {
+    std::vector<int64_t> integers;
+    std::vector<double> reals;
+    std::vector<int64_t> counters;
+};
+
+inline ProgramNumbers reals(std::vector<double> values) { return {{}, std::move(values), {}}; }
+
+// Permanent, and cheap to copy. Make it once and keep it.
+class Program {
+public:
+    using Tensors = std::vector<const opdock_tensor *>;
+
+    explicit Program(const std::vector<opdock_instruction> &instructions)
+        : handle_(detail::fetch<const opdock_program *>({}, api().opdock_program_create, instructions.data(),
+                                                        static_cast<int64_t>(instructions.size()))) {}
+
+    const opdock_program *get() const { return handle_; }
+
+    void map(const opdock_context &context, const Tensors &inputs, const Tensors &outputs,
+             const ProgramNumbers &numbers = {}) const {
+        static const Op op("map");
+        op(context, handle_, inputs, numbers.integers, numbers.reals, numbers.counters, outputs);
+    }
+
+    // `reduction` is an `OPDOCK_REDUCE_*` value. The outputs have a size of 1 in each of `dimensions`.
+    void reduce(const opdock_context &context, int64_t reduction, const std::vector<int> &dimensions,
+                const Tensors &inputs, const Tensors &outputs, const ProgramNumbers &numbers = {},
+                const opdock_tensor *positions = nullptr) const {
+        static const Op op("map_reduce");
+        int64_t bits = 0;
+        for (const int dimension : dimensions) {
+            if (dimension < 0 || dimension >= OPDOCK_MAX_DIMS) {
+                throw Error(OPDOCK_INVALID_ARGUMENT, "there is no dimension " + std::to_string(dimension));
+            }
+            bits |= int64_t{1} << dimension;
+        }
+        op(context, handle_, inputs, numbers.integers, numbers.reals, numbers.counters, reduction, bits, outputs,
+           positions);
+    }
+
+private:
+    const opdock_program *handle_;
+};
+
+// The type in which a program computes with elements of `dtype`.
+inline opdock_dtype widened(opdock_dtype dtype) {
+    if (dtype.bits >= 32 || dtype.code == OPDOCK_DTYPE_BOOL) return dtype;
+    return dtype.code == OPDOCK_DTYPE_INT || dtype.code == OPDOCK_DTYPE_UINT ? OPDOCK_I32 : OPDOCK_F32;
+}
+
+// A value in a program, valid while its builder lives. Operands must have one type: nothing is promoted, so use `cast`.
+// A C++ number converts to an `Expr`, and becomes a constant of the other operand's type.
+class Expr {
+public:
+    template <typename Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0>
+    Expr(Number number) : real_(static_cast<double>(number)), is_integer_(std::is_integral_v<Number>) {
+        if constexpr (std::is_integral_v<Number>) integer_ = static_cast<int64_t>(number);
+    }
+
+    // Never a narrow type. A C++ number has none yet.
+    opdock_dtype dtype() const { return dtype_; }
+    bool is_float() const { return dtype_.code == OPDOCK_DTYPE_FLOAT; }
+
+    // `other`, as a constant of this value's type if it is a C++ number.
+    Expr like(const Expr &other) const { return other.in(code(), dtype_); }
+
+    Expr cast(opdock_dtype to) const {
+        return opdock_dtype_equal(to, dtype_) ? *this : emit(code(), OPDOCK_OPCODE_CAST, to, {*this});
+    }
+    Expr bitcast(opdock_dtype to) const { return emit(code(), OPDOCK_OPCODE_BITCAST, to, {*this}); }
+
+#define OPDOCK_UNARY(name, opcode) \
+    friend Expr name(const Expr &a) { return emit(a.code(), OPDOCK_OPCODE_##opcode, a.dtype_, {a}); }
+#define OPDOCK_BINARY(name, opcode) \
+    friend Expr name(const Expr &a, const Expr &b) { return binary(OPDOCK_OPCODE_##opcode, a, b); }
+    OPDOCK_BINARY(operator+, ADD)
+    OPDOCK_BINARY(operator-, SUBTRACT)
+    OPDOCK_BINARY(operator*, MULTIPLY)
+    OPDOCK_BINARY(operator/, DIVIDE)
+    OPDOCK_BINARY(operator%, REMAINDER)
+    OPDOCK_BINARY(operator&, AND)
+    OPDOCK_BINARY(operator|, OR)
+    OPDOCK_BINARY(operator^, XOR)
+    OPDOCK_BINARY(operator<<, SHIFT_LEFT)
+    OPDOCK_BINARY(operator>>, SHIFT_RIGHT)
+    OPDOCK_BINARY(minimum, MINIMUM)
+    OPDOCK_BINARY(maximum, MAXIMUM)
+    OPDOCK_BINARY(pow, POW)
+    OPDOCK_BINARY(atan2, ATAN2)
+    OPDOCK_UNARY(operator-, NEGATE)
+    OPDOCK_UNARY(operator~, NOT)
+    OPDOCK_UNARY(abs, ABS)
+    OPDOCK_UNARY(floor, FLOOR)
+    OPDOCK_UNARY(ceil, CEIL)
+    OPDOCK_UNARY(trunc, TRUNC)
+    OPDOCK_UNARY(rint, RINT)
+    OPDOCK_UNARY(sqrt, SQRT)
+    OPDOCK_UNARY(exp, EXP)
+    OPDOCK_UNARY(expm1, EXPM1)
+    OPDOCK_UNARY(log, LOG)
+    OPDOCK_UNARY(log1p, LOG1P)
+    OPDOCK_UNARY(sin, SIN)
+    OPDOCK_UNARY(cos, COS)
+    OPDOCK_UNARY(tan, TAN)
+    OPDOCK_UNARY(tanh, TANH)
+    OPDOCK_UNARY(erf, ERF)
+    OPDOCK_UNARY(erfc, ERFC)
+    OPDOCK_UNARY(lgamma, LGAMMA)
+#undef OPDOCK_UNARY
+#undef OPDOCK_BINARY
+
+    // These give bool.
+    friend Expr operator<(const Expr &a, const Expr &b) { return compare(OPDOCK_OPCODE_LESS, a, b); }
+    friend Expr operator<=(const Expr &a, const Expr &b) { return compare(OPDOCK_OPCODE_LESS_EQUAL, a, b); }
+    friend Expr operator==(const Expr &a, const Expr &b) { return compare(OPDOCK_OPCODE_EQUAL, a, b); }
+    friend Expr operator>(const Expr &a, const Expr &b) { return b < a; }
+    friend Expr operator>=(const Expr &a, const Expr &b) { return b <= a; }
+    friend Expr operator!=(const Expr &a, const Expr &b) { return ~(a == b); }
+    friend Expr operator!(const Expr &a) { return ~a.cast(OPDOCK_BOOL); }
+
+    // `condition ? a : b`. Both are computed.
+    friend Expr where(const Expr &condition, const Expr &a, const Expr &b) {
+        const Expr &typed = a.code_ ? a : b;
+        return emit(typed.code(), OPDOCK_OPCODE_SELECT, typed.dtype_, {condition, typed.like(a), typed.like(b)});
+    }
+
+    // 64 random bits from three i64.
+    friend Expr philox(const Expr &key, const Expr &low, const Expr &high) {
+        return emit(key.code(), OPDOCK_OPCODE_PHILOX, OPDOCK_I64, {key, key.like(low), key.like(high)});
+    }
+
+private:
+    friend class ProgramBuilder;
+    using Code = std::vector<opdock_instruction>;
+
+    // Appends `instruction`.
+    Expr(Code &code, const opdock_instruction &instruction)
+        : code_(&code), position_(static_cast<int32_t>(code.size())), dtype_(widened(instruction.dtype)) {
+        code.push_back(instruction);
+    }
+
+    Code &code() const {
+        if (!code_) throw Error(OPDOCK_INVALID_ARGUMENT, "a C++ number has no type here; use ProgramBuilder::constant");
+        return *code_;
+    }
+
+    static Expr emit(Code &code, int32_t opcode, opdock_dtype dtype, std::initializer_list<Expr> operands,
+                     int32_t slot = 0) {
+        opdock_instruction instruction{opcode, dtype, {0, 0, 0}, slot, 0, 0};
+        int32_t *next = instruction.operands;
+        for (const Expr &operand : operands) {
+            if (&operand.code() != &code) throw Error(OPDOCK_INVALID_ARGUMENT, "a value is from another builder");
+            *next++ = operand.position_;
+        }
+        return Expr(code, instruction);
+    }
+
+    // This value, or the constant of `dtype` that stands for this C++ number.
+    Expr in(Code &code, opdock_dtype dtype) const {
+        if (code_) return *this;
+        opdock_instruction constant{OPDOCK_OPCODE_CONSTANT, dtype, {0, 0, 0}, 0, 0, 0};
+        if (dtype.code == OPDOCK_DTYPE_FLOAT) {
+            constant.real = dtype.bits == 32 ? static_cast<float>(real_) : real_;
+        } else if (is_integer_) {
+            constant.integer = integer_;
+        } else {
+            throw Error(OPDOCK_INVALID_ARGUMENT, "the float " + std::to_string(real_) + " meets an integer or a bool");
+        }
+        return Expr(code, constant);
+    }
+
+    static Expr binary(int32_t opcode, const Expr &a, const Expr &b) {
+        const Expr &typed = a.code_ ? a : b;
+        return emit(typed.code(), opcode, typed.dtype_, {typed.like(a), typed.like(b)});
+    }
+
+    static Expr compare(int32_t opcode, const Expr &a, const Expr &b) {
+        const Expr &typed = a.code_ ? a : b;
+        return emit(typed.code(), opcode, OPDOCK_BOOL, {typed.like(a), typed.like(b)});
+    }
+
+    // Null for a C++ number, which the last three fields hold.
+    Code *code_ = nullptr;
+    int32_t position_ = 0;
+    opdock_dtype dtype_{};
+    int64_t integer_ = 0;
+    double real_ = 0;
+    bool is_integer_ = false;
+};
+
+// Each of `load`, `scalar`, `counter` and `store` takes the next place in its list of the call. So give each a
+// statement or a declarator of its own: C++ does not say which operand of `+` runs first.
+class ProgramBuilder {
+public:
+    ProgramBuilder() = default;
+    ProgramBuilder(const ProgramBuilder &) = delete;
+    ProgramBuilder &operator=(const ProgramBuilder &) = delete;
+
+    // The next input's element, widened.
+    Expr load(opdock_dtype dtype) { return Expr::emit(code_, OPDOCK_OPCODE_LOAD, dtype, {}, inputs_++); }
+
+    // The next of the call's `reals` for a float, or else of its `integers`.
+    Expr scalar(opdock_dtype dtype) {
+        const opdock_dtype wide = widened(dtype);
+        int32_t &count = wide.code == OPDOCK_DTYPE_FLOAT ? reals_ : integers_;
+        return Expr::emit(code_, OPDOCK_OPCODE_SCALAR, wide, {}, count++);
+    }
+
+    Expr counter() { return Expr::emit(code_, OPDOCK_OPCODE_COUNTER, OPDOCK_I64, {}, counters_++); }
+
+    // `number` is part of the program. Use `scalar` for one that varies, or each value is compiled anew.
+    Expr constant(opdock_dtype dtype, const Expr &number) { return number.in(code_, widened(dtype)); }
+
+    // Writes `value` to the next output, cast to `dtype`.
+    void store(opdock_dtype dtype, const Expr &value) {
+        Expr::emit(code_, OPDOCK_OPCODE_STORE, dtype, {constant(dtype, value).cast(widened(dtype))}, outputs_++);
+    }
+
+    // Throws if an instruction's operands have the wrong types.
+    Program finish() const { return Program(code_); }
+
+private:
+    Expr::Code code_;
+    int32_t inputs_ = 0, outputs_ = 0, integers_ = 0, reals_ = 0, counters_ = 0;
 };
 
 }  // inline namespace

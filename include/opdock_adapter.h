@@ -243,6 +243,7 @@ static inline int opdock_dtype_equal(opdock_dtype first, opdock_dtype second) {
 #define OPDOCK_F64 opdock_dtype_make(OPDOCK_DTYPE_FLOAT, 64)
 #define OPDOCK_I8 opdock_dtype_make(OPDOCK_DTYPE_INT, 8)
 #define OPDOCK_U8 opdock_dtype_make(OPDOCK_DTYPE_UINT, 8)
+#define OPDOCK_I16 opdock_dtype_make(OPDOCK_DTYPE_INT, 16)
 #define OPDOCK_I32 opdock_dtype_make(OPDOCK_DTYPE_INT, 32)
 #define OPDOCK_I64 opdock_dtype_make(OPDOCK_DTYPE_INT, 64)
 #define OPDOCK_BOOL opdock_dtype_make(OPDOCK_DTYPE_BOOL, 8)

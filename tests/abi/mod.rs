@@ -86,3 +86,8 @@ fn two_modules_can_use_the_cpp_wrapper() {
     let program = compile("tests/abi/modules.cpp", "modules", &[plugin.to_str().unwrap()]);
     run(Command::new(program).arg(built("libopdock.so")));
 }
+
+#[test]
+fn the_cpp_wrapper_builds_and_runs_programs() {
+    run(Command::new(compile("tests/abi/programs.cpp", "programs", &[])).arg(built("libopdock.so")));
+}
