@@ -1543,6 +1543,348 @@ typedef struct opdock_sort_args {
     const opdock_tensor *positions;
 } opdock_sort_args;
 
+// ---- 13. Layers -----------------------------------------------------------------------------------------------------
+//
+// Since 1.1. The library makes each of these from the five primitives, so a kernel for one only adds speed, and may
+// decline the calls that it does not suit. Data is f16, bf16, f32 or f64, with any strides: channels-last is a matter
+// of strides. It is computed in its widened type and stored once, and the same call gives the same bits on every run.
+
+// `convolution`: with 1 to 3 spatial dimensions, over which `p` and `k` range,
+// `output[n, o, p] = bias[o] + sum(weight[o, c, k] * input[n, first + c, p * stride + k * dilation - padding])`.
+// `first` is the first input channel of the group of `o`, and the input is 0 outside its bounds.
+//
+// Each list has an integer for each spatial dimension. There the output's size is
+// `(padding + size + padding_after - dilation * (window - 1) - 1) / stride + 1`, rounded down, and at least 1.
+// All tensors have one dtype.
+typedef struct opdock_convolution_args {
+    uint64_t struct_size;
+    // `[N, C, size...]`.
+    const opdock_tensor *input;
+    // `[O, C / groups, window...]`.
+    const opdock_tensor *weight;
+    // Optional, `[O]`.
+    const opdock_tensor *bias;
+    const opdock_list *stride;
+    // The zeros before the input.
+    const opdock_list *padding;
+    // Optional if it equals `padding`: the zeros after the input. A negative count leaves out that many positions.
+    const opdock_list *padding_after;
+    const opdock_list *dilation;
+    // It divides `C` and `O`. With `C` groups, the convolution is depthwise.
+    int64_t groups;
+    // Out, `[N, O, ...]`.
+    const opdock_tensor *output;
+} opdock_convolution_args;
+
+// `convolution_backward_input`: the gradient of the input of the `convolution` that has these shapes and numbers.
+//
+// This is also the transposed convolution of `grad_output`, whose own gradients are the other two operators. For an
+// output padding of `n`, set `padding_after` to `padding - n`.
+typedef struct opdock_convolution_backward_input_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *weight;
+    // Optional, `[C]`, for a transposed convolution: it is added to the result.
+    const opdock_tensor *bias;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    // Optional.
+    const opdock_list *padding_after;
+    const opdock_list *dilation;
+    int64_t groups;
+    // Out.
+    const opdock_tensor *grad_input;
+} opdock_convolution_backward_input_args;
+
+// `convolution_backward_weight`: the gradient of the weight. That of the bias is a sum, by `map_reduce`.
+typedef struct opdock_convolution_backward_weight_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    // Optional.
+    const opdock_list *padding_after;
+    const opdock_list *dilation;
+    int64_t groups;
+    // Out.
+    const opdock_tensor *grad_weight;
+} opdock_convolution_backward_weight_args;
+
+// Pool flag: the output's size is rounded up, unless the last window would then start past the input.
+#define OPDOCK_POOL_CEIL 1
+
+// Pool flag, for an average: the divisor counts the padding in a window, though not what reaches past the padding.
+#define OPDOCK_POOL_COUNT_PADDING 2
+
+// Pool flag, which stands alone: every list is NULL, and the output has any size. With `size` inputs and `count`
+// outputs, window `p` runs from `floor(p * size / count)` up to, but not including, `ceil((p + 1) * size / count)`.
+#define OPDOCK_POOL_ADAPTIVE 4
+
+// `max_pool`: the greatest element of each window, or NaN if it has one. Padding is never chosen.
+//
+// In every pool operator the input is `[N, C, size...]`, with 1 to 3 spatial dimensions, none of them empty. The output
+// has its dtype. The lists place the windows as for `convolution`, with the same padding on both sides, which is at
+// most half a window. A window that dilation keeps from touching the input gives -infinity, and the position -1.
+typedef struct opdock_max_pool_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // NULL only with `OPDOCK_POOL_ADAPTIVE`, as are the next three.
+    const opdock_list *window;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    const opdock_list *dilation;
+    // `OPDOCK_POOL_*` flags.
+    int64_t flags;
+    // Out, `[N, C, ...]`.
+    const opdock_tensor *output;
+    // Optional, out, i64 with the output's shape: where each result is, counted in row-major order over the input's
+    // spatial dimensions. That is the window's last NaN, or else the first of its greatest elements.
+    const opdock_tensor *positions;
+} opdock_max_pool_args;
+
+// `max_pool_backward`: each element of `grad_input` is the sum of the gradients whose position names it.
+typedef struct opdock_max_pool_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    // From `max_pool`, with the same lists and flags. One outside the input is skipped. One that is inside the input
+    // but outside its window may be skipped.
+    const opdock_tensor *positions;
+    const opdock_list *window;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    const opdock_list *dilation;
+    int64_t flags;
+    // Out.
+    const opdock_tensor *grad_input;
+} opdock_max_pool_backward_args;
+
+// `average_pool`: the sum of each window, divided by the number of input elements in it.
+typedef struct opdock_average_pool_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // NULL only with `OPDOCK_POOL_ADAPTIVE`, as are the next two.
+    const opdock_list *window;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    // `OPDOCK_POOL_*` flags.
+    int64_t flags;
+    // Unless it is 0, every sum is divided by this instead.
+    int64_t divisor;
+    // Out, `[N, C, ...]`.
+    const opdock_tensor *output;
+} opdock_average_pool_args;
+
+// `average_pool_backward`: the gradient of the input of the `average_pool` that has these shapes and numbers.
+typedef struct opdock_average_pool_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_list *window;
+    const opdock_list *stride;
+    const opdock_list *padding;
+    int64_t flags;
+    int64_t divisor;
+    // Out.
+    const opdock_tensor *grad_input;
+} opdock_average_pool_backward_args;
+
+// Softmax flag: the output is the logarithm of the softmax.
+#define OPDOCK_SOFTMAX_LOG 1
+
+// `softmax`: `output = exp(input) / sum(exp(input))` along one dimension, without overflow on the way. A row is all NaN
+// if it has a NaN or +infinity, or nothing but -infinity.
+typedef struct opdock_softmax_args {
+    uint64_t struct_size;
+    // With 1 to 15 dimensions.
+    const opdock_tensor *input;
+    // Counted from 0.
+    int64_t dimension;
+    // `OPDOCK_SOFTMAX_*` flags.
+    int64_t flags;
+    // Out, with the input's shape, and its dtype or that type widened. May be `input`.
+    const opdock_tensor *output;
+} opdock_softmax_args;
+
+// `softmax_backward`: `grad_input = output * (grad_output - sum(grad_output * output))`. With `OPDOCK_SOFTMAX_LOG`, it is
+// `grad_output - exp(output) * sum(grad_output)`.
+typedef struct opdock_softmax_backward_args {
+    uint64_t struct_size;
+    // With the dtype of `output`.
+    const opdock_tensor *grad_output;
+    const opdock_tensor *output;
+    int64_t dimension;
+    int64_t flags;
+    // Out, with the dtype of the input. May be `grad_output`.
+    const opdock_tensor *grad_input;
+} opdock_softmax_backward_args;
+
+// `layer_norm`: `output = (input - mean) * invstd * weight + bias`, where `invstd = 1 / sqrt(variance + eps)`, with the
+// mean and the biased variance of each row of the last dimension. A large mean costs the variance no accuracy.
+//
+// In every operator for layer, RMS and group norm, the output and the gradients of data have the input's dtype and
+// shape. Statistics have its widened type, and are 0 for an empty row. Parameters and their gradients are each of any
+// of the four float types.
+typedef struct opdock_layer_norm_args {
+    uint64_t struct_size;
+    // `[rows..., W]`, with 1 to 15 dimensions.
+    const opdock_tensor *input;
+    // Optional, `[W]`.
+    const opdock_tensor *weight;
+    // Optional, `[W]`.
+    const opdock_tensor *bias;
+    double eps;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Out, `[rows...]`.
+    const opdock_tensor *mean;
+    // Out, `[rows...]`.
+    const opdock_tensor *invstd;
+} opdock_layer_norm_args;
+
+// `layer_norm_backward`: the gradients that are asked for, from the statistics that `layer_norm` saved.
+typedef struct opdock_layer_norm_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional, out.
+    const opdock_tensor *grad_input;
+    // Optional, out.
+    const opdock_tensor *grad_weight;
+    // Optional, out.
+    const opdock_tensor *grad_bias;
+} opdock_layer_norm_backward_args;
+
+// `rms_norm`: `output = input * invrms * weight`, where `invrms = 1 / sqrt(mean(input * input) + eps)` for each row.
+// Shapes are as for `layer_norm`.
+typedef struct opdock_rms_norm_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    double eps;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Out.
+    const opdock_tensor *invrms;
+} opdock_rms_norm_args;
+
+// `rms_norm_backward`: the gradients that are asked for.
+typedef struct opdock_rms_norm_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    const opdock_tensor *invrms;
+    // Optional, out.
+    const opdock_tensor *grad_input;
+    // Optional, out.
+    const opdock_tensor *grad_weight;
+} opdock_rms_norm_backward_args;
+
+// `group_norm`: as `layer_norm`, with statistics over each sample's `G` groups of channels, and parameters for each
+// channel. With a group for each channel, it is instance norm.
+typedef struct opdock_group_norm_args {
+    uint64_t struct_size;
+    // `[N, C, ...]`, with 2 to 5 dimensions.
+    const opdock_tensor *input;
+    // Optional, `[C]`.
+    const opdock_tensor *weight;
+    // Optional, `[C]`.
+    const opdock_tensor *bias;
+    double eps;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Out, `[N, G]`, where `G` divides `C`.
+    const opdock_tensor *mean;
+    // Out, `[N, G]`.
+    const opdock_tensor *invstd;
+} opdock_group_norm_args;
+
+// `group_norm_backward`: the gradients that are asked for.
+typedef struct opdock_group_norm_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional, out.
+    const opdock_tensor *grad_input;
+    // Optional, out.
+    const opdock_tensor *grad_weight;
+    // Optional, out.
+    const opdock_tensor *grad_bias;
+} opdock_group_norm_backward_args;
+
+// Attention flag: query `i` sees only the keys `j <= i`.
+#define OPDOCK_ATTENTION_CAUSAL 1
+
+// Attention flag, in place of that one: query `i` sees only the keys `j <= i + S - L`, so the last query sees them all.
+#define OPDOCK_ATTENTION_CAUSAL_FROM_END 2
+
+// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and output
+// have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that is not
+// finite may spoil the results even of queries that do not see it.
+//
+// Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
+// bits of `OPDOCK_OPCODE_PHILOX` of `seed`, `offset` and the weight's row-major position in `[B, H, L, S]`.
+typedef struct opdock_attention_args {
+    uint64_t struct_size;
+    // `[B, H, L, E]`.
+    const opdock_tensor *query;
+    // `[B, G, S, E]`, where `G` divides `H`. Head `h` uses the keys and values `h / (H / G)`.
+    const opdock_tensor *key;
+    // `[B, G, S, V]`.
+    const opdock_tensor *value;
+    // Optional, broadcast to `[B, H, L, S]`: floats to add, with the query's dtype or that type widened; or bool, which
+    // is true where the key is seen. It may be combined with a causal flag.
+    const opdock_tensor *mask;
+    double scale;
+    // `OPDOCK_ATTENTION_*` flags.
+    int64_t flags;
+    // A probability, from 0 to 1.
+    double dropout;
+    int64_t seed;
+    int64_t offset;
+    // Out, `[B, H, L, V]`.
+    const opdock_tensor *output;
+    // Optional, out, `[B, H, L]` in the widened type: the logarithm of each softmax's denominator.
+    const opdock_tensor *log_sum_exp;
+} opdock_attention_args;
+
+// `attention_backward`: the gradients that are asked for, from the arguments and results of `attention`. Each has the
+// shape and dtype of its tensor.
+typedef struct opdock_attention_backward_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *query;
+    const opdock_tensor *key;
+    const opdock_tensor *value;
+    // Optional.
+    const opdock_tensor *mask;
+    const opdock_tensor *output;
+    const opdock_tensor *log_sum_exp;
+    double scale;
+    int64_t flags;
+    double dropout;
+    int64_t seed;
+    int64_t offset;
+    // Optional, out.
+    const opdock_tensor *grad_query;
+    // Optional, out.
+    const opdock_tensor *grad_key;
+    // Optional, out.
+    const opdock_tensor *grad_value;
+    // Optional, out, for a mask of floats.
+    const opdock_tensor *grad_mask;
+} opdock_attention_backward_args;
+
 #ifdef __cplusplus
 }
 #endif

@@ -4,6 +4,7 @@ mod batch_norm;
 mod collectives;
 mod embedding;
 mod expect;
+mod layers;
 mod moments_from_stats;
 mod order;
 mod primitives;
@@ -20,6 +21,7 @@ pub fn register(registrar: &mut Registrar) -> Result {
     embedding::register(registrar)?;
     collectives::register(registrar)?;
     primitives::register(registrar)?;
+    layers::register(registrar)?;
     order::register(registrar)?;
     moments_from_stats::register(registrar)?;
     registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;

@@ -1,5 +1,6 @@
 //! What makes a call of a primitive valid.
 
+use super::expect::broadcasts;
 use opdock_sdk::abi::*;
 use opdock_sdk::compose::Combine;
 use opdock_sdk::ops::*;
@@ -12,10 +13,6 @@ pub fn register(registrar: &mut Registrar) -> Result {
     registrar.define::<Matmul>(matmul)?;
     registrar.define::<Gather>(gather)?;
     registrar.define::<Scatter>(scatter)
-}
-
-fn broadcasts(from: &[i64], to: &[i64]) -> bool {
-    from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(|(from, to)| from == to || *from == 1)
 }
 
 fn all_broadcast(name: &str, tensors: &[&Tensor], shape: &[i64]) -> Result {

@@ -6,14 +6,24 @@
 /// cbindgen:ignore
 pub(crate) mod operator;
 
+mod attention;
 mod batch_norm;
 mod collectives;
+mod convolution;
 mod embedding;
+mod norm;
 mod order;
+mod pool;
 mod primitives;
+mod softmax;
 
+pub use attention::*;
 pub use batch_norm::*;
 pub use collectives::*;
+pub use convolution::*;
 pub use embedding::*;
+pub use norm::*;
 pub use order::*;
+pub use pool::*;
 pub use primitives::*;
+pub use softmax::*;

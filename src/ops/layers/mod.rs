@@ -1,0 +1,18 @@
+//! Convolution, pooling, softmax, norms and attention: their validators, and their composites of the five primitives.
+
+mod attention;
+mod convolution;
+mod norm;
+mod pool;
+mod softmax;
+mod window;
+
+use opdock_sdk::{Registrar, Result};
+
+pub fn register(registrar: &mut Registrar) -> Result {
+    convolution::register(registrar)?;
+    pool::register(registrar)?;
+    softmax::register(registrar)?;
+    norm::register(registrar)?;
+    attention::register(registrar)
+}
