@@ -1,5 +1,8 @@
 // The entry point: two devices and their kernels.
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "sim.h"
 
 enum { DEVICE_COUNT = 2 };
@@ -22,6 +25,12 @@ static opdock_status register_device(opdock_registrar *registrar, sim_device *de
     return sim_host->device_register(registrar, &desc);
 }
 
+// A library of version 1.0 does not know the primitives. With OPDOCK_SIM_PRIMITIVES=0, sim goes without them too.
+static int offers_primitives(void) {
+    const char *setting = getenv("OPDOCK_SIM_PRIMITIVES");
+    return sim_host->abi_minor >= 1 && !(setting && strcmp(setting, "0") == 0);
+}
+
 opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *registrar) {
     sim_host = host;
     opdock_status status = host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "sim");
@@ -30,5 +39,6 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
     }
     if (status == OPDOCK_OK) status = sim_register_batch_norm(registrar);
     if (status == OPDOCK_OK) status = sim_register_aten(registrar);
+    if (status == OPDOCK_OK && offers_primitives()) status = sim_register_primitives(registrar);
     return status;
 }

@@ -1,4 +1,4 @@
-// Three of the batch-norm operators, in f32. The other operators and dtypes are left to the host.
+// Three of the batch-norm operators, in f32. The library computes the other operators and dtypes in another way.
 
 #include <math.h>
 

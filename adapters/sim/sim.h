@@ -15,6 +15,9 @@ typedef struct sim_job sim_job;
 typedef struct sim_stream {
     sim_job *first, *last;
     int length;
+    // The first failure of its work that no wait has reported yet.
+    opdock_status failure;
+    char cause[128];
 } sim_stream;
 
 typedef struct sim_device {
@@ -35,6 +38,9 @@ void sim_describe_streams(opdock_device_desc *desc);
 
 // Queues `run` on a stream of `device`, with a copy of the `size` bytes at `payload`.
 opdock_status sim_queue(void *device, void *stream, void (*run)(void *payload), const void *payload, size_t size);
+
+// For queued work: leaves a failure on its stream, and returns `status`.
+opdock_status sim_fail_at_next_wait(opdock_status status, const char *cause);
 
 // tensor.c
 
@@ -67,5 +73,9 @@ opdock_status sim_register_aten(opdock_registrar *registrar);
 // batch_norm.c
 
 opdock_status sim_register_batch_norm(opdock_registrar *registrar);
+
+// primitives.c
+
+opdock_status sim_register_primitives(opdock_registrar *registrar);
 
 #endif

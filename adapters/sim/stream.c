@@ -4,6 +4,7 @@
 #define _POSIX_C_SOURCE 200809L
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -33,6 +34,9 @@ typedef struct event {
 // The chip does one thing at a time. This guards every stream, event and recording.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+// The stream whose job began last.
+static sim_stream *running;
+
 static opdock_status unlock(opdock_status status) {
     pthread_mutex_unlock(&lock);
     return status;
@@ -48,8 +52,17 @@ static void run_next(sim_stream *stream) {
     sim_job *job = stream->first;
     stream->first = job->next;
     stream->length--;
+    running = stream;
     job->run(job->payload);
     free(job);
+}
+
+opdock_status sim_fail_at_next_wait(opdock_status status, const char *cause) {
+    if (running->failure == OPDOCK_OK) {
+        running->failure = status;
+        snprintf(running->cause, sizeof running->cause, "%s", cause);
+    }
+    return status;
 }
 
 static opdock_status append(sim_stream *stream, void (*run)(void *), const void *payload, size_t size) {
@@ -78,7 +91,9 @@ static opdock_status stream_synchronize(void *user, void *handle) {
     sim_stream *stream = stream_or_default(user, handle);
     pthread_mutex_lock(&lock);
     while (stream->first) run_next(stream);
-    return unlock(OPDOCK_OK);
+    opdock_status failure = stream->failure;
+    stream->failure = OPDOCK_OK;
+    return unlock(failure == OPDOCK_OK ? OPDOCK_OK : sim_host->fail(failure, stream->cause));
 }
 
 static opdock_status stream_create(void *user, void **out) {

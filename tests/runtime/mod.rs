@@ -29,8 +29,8 @@ fn the_demo_and_sim_are_clean_under_sanitizers() {
     let folder = tempfile::tempdir().unwrap();
     let library = folder.path().join("libopdock.so");
     std::fs::copy(built("libopdock.so"), &library).unwrap();
-    let sources =
-        root().join("adapters/sim").read_dir().unwrap().map(|entry| entry.unwrap().path().display().to_string());
+    let entries = ["adapters/sim", "adapters/reference"].into_iter().flat_map(|it| root().join(it).read_dir().unwrap());
+    let sources = entries.map(|entry| entry.unwrap().path().display().to_string());
     let sources: Vec<_> = sources.filter(|path| path.ends_with(".c")).collect();
     let others: Vec<_> = sources[1..].iter().map(String::as_str).collect();
     let sim = compile(&sources[0], "sim.so", &[&others[..], &SANITIZERS, &["-shared", "-fPIC"]].concat());
