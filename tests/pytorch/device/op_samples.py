@@ -1,127 +1,147 @@
-"""Runs PyTorch's own f32 operator samples on the device and on the CPU, and prints which operators disagree.
+"""Runs PyTorch's own operator samples on the device and on the CPU, and prints which operators disagree or fall back.
 
-An operator passes if every sample that works on the CPU gives the same values, dtypes and shapes on the device, in
-its results and in its arguments afterwards. The run fails unless the operators that fail are exactly the known ones.
+An operator passes a check if every sample that works on the CPU gives the same values, dtypes and shapes on the device,
+in its results and in its arguments afterwards. The run fails if an operator fails that `op_known.py` does not list.
 """
 
 import argparse
 import faulthandler
+import fnmatch
 import itertools
+import random
 import warnings
+from typing import NamedTuple
 
+import op_known
 import opdock
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from op_checks import CHECKS, Comparer
 
-# They take CSR tensors, which the device cannot hold.
-KNOWN_FAILURES = {"sparse.mm.reduce", "sparse.sampled_addmm"}
-
-# Their values are unspecified, so only shapes and dtypes are compared.
-UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+KNOWN = {"failures": op_known.FAILURES, "fallbacks": op_known.FALLBACKS}
 
 
-def copy_to(device, value, storages):
-    """Keeps strides, offsets and shared storage, which `Tensor.to` does not."""
-    if isinstance(value, torch.device | str) and str(value) == "cpu":
-        return device
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided:
-        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
-    storage = value.untyped_storage()
-    if storage._cdata not in storages:
-        storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
-    view = torch.empty(0, dtype=value.dtype, device=device)
-    view.set_(storages[storage._cdata], value.storage_offset(), value.shape, value.stride())
-    return view.requires_grad_(value.requires_grad)
+class Outcome(NamedTuple):
+    samples: int
+    failures: list[str]
+    fallbacks: list[opdock.device.Fallback]
 
 
-def gradients(results, arguments):
-    """Of the arguments that require one; none unless the samples were made for that."""
-    outputs = [it for it in tree_leaves(results) if isinstance(it, torch.Tensor) and it.requires_grad]
-    inputs = [it for it in tree_leaves(arguments) if isinstance(it, torch.Tensor) and it.requires_grad]
-    if not outputs:
-        return []
-    # Not ones, for which many gradients are zero.
-    seeds = [torch.linspace(-1, 2, it.numel()).view(it.shape).to(it.device, it.dtype) for it in outputs]
-    return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+def chosen_operators(options):
+    from torch.testing._internal import common_methods_invocations
+
+    # It would hide from the comparer that an operator has drawn random numbers.
+    common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
+    operators = [op for op in common_methods_invocations.op_db if op.supports_dtype(torch.float32, "cpu")]
+    if options.operators:
+        names = [op.full_name for op in operators]
+        if unknown := [pattern for pattern in options.operators if not fnmatch.filter(names, pattern)]:
+            raise SystemExit(f"No operator matches {unknown}")
+        operators = [op for op in operators if any(fnmatch.fnmatch(op.full_name, it) for it in options.operators)]
+    return operators
 
 
-def evaluate(op, sample, device):
-    storages = {}
-    call = (sample.input, *sample.args), sample.kwargs
-    args, kwargs = tree_map(lambda value: copy_to(device, value, storages), call)
-    if op.name == "tensor_split":
-        # Torch wants the indices on the CPU for every device.
-        args = args[0], *sample.args
-    torch.manual_seed(0)
-    results = op(*args, **kwargs)
-    if op.name in UNINITIALISED:
-        return [*results.shape, results.new_zeros(())]
-    leaves = tree_leaves((results, args, kwargs, gradients(results, (args, kwargs))))
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | complex | float | int)]
-
-
-def compare(op, samples, device):
-    """Gives how many samples were compared, and the failures among them."""
+def run_check(comparer, op, check, options):
+    torch.manual_seed(options.seed)
+    calls = list(check.calls(op, check.dtype))
+    if options.samples and len(calls) > options.samples:
+        calls = random.Random(options.seed).sample(calls, options.samples)
+    opdock.device.reset_fallbacks()
     compared, failures = 0, []
-    for sample in samples:
+    for call in calls:
         try:
-            expected = evaluate(op, sample, "cpu")
-        except Exception:
-            continue
-        compared += 1
-        try:
-            actual = [leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf for leaf in evaluate(op, sample, device)]
-            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+            compared += comparer.compare(op, call, check)
         except Exception as error:
-            failures.append(" ".join(str(error).split())[:160])
-    return compared, failures
+            compared += 1
+            failures.append(" ".join(f"{type(error).__name__}: {error}".split())[:200])
+            if options.verbose:
+                print(f"{op.full_name}{summary_of(call.args)} {summary_of(call.kwargs)}: {error}")
+    return Outcome(compared, failures, opdock.device.fallbacks())
 
 
-def run(device, options):
-    """Gives the names of the operators that pass, and of those that fail."""
-    from torch.testing._internal.common_methods_invocations import op_db
+def summary_of(tree):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda it: f"{it.dtype}{list(it.shape)}", tree)
 
-    passed, failed = set(), set()
-    samples = failed_samples = 0
-    for op in op_db:
-        if not op.supports_dtype(torch.float32, "cpu") or (options.operators and op.full_name not in options.operators):
+
+def run(comparer, operators, name, options):
+    """Gives the outcome of one check for each operator that it applies to."""
+    check, outcomes = CHECKS[name], {}
+    if options.share < 1:
+        operators = random.Random(f"{options.seed} {name}").sample(operators, round(options.share * len(operators)))
+    for op in operators:
+        if not op.supports_dtype(check.dtype, "cpu"):
             continue
-        every_sample = op.sample_inputs("cpu", torch.float32, requires_grad=options.gradients and op.supports_autograd)
-        compared, failures = compare(op, itertools.islice(every_sample, options.samples), device)
-        samples += compared
-        failed_samples += len(failures)
-        if failures:
-            failed.add(op.full_name)
-            print(f"{op.full_name}: {len(failures)} of {compared} samples fail: {failures[0]}", flush=True)
-        elif compared:
-            passed.add(op.full_name)
-    print(f"{len(passed)} of {len(passed | failed)} operators pass, {samples - failed_samples} of {samples} samples")
-    return passed, failed
+        outcome = run_check(comparer, op, check, options)
+        if outcome.samples:
+            outcomes[op.full_name] = outcome
+        if outcome.failures:
+            print(f"{name}: {op.full_name}: {len(outcome.failures)} of {outcome.samples} fail: {outcome.failures[0]}")
+        elif outcome.fallbacks and options.fallbacks and op.full_name not in known("fallbacks", name):
+            causes = "; ".join(f"{it.operator} ({it.reason})" for it in outcome.fallbacks)
+            print(f"{name}: {op.full_name} falls back: {causes}")
+    passed = [it for it in outcomes.values() if not it.failures]
+    print(
+        f"{name}: {len(passed)} of {len(outcomes)} operators pass, {sum(not it.fallbacks for it in passed)} with no "
+        f"fallback; {sum(it.samples for it in outcomes.values())} samples",
+        flush=True,
+    )
+    return outcomes
+
+
+def listed(kind, check):
+    return set(KNOWN[kind].get(check, "").split())
+
+
+def known(kind, check):
+    """What is listed for f32 is allowed in the other checks too."""
+    return listed(kind, "f32") | listed(kind, check)
+
+
+def surprises(name, outcomes, options):
+    found = {"failures": {op for op, outcome in outcomes.items() if outcome.failures}}
+    # An invalid call may go to the host, to get the CPU's error.
+    if options.fallbacks and name != "errors":
+        found["fallbacks"] = {op for op, outcome in outcomes.items() if outcome.fallbacks} - found["failures"]
+    for kind, operators in found.items():
+        if new := operators - known(kind, name):
+            yield f"{name}: new {kind}: {sorted(new)}"
+        # Only a whole run on the reference adapter can show that an entry is out of date.
+        stale = (listed(kind, name) & outcomes.keys()) - operators
+        if stale and options.fallbacks and not options.samples:
+            yield f"{name}: listed {kind} that did not happen: {sorted(stale)}"
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("adapter", help="a name or a path")
+    parser.add_argument("operators", nargs="*", help="names in op_db, or patterns such as 'index_*'; all by default")
+    parser.add_argument("--checks", default="f32", help=f"'all', or some of {','.join(CHECKS)}")
+    parser.add_argument("--gradients", action="store_true", help="adds the check of that name")
+    parser.add_argument("--fallbacks", action="store_true", help="fail for a fallback that is not a known one")
+    parser.add_argument("--samples", type=int, help="at most this many for each operator and check, chosen by the seed")
+    parser.add_argument("--share", type=float, default=1, help="of the operators in each check, chosen by the seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--verbose", action="store_true", help="print every sample that fails")
+    options = parser.parse_intermixed_args()
+    named = list(CHECKS) if options.checks == "all" else options.checks.split(",")
+    options.checks = list(dict.fromkeys(itertools.chain(named, ["gradients"] if options.gradients else [])))
+    if unknown := [name for name in options.checks if name not in CHECKS]:
+        parser.error(f"no check is named {unknown}")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("adapter", help="a name or a path")
-    parser.add_argument("operators", nargs="*", help="names in op_db; all by default")
-    parser.add_argument("--samples", type=int, help="at most this many for each operator")
-    parser.add_argument("--gradients", action="store_true", help="compare the gradients too")
-    options = parser.parse_args()
+    options = parse_options()
     faulthandler.enable()
     warnings.simplefilter("ignore")
     # A spurious warning would fill a training log, so it counts as a failure.
     warnings.filterwarnings("error", "An output with one or more elements was resized")
 
-    passed, failed = run(str(opdock.register_device(options.adapter)), options)
-    asked_for = set(options.operators)
-    expected = KNOWN_FAILURES & asked_for if asked_for else KNOWN_FAILURES
-    surprises = {
-        "fail": failed - expected,
-        "are listed in KNOWN_FAILURES, but do not fail": expected - failed,
-        "were asked for, but have no sample that the CPU accepts": asked_for - passed - failed,
-    }
-    if report := [f"These operators {what}: {sorted(names)}" for what, names in surprises.items() if names]:
+    comparer = Comparer(str(opdock.register_device(options.adapter)))
+    operators = chosen_operators(options)
+    report = []
+    for name in options.checks:
+        report += surprises(name, run(comparer, operators, name, options), options)
+    if report:
         raise SystemExit("\n".join(report))
 
 
