@@ -13,7 +13,7 @@ BUILD = Path(os.environ.get("OPDOCK_BUILD", ROOT / "target/release"))
 lib = c.CDLL(str(BUILD / "libopdock.so"))
 lib.opdock_last_error.restype = lib.opdock_status_name.restype = c.c_char_p
 
-I64, F64, TENSOR, TENSOR_LIST, I64_LIST, F64_LIST, SCALAR, STRING, GROUP = range(1, 10)
+I64, F64, TENSOR, TENSOR_LIST, I64_LIST, F64_LIST, SCALAR, STRING, GROUP, PROGRAM = range(1, 11)
 IN, OUT, INOUT, NEW = range(1, 5)
 HOST_ARGUMENT = 2
 TO_DEVICE, TO_HOST = 1, 2
@@ -104,11 +104,36 @@ def find_op(name):
     return op, [fetch(lib.opdock_op_argument_describe, ArgumentInfo(), op, i64(index)) for index in range(count)]
 
 
+class Flipped:
+    """A tensor argument with negative strides, which torch lacks: `tensor.flip(dims)`, in `tensor`'s own memory."""
+
+    def __init__(self, tensor, *dims):
+        self.tensor, self.dims = tensor, [dim % tensor.dim() for dim in dims]
+
+    def __getattr__(self, name):
+        return getattr(self.tensor, name)
+
+    def stride(self):
+        return [-step if dim in self.dims else step for dim, step in enumerate(self.tensor.stride())]
+
+    def storage_offset(self):
+        ends = (max(self.shape[dim] - 1, 0) * self.tensor.stride(dim) for dim in self.dims)
+        return self.tensor.storage_offset() + sum(ends)
+
+
 def describe(tensor, data, location):
     """`tensor`'s view of a storage that starts at `data`."""
     shape, strides = (i64 * tensor.dim())(*tensor.shape), (i64 * tensor.dim())(*tensor.stride())
     offset = tensor.storage_offset() * tensor.element_size()
     return Tensor(data, location, tensor.dim(), DType(*DTYPES[tensor.dtype], 1), shape, strides, offset)
+
+
+@functools.cache
+def device(kind):
+    """The first device of `kind`. Unless the library has one, it comes from the build's `libopdock_KIND.so`."""
+    if lib.opdock_device_find(kind.encode(), c.byref(P())) != 0:
+        load_adapter(BUILD / f"libopdock_{kind}.so")
+    return Device(kind)
 
 
 class Device:
@@ -173,6 +198,8 @@ class Call:
             return self.keep(c.create_string_buffer(value.encode()))
         if kind == GROUP:
             return value.value
+        if kind == PROGRAM:
+            return value.handle.value
         items = [self.pack_tensor(item, on_host) for item in value] if kind == TENSOR_LIST else value
         array = ((c.c_double if kind == F64_LIST else i64) * len(items))(*items)
         return self.keep(List(count=len(items), items=self.keep(array)))

@@ -3,6 +3,7 @@
 mod batch_norm;
 mod device;
 mod embedding;
+mod primitives;
 mod shm;
 mod simd;
 mod threads;
@@ -16,5 +17,6 @@ pub fn register(registrar: &mut Registrar) -> Result {
     batch_norm::register(registrar)?;
     shm::register(registrar)?;
     embedding::register(registrar)?;
+    primitives::register(registrar)?;
     Ok(())
 }

@@ -17,6 +17,7 @@ mod fallible;
 pub mod fork;
 mod handles;
 mod host;
+pub mod index;
 mod list;
 mod memory;
 pub mod ops;
