@@ -4,13 +4,13 @@ use super::expect::{any_float, exactly, finite_and_not_negative};
 use opdock_sdk::{DType, Output, Registrar, Result, Tensor, TensorArgument, ensure, ops};
 
 /// The channels of a call, and the dtype of its statistics.
-pub struct Channels {
-    pub count: i64,
-    pub statistics: DType,
+struct Channels {
+    count: i64,
+    statistics: DType,
 }
 
 impl Channels {
-    pub fn of_input(input: &Tensor) -> Result<Self> {
+    fn of_input(input: &Tensor) -> Result<Self> {
         ensure!(
             input.dtype().is_float() && (2..=5).contains(&input.shape().len()),
             "argument 'input': expected f16, bf16, f32 or f64 with 2 to 5 dimensions, got {input}"

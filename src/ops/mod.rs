@@ -1,11 +1,11 @@
 //! The built-in operators: what makes a call valid, and the composites. No kernel lives here.
 
 mod batch_norm;
+mod batch_norm_composites;
 mod collectives;
 mod embedding;
 mod expect;
 mod layers;
-mod moments_from_stats;
 mod order;
 mod primitives;
 
@@ -23,7 +23,7 @@ pub fn register(registrar: &mut Registrar) -> Result {
     primitives::register(registrar)?;
     layers::register(registrar)?;
     order::register(registrar)?;
-    moments_from_stats::register(registrar)?;
+    batch_norm_composites::register(registrar)?;
     registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;
     registrar.composite::<ops::SyncBatchNormBackward>(composite::sync_batch_norm_backward)?;
     Ok(())

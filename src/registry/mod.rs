@@ -7,7 +7,7 @@ mod switches;
 mod table;
 mod transport;
 
-pub use op::{Kernel, Op, Primitive};
+pub use op::{Kernel, Op, Primitive, has_primitives};
 pub use pinned::PinnedKernels;
 pub use registrar::{BUILT_IN, Registrar};
 pub use switches::Switch;

@@ -109,7 +109,7 @@ impl Primitive {
 }
 
 /// Whether devices of this kind run all five primitives themselves.
-fn has_primitives(kind: Kind) -> bool {
+pub fn has_primitives(kind: Kind) -> bool {
     PRIMITIVES.iter().all(|op| op.get().is_some_and(|op| op.native_kernel(kind).is_some()))
 }
 

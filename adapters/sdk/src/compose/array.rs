@@ -141,6 +141,12 @@ impl<'a> Array<'a> {
         view
     }
 
+    /// The same bits as another type of the same size.
+    pub fn reinterpret(&self, dtype: DType) -> Self {
+        assert_eq!(dtype.size(), self.dtype.size());
+        Self { dtype, ..self.clone() }
+    }
+
     pub fn flip(&self, dim: usize) -> Self {
         self.stepped(dim, self.shape[dim] - 1, self.shape[dim], -1)
     }
