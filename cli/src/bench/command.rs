@@ -16,7 +16,7 @@ use std::process::ExitCode;
 /// It prints the median time of a call and its bandwidth: the bytes that the call must read and write, each counted
 /// once, per second. The share compares that with a copy within the device, whose bytes count as read and as written.
 /// An operator that must pass over its input twice cannot reach 100%; one that fits a cache, or uses more threads than
-/// the copy does, can exceed it.
+/// the copy does, can exceed it. Products of matrices also show their GFLOPS, with a multiply-add as two operations.
 ///
 /// Results are not verified, so run `opdock check` first. The exit code is 1 if a call fails.
 #[derive(clap::Args)]

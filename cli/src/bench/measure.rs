@@ -2,7 +2,7 @@
 
 use super::timing;
 use crate::client::{Buffer, Context, DType, Device, Group, Member, Op, Result, RouteCounter, RouteTaken, Tensor};
-use crate::harness::{Setup, Workload, topic};
+use crate::harness::{Setup, Work, Workload, topic};
 use crate::options;
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ pub struct Measurement {
     pub route: RouteTaken,
     pub seconds: f64,
     pub bytes: usize,
+    pub operations: Option<u64>,
 }
 
 impl Settings {
@@ -53,6 +54,7 @@ impl Settings {
         let call = Op::find(topic(&workload.name))?.prepare(&work.values)?;
         let routes = RouteCounter::start(context.device())?;
         let seconds = timing::median(self.time, context, group, || call.run(context).map(drop))?;
-        Ok(Measurement { description: work.description, route: routes.route_taken(group)?, seconds, bytes: work.bytes })
+        let Work { description, bytes, operations, .. } = work;
+        Ok(Measurement { description, route: routes.route_taken(group)?, seconds, bytes, operations })
     }
 }

@@ -13,6 +13,7 @@ mod embedding;
 mod events;
 mod leaks;
 mod memory;
+mod primitives;
 mod streams;
 mod training;
 
@@ -29,6 +30,7 @@ pub fn all() -> Suite {
     events::add(&mut suite);
     callers::add(&mut suite);
     collectives::add(&mut suite);
+    primitives::add(&mut suite);
     batch_norm::add(&mut suite);
     embedding::add(&mut suite);
     training::add(&mut suite);

@@ -13,9 +13,23 @@ use std::ffi::OsStr;
 const MAX_HANGS: usize = 3;
 
 /// After one of these a device's error may be sticky, or its memory gone.
-const SPOILS_THE_PROCESS: [Requirement; 12] = {
+const SPOILS_THE_PROCESS: &[Requirement] = {
     use Requirement::*;
-    [NoCrash, NoHang, Succeeds, Threads, OutOfMemory, BadIndex, Huge, OtherDevices, Leaks, Large, ReportedOnce, Reads]
+    &[
+        NoCrash,
+        NoHang,
+        Succeeds,
+        Threads,
+        OutOfMemory,
+        BadIndex,
+        IndexRange,
+        Huge,
+        OtherDevices,
+        Leaks,
+        Large,
+        ReportedOnce,
+        Reads,
+    ]
 };
 
 pub struct Runner<'a> {

@@ -1,7 +1,7 @@
 //! Calls an operator, with arguments that are matched to its schema by name.
 
 use super::context::Context;
-use super::ffi::{Result, to_result};
+use super::ffi::{Result, output, to_result};
 use super::group::Group;
 use super::op::Op;
 use super::scratch::Scratch;
@@ -20,7 +20,9 @@ pub enum Value {
     Tensor(Tensor),
     Tensors(Vec<Tensor>),
     Integers(Vec<i64>),
+    Reals(Vec<f64>),
     Group(Group),
+    Program(Vec<opdock_instruction>),
 }
 
 impl Value {
@@ -32,7 +34,9 @@ impl Value {
             Self::Tensor(_) => OPDOCK_TYPE_TENSOR,
             Self::Tensors(_) => OPDOCK_TYPE_TENSOR_LIST,
             Self::Integers(_) => OPDOCK_TYPE_I64_LIST,
+            Self::Reals(_) => OPDOCK_TYPE_F64_LIST,
             Self::Group(_) => OPDOCK_TYPE_GROUP,
+            Self::Program(_) => OPDOCK_TYPE_PROGRAM,
         }
     }
 }
@@ -87,7 +91,7 @@ impl Op {
             };
             let fits = value.value_type() == self.arguments[index].value_type;
             ensure!(fits, "argument '{name}' has another type in {}", self.schema);
-            call.words[1 + index] = call.slot(value.clone());
+            call.words[1 + index] = call.slot(value.clone())?;
         }
         Ok(call)
     }
@@ -119,8 +123,8 @@ impl Call {
         Ok(callbacks.new_tensors)
     }
 
-    fn slot(&mut self, value: Value) -> u64 {
-        match value {
+    fn slot(&mut self, value: Value) -> Result<u64> {
+        Ok(match value {
             Value::Integer(integer) => integer as u64,
             Value::Real(real) => real.to_bits(),
             Value::Tensor(tensor) => self.tensor(tensor),
@@ -130,7 +134,13 @@ impl Call {
             }
             Value::Integers(items) => self.list(items),
             Value::Group(group) => self.group.insert(group).raw() as u64,
-        }
+            Value::Reals(items) => self.list(items),
+            Value::Program(instructions) => {
+                let count = instructions.len() as i64;
+                // SAFETY: there are that many instructions, and the call writes the handle.
+                unsafe { output(|out| opdock_program_create(instructions.as_ptr(), count, out)) }? as u64
+            }
+        })
     }
 
     fn tensor(&mut self, tensor: Tensor) -> u64 {

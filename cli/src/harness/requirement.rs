@@ -68,6 +68,14 @@ requirements! {
     Scratch = 41, "Scratch memory is used only as it was given";
     ReportedOnce = 42, "A failure in queued work is reported exactly once";
     Reads = 43, "Nothing is read outside the tensors";
+    Instructions = 44, "Each instruction computes what its opcode says";
+    Rounding = 45, "Each instruction rounds its own result";
+    Counters = 46, "A counter follows its start and its steps";
+    Accumulation = 47, "Sums are wide, and long ones are split";
+    Extremes = 48, "A minimum or maximum keeps NaN, and its position is the first";
+    Repeatable = 49, "The same call gives the same bits";
+    IndexRange = 50, "An index out of range touches no memory, and is reported";
+    ScatterOrder = 51, "Elements that meet in a scatter are applied in order";
 }
 
 impl Requirement {

@@ -10,6 +10,7 @@ use super::suite::Suite;
 use super::trial::{Placement, Trial, TrialCalls};
 use crate::client::{Buffer, Context, DType, Event, Feature, Result};
 use fastrand::Rng;
+use opdock_sdk::abi::OPDOCK_OUT_OF_RANGE;
 use std::time::Duration;
 
 /// A case that makes calls like one that the device is known to get right.
@@ -234,6 +235,31 @@ fn other_devices(session: &mut Session, subject: &Subject) -> Result<(), Stop> {
     for (context, calls) in contexts.iter().zip(prepared) {
         calls.verify().map_err(|failure| blame(context, failure))?;
     }
+    Ok(())
+}
+
+/// Finds an error flag that the next launch clears, and one that nothing clears. `bad` has an index out of range.
+pub fn error_then_valid_call(session: &Session, bad: &Trial, valid: &Trial) -> Result<(), Stop> {
+    session.needs(Feature::Asynchronous)?;
+    bad.run(session, Placement::Contiguous)?;
+
+    let stream = session.context.with_new_stream()?;
+    let mut bad_call = TrialCalls::prepare(bad, &stream, None, Placement::Contiguous, 1)?;
+    let mut valid_call = TrialCalls::prepare(valid, &stream, None, Placement::Contiguous, 1)?;
+    let _backlog = Backlog::queue(&stream)?;
+    let mut reports = 0;
+    for outcome in [bad_call.make_next(), valid_call.make_next(), stream.synchronize()] {
+        match outcome {
+            Err(error) if error.status() == OPDOCK_OUT_OF_RANGE => reports += 1,
+            outcome => outcome?,
+        }
+    }
+    Requirement::ReportedOnce.unless(reports == 1, || {
+        format!("a call with a bad index, a valid call and a wait gave OPDOCK_OUT_OF_RANGE {reports} times")
+    })?;
+    let blame = |failure| Requirement::ReportedOnce.blame("after a bad index had been reported", failure);
+    stream.synchronize().map_err(|error| blame(error.into()))?;
+    valid.run(session, Placement::Contiguous).map_err(blame)?;
     Ok(())
 }
 

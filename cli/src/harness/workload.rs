@@ -26,6 +26,8 @@ pub struct Work {
     pub values: Vec<(String, Value)>,
     /// That the call must read and write, each counted once.
     pub bytes: usize,
+    /// Its floating-point operations, if they and not the bytes bound its time. A multiply-add counts as two.
+    pub operations: Option<u64>,
     /// Its size, for people.
     pub description: String,
 }
@@ -34,7 +36,7 @@ impl Setup {
     /// Starts a call, whose only argument so far is the group, if there is one.
     pub fn work(&self, description: String) -> Work {
         let values = self.group.iter().map(|group| ("group".into(), Value::Group(group.clone())));
-        Work { values: values.collect(), bytes: 0, description }
+        Work { values: values.collect(), bytes: 0, operations: None, description }
     }
 
     /// A tensor of values from 0.5 to 1.5, which suit any float argument.
@@ -56,7 +58,17 @@ impl Work {
 
     /// Adds an argument that is read or written whole.
     pub fn tensor(&mut self, name: &str, tensor: Tensor) {
-        self.bytes += tensor.layout().extent().map_or(0, |extent| extent.len());
+        self.count_bytes(&tensor);
         self.value(name, Value::Tensor(tensor));
+    }
+
+    /// Adds a list of tensors that are read or written whole.
+    pub fn tensors(&mut self, name: &str, tensors: Vec<Tensor>) {
+        tensors.iter().for_each(|tensor| self.count_bytes(tensor));
+        self.value(name, Value::Tensors(tensors));
+    }
+
+    fn count_bytes(&mut self, tensor: &Tensor) {
+        self.bytes += tensor.layout().extent().map_or(0, |extent| extent.len());
     }
 }

@@ -4,10 +4,9 @@ use super::reference::Pooling;
 use super::scenario::{BadInput, Scenario};
 use super::trials::Operator;
 use super::workloads;
-use crate::client::{DType, Feature};
-use crate::harness::{Backlog, Calls, Placement, Requirement, Sample, Session, Stop, Suite, Trial, TrialCalls};
+use crate::client::DType;
+use crate::harness::{Placement, Requirement, Sample, Session, Stop, Suite, Trial, error_then_valid_call};
 use fastrand::Rng;
-use opdock_sdk::abi::OPDOCK_OUT_OF_RANGE;
 
 /// More than 65,535 blocks take, at four bags to a block or, with rows of 16 columns, at 64 elements to a block.
 const MILLIONS_BAGS: usize = 270_001;
@@ -33,7 +32,9 @@ pub fn add(suite: &mut Suite) {
         suite.add_operator(name, &Sample::DTYPES, make);
         let case = format!("{name}/error_then_valid_call");
         suite.add_if_native(case, make, Placement::Contiguous, move |session, dtype| {
-            error_then_valid_call(session, op, dtype)
+            let scenarios = [Scenario { bad_input: Some(BadInput::NegativeIndex), ..base() }, base()];
+            let [bad, valid] = scenarios.map(|scenario| op.trial(dtype, &scenario, &mut session.random));
+            error_then_valid_call(session, &bad, &valid)
         });
         for (variant, scenario) in large_scenarios() {
             suite.add_large(format!("{name}/{variant}"), make, Placement::Contiguous, move |session, dtype| {
@@ -135,33 +136,6 @@ fn many_bags(session: &mut Session, op: Operator, dtype: DType, bags: usize) -> 
     let tables = vec![[bags as i64, WIDTH as i64]];
     let scenario = Scenario { tables, bags, longest_bag: 2, has_fixed_lengths: true, ..base() };
     op.trial(dtype, &scenario, &mut session.random).run(session, Placement::Contiguous)?;
-    Ok(())
-}
-
-/// Finds an error flag that the next launch clears, and one that nothing clears.
-fn error_then_valid_call(session: &mut Session, op: Operator, dtype: DType) -> Result<(), Stop> {
-    session.needs(Feature::Asynchronous)?;
-    let bad = op.trial(dtype, &Scenario { bad_input: Some(BadInput::NegativeIndex), ..base() }, &mut session.random);
-    let valid = op.trial(dtype, &base(), &mut session.random);
-    bad.run(session, Placement::Contiguous)?;
-
-    let stream = session.context.with_new_stream()?;
-    let mut bad_call = TrialCalls::prepare(&bad, &stream, None, Placement::Contiguous, 1)?;
-    let mut valid_call = TrialCalls::prepare(&valid, &stream, None, Placement::Contiguous, 1)?;
-    let _backlog = Backlog::queue(&stream)?;
-    let mut reports = 0;
-    for outcome in [bad_call.make_next(), valid_call.make_next(), stream.synchronize()] {
-        match outcome {
-            Err(error) if error.status() == OPDOCK_OUT_OF_RANGE => reports += 1,
-            outcome => outcome?,
-        }
-    }
-    Requirement::ReportedOnce.unless(reports == 1, || {
-        format!("a call with a bad index, a valid call and a wait gave OPDOCK_OUT_OF_RANGE {reports} times")
-    })?;
-    let blame = |failure| Requirement::ReportedOnce.blame("after a bad index had been reported", failure);
-    stream.synchronize().map_err(|error| blame(error.into()))?;
-    valid.run(session, Placement::Contiguous).map_err(blame)?;
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Channels and rows are independent, so the rest of each tensor stays as it was allocated and needs no reference.
 
+use super::allowed::Allowed;
 use super::image::Images;
 use super::operands::{Operand, Trial, View};
 use super::placement::{GUARD_BYTES, Placement};
@@ -66,8 +67,12 @@ impl Trial {
             |operand: &Operand| Some(operand.element_count() as i64 / operand.shape[dimension(operand)?]);
         let added = ELEMENTS / self.operands.iter().filter_map(elements_per_entry).max().expect("an operand grows");
         for operand in self.operands.iter_mut().filter(|operand| operand.holds_row_numbers) {
-            operand.before.iter_mut().flatten().for_each(|row| *row += added as f64);
-            operand.after.iter_mut().flatten().for_each(|row| row.value += added as f64);
+            operand.before.iter_mut().flatten().for_each(|row| *row += added as u64);
+            for row in operand.after.iter_mut().flatten() {
+                if let Allowed::Near(row) = row {
+                    row.value += added as f64;
+                }
+            }
         }
 
         let op = Op::find(self.op)?;

@@ -35,9 +35,9 @@ impl Images {
                 images.buffers.push(Poison::of(operand.dtype, buffer).bytes().repeat(end / size));
                 buffer
             };
-            if let Some(values) = &operand.before {
-                for (at, &value) in layout.byte_positions().into_iter().zip(values) {
-                    operand.dtype.encode(value, &mut images.buffers[buffer][at..]);
+            if let Some(elements) = &operand.before {
+                for (at, bits) in layout.byte_positions().into_iter().zip(elements) {
+                    images.buffers[buffer][at..at + size].copy_from_slice(&bits.to_le_bytes()[..size]);
                 }
             }
             images.views.push(View { buffer, layout });

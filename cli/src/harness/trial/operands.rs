@@ -1,7 +1,7 @@
 //! The arguments of a trial: what each holds before the call, and what it must hold after it.
 
-use super::array::Array;
-use super::expected::Expected;
+use super::allowed::Allowed;
+use super::array::{Array, RawArray};
 use crate::client::{Argument, Buffer, Call, Context, DType, Group, Layout, Op, Result, Tensor, Value};
 use crate::harness::requirement::Requirement;
 use opdock::capi::OPDOCK_TYPE_TENSOR;
@@ -16,8 +16,18 @@ pub struct Trial {
     values: Vec<(&'static str, Value)>,
     pub(super) operands: Vec<Operand>,
     /// The call holds a bad index or offset, so it must fail.
-    pub(super) is_out_of_range: bool,
+    pub(super) bad_index: Option<BadIndex>,
 }
+
+/// What a call with a bad index does, besides failing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BadIndex {
+    ChangesNoWeight,
+    StillGivesResults,
+}
+
+/// Says how the element at a row-major position comes about.
+type Explanation = Box<dyn Fn(usize) -> String + Send + Sync>;
 
 /// A tensor argument, or an item of a list of them.
 pub struct Operand {
@@ -26,15 +36,18 @@ pub struct Operand {
     item: Option<usize>,
     pub dtype: DType,
     pub shape: Vec<i64>,
-    /// `None` for an output, which starts as poison.
-    pub(super) before: Option<Vec<f64>>,
+    /// `None` for an output, which starts as poison. As in `RawArray`.
+    pub(super) before: Option<Vec<u64>>,
     /// `None` for an input, which must not change.
-    pub(super) after: Option<Vec<Expected>>,
+    pub(super) after: Option<Vec<Allowed>>,
+    pub(super) explanation: Option<Explanation>,
     /// In place of the trial's.
     pub(super) requirement: Option<Requirement>,
     pub(super) alias: Option<Alias>,
     /// The elements of a row are always adjacent.
     pub is_table: bool,
+    /// Its last two dimensions change places in memory.
+    pub(super) is_transposed: bool,
     /// Its values are rows of the trial's tables.
     pub(super) holds_row_numbers: bool,
 }
@@ -56,7 +69,7 @@ pub struct View {
 
 impl Trial {
     pub fn new(op: &'static str) -> Self {
-        Self { op, requirement: Requirement::Values, values: Vec::new(), operands: Vec::new(), is_out_of_range: false }
+        Self { op, requirement: Requirement::Values, values: Vec::new(), operands: Vec::new(), bad_index: None }
     }
 
     pub fn citing(mut self, requirement: Requirement) -> Self {
@@ -65,8 +78,19 @@ impl Trial {
     }
 
     pub fn out_of_range(mut self) -> Self {
-        self.is_out_of_range = true;
+        self.bad_index = Some(BadIndex::ChangesNoWeight);
         self.citing(Requirement::BadIndex)
+    }
+
+    /// As `out_of_range`, for a call whose outputs are right all the same.
+    pub fn out_of_range_with_results(mut self) -> Self {
+        self.bad_index = Some(BadIndex::StillGivesResults);
+        self.citing(Requirement::IndexRange)
+    }
+
+    /// Adds any argument that is no tensor.
+    pub fn value(&mut self, name: &'static str, value: Value) {
+        self.values.push((name, value));
     }
 
     pub fn integer(&mut self, name: &'static str, integer: i64) {
@@ -83,8 +107,12 @@ impl Trial {
 
     /// Adds a tensor that the call reads. Repeating a name makes a list.
     pub fn input(&mut self, name: &'static str, array: &Array) -> &mut Operand {
+        self.raw_input(name, array.into())
+    }
+
+    pub fn raw_input(&mut self, name: &'static str, array: RawArray) -> &mut Operand {
         let operand = self.operand(name, array.dtype, &array.shape);
-        operand.before = Some(array.values.clone());
+        operand.before = Some(array.bits);
         operand
     }
 
@@ -100,7 +128,7 @@ impl Trial {
         name: &'static str,
         dtype: DType,
         shape: &[i64],
-        expected: impl IntoIterator<Item = Expected>,
+        expected: impl IntoIterator<Item = impl Into<Allowed>>,
     ) -> &mut Operand {
         self.operand(name, dtype, shape).becomes(expected)
     }
@@ -122,9 +150,11 @@ impl Trial {
             shape: shape.to_vec(),
             before: None,
             after: None,
+            explanation: None,
             requirement: None,
             alias: None,
             is_table: false,
+            is_transposed: false,
             holds_row_numbers: false,
         });
         self.operands.last_mut().expect("one was just added")
@@ -160,8 +190,8 @@ impl Trial {
 
 impl Operand {
     /// Gives an operand its right values after the call. An input then counts as read and written.
-    pub fn becomes(&mut self, expected: impl IntoIterator<Item = Expected>) -> &mut Self {
-        let expected: Vec<_> = expected.into_iter().collect();
+    pub fn becomes(&mut self, expected: impl IntoIterator<Item = impl Into<Allowed>>) -> &mut Self {
+        let expected = Vec::from_iter(expected.into_iter().map(Into::into));
         assert_eq!(expected.len(), self.element_count(), "{}", self.name);
         self.after = Some(expected);
         self
@@ -175,6 +205,18 @@ impl Operand {
     /// Lets `Placement::InPlace` put it inside an earlier operand.
     pub fn may_alias(&mut self, inside: &'static str, first_element: usize) -> &mut Self {
         self.alias = Some(Alias { inside, first_element });
+        self
+    }
+
+    /// Adds to the message about a wrong element, given its row-major position.
+    pub fn explained_by(&mut self, explanation: impl Fn(usize) -> String + Send + Sync + 'static) -> &mut Self {
+        self.explanation = Some(Box::new(explanation));
+        self
+    }
+
+    /// Makes its last two dimensions change places in memory.
+    pub fn transposed(&mut self) -> &mut Self {
+        self.is_transposed = true;
         self
     }
 

@@ -139,6 +139,9 @@ impl Placement {
         } else if self == Self::Transposed && !operand.is_table {
             outermost_first.reverse();
         }
+        if operand.is_transposed {
+            outermost_first.swap(ndim - 2, ndim - 1);
+        }
         let is_sliced = self.is_sliced(index);
         let gap = i64::from(is_sliced || matches!(self, Self::Padded | Self::PaddedChannelsLast));
         // Neighbouring operands get different steps, so that one's strides do not serve for the other.

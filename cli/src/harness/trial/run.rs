@@ -1,7 +1,7 @@
 //! Runs a trial once on the device, and finds the requirement that a failure breaks.
 
 use super::image::Images;
-use super::operands::{Operand, Trial};
+use super::operands::{BadIndex, Operand, Trial};
 use super::placement::Placement;
 use super::verify::{Change, Results};
 use crate::client::{Buffer, Context, Error, NewTensor, Op, Result, forbid_fallback};
@@ -60,13 +60,26 @@ impl Trial {
         Ok(())
     }
 
+    /// Makes the call several times, and fails unless each gives the same bits.
+    pub fn run_repeatedly(&self, session: &Session, placement: Placement, times: usize) -> Result<(), Failure> {
+        let first = self.run(session, placement)?;
+        for _ in 1..times {
+            let is_same = self.run(session, placement)? == first;
+            Requirement::Repeatable.unless(is_same, || "the same call gave other bits than the first time".into())?;
+        }
+        Ok(())
+    }
+
     fn check_outcome(&self, op: &Op, execution: &Execution) -> Result<Results, Failure> {
-        match (&execution.outcome, self.is_out_of_range) {
-            (Ok(new_tensors), false) => execution.change(self).check_outputs(op, new_tensors),
-            (Err(error), false) => Err(error.clone().into()),
-            (Ok(_), true) => Err(self.requirement.fail("the call and the wait after it both succeeded")),
-            (Err(error), true) if error.status() == OPDOCK_OUT_OF_RANGE => Ok(Results::default()),
-            (Err(error), true) => {
+        match (&execution.outcome, self.bad_index) {
+            (Ok(new_tensors), None) => execution.change(self).check_outputs(op, new_tensors),
+            (Err(error), None) => Err(error.clone().into()),
+            (Ok(_), Some(_)) => Err(self.requirement.fail("the call and the wait after it both succeeded")),
+            (Err(error), Some(bad_index)) if error.status() == OPDOCK_OUT_OF_RANGE => match bad_index {
+                BadIndex::ChangesNoWeight => Ok(Results::default()),
+                BadIndex::StillGivesResults => execution.change(self).check_outputs(op, &[]),
+            },
+            (Err(error), Some(_)) => {
                 let failure = Failure::from(error.clone());
                 Err(self.requirement.fail(format!("expected OPDOCK_OUT_OF_RANGE, got {}", failure.message)))
             }
@@ -75,7 +88,7 @@ impl Trial {
 
     fn check_unchanged(&self, execution: &Execution) -> Result<(), Failure> {
         let change = execution.change(self);
-        if !self.is_out_of_range {
+        if self.bad_index != Some(BadIndex::ChangesNoWeight) {
             return change.check_unchanged(|operand| operand.after.is_none());
         }
         // After a bad index, outputs may hold anything, but no weight may have changed.

@@ -1,8 +1,9 @@
 //! Finds what is wrong with a call's buffers after it.
 
+use super::allowed::{decode, show};
 use super::image::{Images, Poison};
 use super::operands::{Operand, Trial, View};
-use crate::client::{DType, NewTensor, Op};
+use crate::client::{NewTensor, Op};
 use crate::harness::requirement::{Failure, Requirement};
 
 /// The values of a call's outputs.
@@ -87,11 +88,11 @@ impl Change<'_> {
         let dtype = operand.dtype;
         let expected = operand.after.as_deref().unwrap_or_default();
         let values = Vec::from_iter(bytes.chunks(dtype.size()).map(|element| decode(dtype, element)));
-        let is_poisoned =
-            |flat: usize| poison.is_some_and(|poison| poison.is_in(&bytes[flat * dtype.size()..][..dtype.size()]));
+        let element_at = |flat: usize| &bytes[flat * dtype.size()..][..dtype.size()];
+        let is_poisoned = |flat: usize| poison.is_some_and(|poison| poison.is_in(element_at(flat)));
         // An integer may equal the poison by chance.
         let is_wrong =
-            |&flat: &usize| !expected[flat].admits(dtype, values[flat]) || dtype.is_float() && is_poisoned(flat);
+            |&flat: &usize| !expected[flat].admits(dtype, element_at(flat)) || dtype.is_float() && is_poisoned(flat);
         let mut wrong = (0..expected.len()).filter(is_wrong);
         let Some(first) = wrong.next() else { return Ok(values) };
 
@@ -100,14 +101,12 @@ impl Change<'_> {
         if is_poisoned(first) && operand.before.is_none() {
             return Err(Requirement::Written.fail(format!("{element} was not written, or was read first ({share})")));
         }
-        let result = show(dtype, values[first]);
-        let mut right = show(dtype, expected[first].value);
-        let (low, high) = expected[first].range(dtype);
-        if low < high {
-            right += &format!(", from {} to {}", show(dtype, low), show(dtype, high));
+        let result = show(dtype, element_at(first));
+        let mut message = format!("{element} is {result} but should be {} ({share})", expected[first].describe(dtype));
+        if let Some(explain) = &operand.explanation {
+            message += &format!("; {}", explain(first));
         }
-        let requirement = operand.requirement.unwrap_or(self.trial.requirement);
-        Err(requirement.fail(format!("{element} is {result} but should be {right} ({share})")))
+        Err(operand.requirement.unwrap_or(self.trial.requirement).fail(message))
     }
 }
 
@@ -116,7 +115,7 @@ fn check_elements_unchanged(operand: &Operand, view: &View, before: &[u8], after
     for (flat, at) in view.layout.byte_positions().into_iter().enumerate() {
         let [old, new] = [before, after].map(|bytes| &bytes[at..at + dtype.size()]);
         Requirement::Inputs.unless(old == new, || {
-            let [old, new] = [old, new].map(|element| show(dtype, decode(dtype, element)));
+            let [old, new] = [old, new].map(|element| show(dtype, element));
             format!("{} changed from {old} to {new}", operand.element_label(flat))
         })?;
     }
@@ -138,19 +137,4 @@ fn stray_write(operand: &Operand, View { layout, .. }: &View, before: &[u8], aft
         format!("in a gap between the elements, {} bytes from the start", at - extent.start)
     };
     Requirement::Bounds.fail(format!("memory was written {position} of '{}'", operand.name))
-}
-
-fn decode(dtype: DType, bytes: &[u8]) -> f64 {
-    dtype.decode(bytes).unwrap_or(f64::NAN)
-}
-
-/// With no more digits than the dtype needs.
-fn show(dtype: DType, value: f64) -> String {
-    if dtype == DType::F64 {
-        format!("{value:?}")
-    } else if dtype.is_float() {
-        format!("{:?}", value as f32)
-    } else {
-        value.to_string()
-    }
 }

@@ -1,0 +1,6 @@
+//! `gather` and `scatter`.
+
+mod cases;
+mod trials;
+
+pub use cases::add;
