@@ -11,6 +11,7 @@ pub enum Allowed {
     Bits(u64),
     /// From one float to another, where -0 lies below 0.
     Between(f64, f64),
+    Anything,
 }
 
 impl From<Expected> for Allowed {
@@ -28,6 +29,7 @@ impl Allowed {
                 let result = decode(dtype, element);
                 low.total_cmp(&result).is_le() && result.total_cmp(&high).is_le()
             }
+            Self::Anything => true,
         }
     }
 
@@ -42,6 +44,7 @@ impl Allowed {
             Self::Bits(bits) => show(dtype, &bits.to_le_bytes()),
             Self::Between(low, high) if low.to_bits() == high.to_bits() => show_value(dtype, low),
             Self::Between(low, high) => range(low, high),
+            Self::Anything => "anything but what it started as".into(),
         }
     }
 }

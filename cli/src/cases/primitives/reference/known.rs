@@ -81,7 +81,7 @@ impl Known {
             Self::Integer(value) => Allowed::Bits(value as u64),
             Self::Between(low, high) => Allowed::Between(low, high),
             Self::Nan => Expected::exactly(f64::NAN).into(),
-            Self::Nothing => Expected::ANYTHING.into(),
+            Self::Nothing => Allowed::Anything,
         }
     }
 }
