@@ -8,6 +8,7 @@ use std::arch::x86_64::*;
 struct Avx2;
 
 impl Simd for Avx2 {
+    const FUSES: bool = true;
     type F32 = F32;
     type F64 = F64;
 }

@@ -8,6 +8,7 @@ use std::arch::x86_64::*;
 struct Avx512;
 
 impl Simd for Avx512 {
+    const FUSES: bool = true;
     type F32 = F32;
     type F64 = F64;
 }

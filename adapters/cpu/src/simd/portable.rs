@@ -6,6 +6,7 @@ use super::vector::{Element, Memory, Real, Simd, Vector};
 pub struct Portable<const SINGLES: usize = 4, const DOUBLES: usize = 2>;
 
 impl<const SINGLES: usize, const DOUBLES: usize> Simd for Portable<SINGLES, DOUBLES> {
+    const FUSES: bool = false;
     type F32 = Lanes<f32, SINGLES>;
     type F64 = Lanes<f64, DOUBLES>;
 }

@@ -14,6 +14,8 @@ pub trait Kernel {
 
 /// An instruction set.
 pub trait Simd: 'static {
+    /// Whether `f32::mul_add` is one instruction, rather than a slow call.
+    const FUSES: bool;
     type F32: Vector<Scalar = f32> + Memory<f32> + Memory<f16> + Memory<bf16>;
     type F64: Vector<Scalar = f64> + Memory<f64>;
 }

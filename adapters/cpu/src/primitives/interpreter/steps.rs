@@ -32,6 +32,13 @@ fn select<T: Wide>() -> Loop {
 fn vectorised(opcode: Opcode) -> Option<Loop> {
     Some(match opcode {
         Exp => |lanes| lanes.math::<math::Exp>(),
+        Expm1 => |lanes| lanes.math::<math::Expm1>(),
+        Log => |lanes| lanes.math::<math::Log>(),
+        Log1p => |lanes| lanes.math::<math::Log1p>(),
+        Sin => |lanes| lanes.math::<math::Sin>(),
+        Cos => |lanes| lanes.math::<math::Cos>(),
+        Tanh => |lanes| lanes.math::<math::Tanh>(),
+        Erf => |lanes| lanes.math::<math::Erf>(),
         _ => return None,
     })
 }
@@ -90,7 +97,7 @@ of_float!(of_f64, f64);
 
 // The C library has these, but Rust's does not.
 unsafe extern "C" {
-    safe fn erf(x: f64) -> f64;
+    pub(super) safe fn erf(x: f64) -> f64;
     safe fn erfc(x: f64) -> f64;
     safe fn lgamma_r(x: f64, sign: &mut std::ffi::c_int) -> f64;
 }

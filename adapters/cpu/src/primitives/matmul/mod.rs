@@ -1,6 +1,7 @@
 //! `matmul`: cuts the output into blocks for the threads, and widens f16 and bf16 one block at a time.
 
 mod product;
+mod vector;
 
 use super::buffer::Buffer;
 use super::tiling::{Matrix, Ramp, Tile, Tiling, share};
@@ -16,12 +17,15 @@ const BLOCK: usize = 512;
 const WIDENED_DEPTH: usize = 256;
 /// Blocks are not halved below this for the sake of threads, since each packs its operands again.
 const LEAST_BLOCK: usize = 32;
-/// The fewest multiplications that repay a task.
+/// The fewest multiplications that repay a task, and the fewest elements read.
 const TASK_PRODUCTS: usize = 1 << 19;
+const TASK_READS: usize = 1 << 16;
 
 pub fn run(call: &Call, args: &opdock_matmul_args) -> Result {
     let depth = args.a.shape()[3] as usize;
-    let threads = Threads::of(call).at_most(args.output.len() * depth / TASK_PRODUCTS);
+    // With few rows or columns, reading the operands takes longer than multiplying them.
+    let reads = args.a.len() + args.b.len();
+    let threads = Threads::of(call).at_most((args.output.len() * depth / TASK_PRODUCTS).max(reads / TASK_READS));
     let tiling = blocks(args.output.shape(), threads.count());
     let tasks = if threads.count() == 1 { 1 } else { tiling.count().min(4 * threads.count()) };
     threads.parallel_for(tasks, &|task| {

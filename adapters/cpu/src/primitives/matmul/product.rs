@@ -1,6 +1,8 @@
 //! One thread's product of two matrices of f32 or f64.
 
+use super::vector;
 use crate::primitives::tiling::Matrix;
+use crate::simd::Real;
 use opdock_sdk::program::Number;
 
 /// `sums = alpha * a @ b + beta * sums`. With a `beta` of 0, `sums` is not read.
@@ -18,6 +20,10 @@ type Gemm<T> =
     unsafe fn(usize, usize, usize, T, *const T, isize, isize, *const T, isize, isize, T, *mut T, isize, isize);
 
 impl Product {
+    fn transposed(self) -> Self {
+        Self { a: self.b.transposed(), b: self.a.transposed(), sums: self.sums.transposed(), ..self }
+    }
+
     /// # Safety
     /// The matrices have the type `number` and sizes that agree. `sums` is apart from the others, and this thread's.
     pub unsafe fn run(self, number: Number) {
@@ -33,7 +39,12 @@ impl Product {
     /// # Safety
     /// As for `run`.
     #[rustfmt::skip]
-    unsafe fn run_with<T: crate::simd::Real>(self, gemm: Gemm<T>) {
+    unsafe fn run_with<T: Real>(self, gemm: Gemm<T>) {
+        // `matrixmultiply` would pad a vector to a whole register tile.
+        if let Some(product) = [self, self.transposed()].into_iter().find(vector::suits) {
+            // SAFETY: the caller's promise.
+            return unsafe { vector::multiply::<T>(product) };
+        }
         let Self { a, b, sums, alpha, beta } = self;
         // SAFETY: the caller's promise.
         unsafe {
