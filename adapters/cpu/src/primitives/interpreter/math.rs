@@ -199,7 +199,8 @@ mod tests {
             let mut results = inputs.clone();
             for_each_isa(|isa| {
                 // SAFETY: both arrays have this many f32.
-                unsafe { Lanes::new(results.as_mut_ptr().cast(), [inputs.as_ptr().cast(); 3], inputs.len()) }.math::<F>();
+                unsafe { Lanes::new(results.as_mut_ptr().cast(), [inputs.as_ptr().cast(); 3], inputs.len()) }
+                    .math::<F>();
                 for ((x, &result), &expected) in inputs.iter().zip(&results).zip(&expected) {
                     assert!(is_close(result, expected), "{isa}: {x:e} gave {result:e}, not {expected:e}");
                 }
