@@ -4,6 +4,7 @@ mod abi;
 mod compatibility;
 mod debug;
 mod dispatch;
+mod fixed;
 mod install;
 mod loader;
 mod operators;

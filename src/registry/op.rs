@@ -103,6 +103,11 @@ impl Primitive {
         }
     }
 
+    /// Panics before the library has started.
+    pub fn op(self) -> &'static Op {
+        PRIMITIVES[self as usize].get().expect("the library defines the primitives as it starts")
+    }
+
     pub fn remember(self, op: &'static Op) {
         PRIMITIVES[self as usize].get_or_init(|| op);
     }

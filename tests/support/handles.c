@@ -18,7 +18,9 @@
 #endif
 
 // Handles are small consecutive numbers, so treating one as an address makes allocations seem to overlap.
-enum { MAX_HANDLES = 4096 };
+#ifndef MAX_HANDLES
+#define MAX_HANDLES 4096
+#endif
 
 static struct {
     char *bytes;

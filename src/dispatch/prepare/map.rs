@@ -2,20 +2,17 @@
 
 use super::nest::{Nest, outermost_first};
 use super::operands::Operands;
-use super::target::Target;
 use opdock_sdk::Result;
-use opdock_sdk::ops::{Map, opdock_map_args};
+use opdock_sdk::ops::opdock_map_args;
 
-pub fn run(target: &Target, args: &opdock_map_args) -> Result {
+/// Gives `run` the simple form of a call that is not empty.
+pub fn simplify(args: &opdock_map_args, run: impl FnOnce(&opdock_map_args) -> Result) -> Result {
     let first = args.outputs[0];
-    if first.is_empty() {
-        return Ok(());
-    }
-    let operands = Operands::new(opdock_map_args { program: target.adapt(args.program)?, ..*args }, args.outputs);
+    let operands = Operands::new(*args, args.outputs);
     let order = outermost_first(0..first.shape().len(), |dim| first.strides()[dim]);
     let mut nest = Nest::new(operands.count());
     nest.append(first.shape(), &order, |operand, dim| operands.step(operand, dim));
     nest.have_more_than(0);
     // SAFETY: the nest covers the outputs' shape, to which the inputs are broadcast.
-    unsafe { operands.over(&nest, &nest.shape, |simple| target.invoke::<Map>(simple)) }
+    unsafe { operands.over(&nest, &nest.shape, run) }
 }

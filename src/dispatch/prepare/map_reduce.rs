@@ -2,31 +2,22 @@
 
 use super::nest::{Dims, Nest, outermost_first, step_of};
 use super::operands::Operands;
-use super::target::Target;
-use opdock_sdk::abi::OPDOCK_REDUCE_PRODUCT;
-use opdock_sdk::compose::{Array, fill};
-use opdock_sdk::ops::{MapReduce, opdock_map_args, opdock_map_reduce_args};
+use opdock_sdk::ops::{opdock_map_args, opdock_map_reduce_args};
 use opdock_sdk::{List, Result};
 
-pub fn run(target: &Target, args: &opdock_map_reduce_args) -> Result {
-    if args.outputs[0].is_empty() {
-        return Ok(());
-    }
+/// Gives `run` the simple form of a call that is not empty.
+pub fn simplify(args: &opdock_map_reduce_args, run: impl FnOnce(&opdock_map_reduce_args) -> Result) -> Result {
     let shape = Dims::from_iter(args.shape());
-    if shape.contains(&0) {
-        let identity = if args.reduction == OPDOCK_REDUCE_PRODUCT { 1.0 } else { 0.0 };
-        return args.outputs.iter().try_for_each(|output| fill(target.call(), &Array::of_output(output), identity));
-    }
     let with_positions = args.positions.map(|positions| [args.outputs[0], positions]);
     let outputs = with_positions.as_ref().map_or(args.outputs.items(), |both| both);
-    let operands = Operands::new(opdock_map_args { program: target.adapt(args.program)?, ..args.as_map() }, outputs);
+    let operands = Operands::new(args.as_map(), outputs);
     let (nest, kept) = loops(args, &shape, &operands);
 
     let mut output_shape = nest.shape;
     output_shape[kept..].fill(1);
     let invoke = |simple: &opdock_map_args| {
         let (outputs, positions) = simple.outputs.split_at(args.outputs.len());
-        target.invoke::<MapReduce>(&opdock_map_reduce_args {
+        run(&opdock_map_reduce_args {
             program: simple.program,
             inputs: simple.inputs,
             integers: simple.integers,

@@ -3,9 +3,12 @@
 mod index;
 mod map;
 mod map_reduce;
+mod run_map;
 mod matmul;
 mod nest;
 mod operands;
+mod pieces;
+mod run_map_reduce;
 mod target;
 
 use super::call::ValidCall;
@@ -16,8 +19,8 @@ use target::Target;
 pub fn run(primitive: Primitive, kernel: &Kernel, call: ValidCall) -> Result {
     let target = Target::new(kernel, call);
     match primitive {
-        Primitive::Map => map::run(&target, call.args.typed::<ops::Map>()),
-        Primitive::MapReduce => map_reduce::run(&target, call.args.typed::<ops::MapReduce>()),
+        Primitive::Map => run_map::run(&target, call.args.typed::<ops::Map>()),
+        Primitive::MapReduce => run_map_reduce::run(&target, call.args.typed::<ops::MapReduce>()),
         Primitive::Matmul => matmul::run(&target, call.args.typed::<ops::Matmul>()),
         Primitive::Gather => index::gather(&target, call.args.typed::<ops::Gather>()),
         Primitive::Scatter => index::scatter(&target, call.args.typed::<ops::Scatter>()),

@@ -2,10 +2,11 @@
 
 use crate::dispatch::call::ValidCall;
 use crate::dispatch::kernel::{invoke, raw_call};
-use crate::registry::Kernel;
+use crate::registry::{Kernel, Primitive};
+use crate::schema::Args;
 use opdock_sdk::abi::opdock_call;
-use opdock_sdk::program::{Opcode, Program};
-use opdock_sdk::{Call, Error, Operator, Result};
+use opdock_sdk::ops::opdock_map_args;
+use opdock_sdk::{Abilities, Call, Error, Operator, Result};
 
 pub struct Target<'a> {
     kernel: &'a Kernel,
@@ -28,14 +29,18 @@ impl<'a> Target<'a> {
         invoke(self.kernel, ValidCall { args: self.call.args.with_typed::<O>(args), ..self.call })
     }
 
-    /// `program` in the instructions that the kernel has, or else the reason to decline.
-    pub fn adapt<'p>(&self, program: &'p Program) -> Result<&'p Program> {
-        let opcodes = self.kernel.abilities.opcodes;
-        if opcodes.has_all(program.opcodes()) {
-            return Ok(program);
-        }
-        let lacks = |opcode: &&Opcode| program.opcodes().has(**opcode) && !opcodes.has(**opcode);
-        let names = Vec::from_iter(Opcode::ALL.iter().filter(lacks).map(|opcode| opcode.name()));
-        Err(Error::unsupported(format!("it lacks the instructions {}", names.join(", "))))
+    pub fn abilities(&self) -> Abilities {
+        self.kernel.abilities
+    }
+
+    /// The same device's kernel for `map`, or else the reason to decline.
+    pub fn for_map<'b>(&'b self, args: &'b opdock_map_args) -> Result<Target<'b>> {
+        let op = Primitive::Map.op();
+        let Some(kernel) = op.native_kernel(self.call.context.device.kind) else {
+            return Err(Error::unsupported("it needs a kernel for map to split the program"));
+        };
+        // SAFETY: these are the arguments of that operator.
+        let args = unsafe { Args::from_ptr(&op.schema, std::ptr::from_ref(args).cast()) };
+        Ok(Target::new(kernel, ValidCall { op, args, context: self.call.context }))
     }
 }

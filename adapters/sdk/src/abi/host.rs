@@ -29,7 +29,18 @@ pub type opdock_kernel_fn =
 /// Kernel flag: take the place of a kernel already registered, where that would otherwise be refused.
 pub const OPDOCK_KERNEL_REPLACE: u64 = 1;
 /// Kernel flag, since 1.1, for `map` and `map_reduce` on a chip that has a fixed library of operations: the library
-/// splits each program, so that the kernel is given one step at a time.
+/// splits each program, provides the temporaries, and gives the kernel one step at a time. A step has one output.
+///
+/// For `map` it is one of these programs. Only a conversion has tensors of a narrow type.
+/// - A conversion: a load, a cast if the two types widen differently, and a store. It may be a plain copy.
+/// - An operation: a load for each operand, so that `a` is input 0, `b` 1 and `c` 2; the instruction; and a store.
+/// - A fill: a scalar and a store. There are no constants.
+/// - A sequence: a counter and a store.
+///
+/// For `map_reduce` it is a load and a store, of types that widen alike. The device's `map` computes the rest.
+///
+/// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the whole
+/// call is declined; but once an earlier step has overwritten an input, the call fails with `OPDOCK_STEP_REFUSED`.
 pub const OPDOCK_KERNEL_SINGLE_STEPS: u64 = 2;
 /// Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
 pub const OPDOCK_KERNEL_NEEDS_PRIMITIVES: u64 = 4;

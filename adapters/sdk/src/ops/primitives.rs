@@ -168,7 +168,8 @@ operator!(Gather, opdock_gather_args, "gather", "tensor input, tensor[] indices,
 /// the other elements are still applied.
 ///
 /// A kernel sees the input's shape in each index, with at least one dimension. No size is 0. The dimensions in which
-/// the output has a size of 1 come first. Only along those can two elements meet, so the rest may run in parallel.
+/// the output has a size of 1 come first, and it has strides of 0 in them. Only along those can two elements meet, so
+/// the rest may run in parallel.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_scatter_args<'a> {
