@@ -8,3 +8,8 @@ $(OUT)/libopdock_fixed.so: tests/fixed/adapter.c tests/support/handles.c $(wildc
 	@mkdir -p $(@D)
 	$(CC) -std=c99 -pedantic $(WARNINGS) $(CFLAGS) -Iinclude -shared -fPIC -fvisibility=hidden \
 		$< $(filter adapters/%.c,$^) -lm -o $@
+
+# Prints the worst error of each rewritten function, over millions of arguments.
+.PHONY: test-rewrites
+test-rewrites: all
+	REWRITE_SAMPLES=300000 $(CARGO_TEST) --test library rewritten_functions -- --nocapture
