@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "faulty.h"
+#include "primitives.h"
 
 const char fault[] = FAULT;
 const opdock_host *sim_host;
@@ -50,6 +50,9 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
         register_batch_norm(registrar);
         register_embedding(registrar);
         register_transport(registrar);
+#ifdef WITH_PRIMITIVES
+        register_primitives(registrar);
+#endif
     }
     for (int index = 0; index < device_count() && status == OPDOCK_OK; index++) {
         desc.user = &devices[index];
