@@ -10,10 +10,13 @@ use std::ffi::OsString;
 use std::fmt;
 use std::process::ExitCode;
 
+const PRIMITIVES: [&str; 5] = ["map", "map_reduce", "matmul", "gather", "scatter"];
+
 /// Shows the adapters, the devices, and how each operator runs on them
 ///
 /// An operator runs natively (the device's own kernel), as a composite of other operators, or by fallback (the host's
-/// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those.
+/// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those. A device with kernels for all
+/// five primitives runs the other operators as composites of them.
 ///
 /// Adapters come from the files and folders in OPDOCK_ADAPTER_PATH, and from the installed opdock-adapters folder.
 #[derive(clap::Args)]
@@ -50,6 +53,8 @@ struct DeviceInfo {
     #[serde(flatten)]
     identity: Identity,
     features: Vec<&'static str>,
+    /// Those of the five that it has kernels for.
+    primitives: Vec<&'static str>,
     free_bytes: Option<u64>,
     total_bytes: Option<u64>,
 }
@@ -81,7 +86,7 @@ pub fn main(arguments: Arguments) -> Outcome {
     let info = Info {
         abi: format!("{OPDOCK_ABI_MAJOR}.{OPDOCK_ABI_MINOR}"),
         adapters: adapters.into_iter().map(describe_adapter).collect(),
-        devices: devices.into_iter().map(describe_device).collect(),
+        devices: devices.into_iter().map(describe_device).collect::<client::Result<_>>()?,
         operators,
     };
     printer.print(&info, || info.to_string())?;
@@ -94,14 +99,21 @@ fn describe_adapter(Adapter { name, path, note, status, abi_minor }: Adapter) ->
     AdapterInfo { name, loaded, abi, path: unless_empty(path), note: unless_empty(note) }
 }
 
-fn describe_device(device: Device) -> DeviceInfo {
+fn describe_device(device: Device) -> client::Result<DeviceInfo> {
     let memory = device.memory_info().ok();
-    DeviceInfo {
+    let mut primitives = Vec::new();
+    for name in PRIMITIVES {
+        if Op::find(name)?.route_info(&device)?.route == Route::Native {
+            primitives.push(name);
+        }
+    }
+    Ok(DeviceInfo {
+        primitives,
         identity: device.identity(),
         features: Feature::ALL.into_iter().filter(|&feature| device.has(feature)).map(Feature::name).collect(),
         free_bytes: memory.map(|memory| memory.free),
         total_bytes: memory.map(|memory| memory.total),
-    }
+    })
 }
 
 fn describe_operator(op: Op, device: &Device) -> client::Result<OperatorInfo> {
@@ -128,13 +140,19 @@ impl fmt::Display for Info {
             let state = if *loaded { "loaded" } else { "skipped" };
             adapters.row(&[name, &state, &path.as_deref().unwrap_or("built in"), &note.as_deref().unwrap_or_default()]);
         }
-        let mut devices = Table::new(&["device", "adapter", ">free", ">total", "description", "features"]);
+        let mut devices =
+            Table::new(&["device", "adapter", ">free", ">total", "primitives", "description", "features"]);
         for device in &self.devices {
             let [free, total] = [device.free_bytes, device.total_bytes]
                 .map(|bytes| bytes.map_or("-".into(), |bytes| BinaryBytes(bytes).to_string()));
             let Identity { name, adapter, description, .. } = &device.identity;
             let description = description.as_deref().unwrap_or_default();
-            devices.row(&[name, adapter, &free, &total, &description, &device.features.join(", ")]);
+            let primitives = match device.primitives.len() {
+                0 => "none".into(),
+                count if count == PRIMITIVES.len() => "all five".into(),
+                _ => device.primitives.join(", "),
+            };
+            devices.row(&[name, adapter, &free, &total, &primitives, &description, &device.features.join(", ")]);
         }
         write!(formatter, "opdock {}, ABI {}\n\n{adapters}\n{devices}", env!("CARGO_PKG_VERSION"), self.abi)?;
         for operators in self.operators.chunk_by(|first, second| first.device_kind == second.device_kind) {

@@ -18,8 +18,11 @@ fn every_case_runs_and_its_figures_agree() {
         let [seconds, bytes, share] = ["seconds", "bytes", "share_of_copy"].map(|field| case[field].as_f64().unwrap());
         let expected = bytes / seconds / report["copy_bytes_per_second"].as_f64().unwrap();
         assert!(seconds > 0.0 && (share - expected).abs() <= 1e-9 * expected, "{case}");
-        assert_eq!(case["result"], "native", "{case}");
+        assert_ne!(case["result"], "fallback", "{case}");
     }
+    let product = case(&report, "matmul/f32/square");
+    let operations = product["flops"].as_f64().unwrap() * product["seconds"].as_f64().unwrap();
+    assert_eq!((operations.round(), &product["result"]), (2.0 * 128.0 * 128.0 * 128.0, &"native".into()));
     // The input, the output, and four values for each channel.
     assert_eq!(case(&report, "batch_norm_elemt/f32/contiguous")["bytes"], 4 * 256 * (2 * 28 * 28 + 4));
     assert_eq!(case(&report, "all_gather/f32/small")["bytes"], 4 * 341 * (1 + 3));
@@ -28,8 +31,8 @@ fn every_case_runs_and_its_figures_agree() {
 #[test]
 fn the_table_shows_the_route() {
     let table = run(&mut bench(&["sim", "--case", "batch_norm_stats/*/contiguous,all_reduce/f32/small"]), 0).stdout;
-    let routes: Vec<_> = table.lines().skip(3).map(|line| line.split_whitespace().nth_back(3).unwrap()).collect();
-    assert_eq!(routes, ["native", "fallback", "fallback"], "{table}");
+    let routes: Vec<_> = table.lines().skip(3).map(|line| line.split_whitespace().nth_back(4).unwrap()).collect();
+    assert_eq!(routes, ["native", "composite", "fallback"], "{table}");
 }
 
 #[test]

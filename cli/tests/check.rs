@@ -22,8 +22,21 @@ fn cpu_passes_with_nothing_on_another_route() {
 
 #[test]
 #[ignore = "slow"]
-fn sim_passes_and_each_route_is_told_apart() {
-    let report = run(&mut opdock(&["check", "sim:1", "--json", "--seed", "7", QUICK]), 0).json();
+fn sim_passes_with_only_its_collectives_on_the_host() {
+    let report = run(&mut opdock(&["check", "sim", "--json", "--seed", "7", QUICK]), 0).json();
+    for case in cases(&report, "fallback") {
+        assert!(case["message"].as_str().unwrap().ends_with("the device has no transport"), "{case}");
+    }
+    assert_eq!(case(&report, "map/random_programs")["result"], "native");
+    assert_eq!(case(&report, "batch_norm_stats/f16/sliced")["result"], "composite");
+}
+
+#[test]
+#[ignore = "slow"]
+fn without_the_primitives_each_route_is_told_apart() {
+    let patterns = "event,batch_norm_*,embedding_bags_apply,all_reduce/f32,transport,-*/millions";
+    let mut check = opdock(&["check", "sim:1", "--json", "--case", patterns]);
+    let report = run(check.env("OPDOCK_SIM_PRIMITIVES", "0"), 0).json();
     assert_eq!(report["device"]["name"], "sim:1");
     for (name, result, message) in [
         ("event/wait", "native", None),

@@ -5,7 +5,7 @@ mod support;
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::process::Command;
-use support::{Streams, case, cases, faulty, faulty_with, opdock, run, tool};
+use support::{Chip, case, cases, faulty, faulty_with, opdock, run, tool};
 
 const RUNTIME: &str = "adapter,memory,copy,stream,event";
 const MEMORY: &str = "memory,-*leak";
@@ -17,8 +17,8 @@ const APPLY: &str = "embedding_bags_apply/f32";
 const TRANSPORT: &str = "all_reduce/f32,all_reduce/bf16,transport";
 
 #[track_caller]
-fn assert_caught(streams: Streams, fault: &str, patterns: &str, requirements: &[&str]) {
-    let mut check = opdock(&["check", &faulty_with(streams, fault), "--json", "--case", patterns]);
+fn assert_caught(chip: Chip, fault: &str, patterns: &str, requirements: &[&str]) {
+    let mut check = opdock(&["check", &faulty_with(chip, fault), "--json", "--case", patterns]);
     // So that a busy machine skips no large case.
     check.args(["--timeout", "300"]);
     if patterns.contains("huge") {
@@ -37,19 +37,19 @@ fn assert_cites(report: &Value, requirements: &[&str]) {
 }
 
 macro_rules! faults {
-    ($streams:expr; $($fault:ident in $patterns:expr => $($requirement:ident)+;)*) => {
+    ($chip:expr; $($fault:ident in $patterns:expr => $($requirement:ident)+;)*) => {
         $(
             #[test]
             #[ignore = "slow, with all the other faults"]
             fn $fault() {
-                assert_caught($streams, stringify!($fault), $patterns, &[$(stringify!($requirement)),+]);
+                assert_caught($chip, stringify!($fault), $patterns, &[$(stringify!($requirement)),+]);
             }
         )*
     };
 }
 
 faults! {
-    Streams::Lazy;
+    Chip::Lazy;
     finds_no_device in RUNTIME => R1;
     crashes_on_load in RUNTIME => R2;
     crashes_at_exit in "adapter" => R2;
@@ -155,7 +155,7 @@ mod racing {
     use super::*;
 
     faults! {
-        Streams::Threaded;
+        Chip::Threaded;
         downloads_out_of_turn in "stream" => R11;
         reuses_freed_memory_at_once in "stream/free_order" => R12;
         frees_pinned_memory_at_once in "stream" => R12;
@@ -171,7 +171,78 @@ mod racing {
     #[test]
     fn with_no_fault_it_passes() {
         let patterns = "stream,event,transport,training,all_reduce/f32/queued,batch_norm_elemt,-*/millions";
-        run(&mut opdock(&["check", &faulty_with(Streams::Threaded, "none"), "--json", "--case", patterns]), 0);
+        run(&mut opdock(&["check", &faulty_with(Chip::Threaded, "none"), "--json", "--case", patterns]), 0);
+    }
+}
+
+/// The mistakes that young backends make in the five primitives.
+mod primitives {
+    use super::*;
+
+    faults! {
+        Chip::WithPrimitives;
+        floors_the_remainder in "map/i32/arithmetic" => R44;
+        divides_integers_as_floats in "map/i32/arithmetic" => R44;
+        compares_i64_as_f64 in "map/i64/comparisons" => R44;
+        shifts_by_the_whole_count in "map/i32/bits" => R44;
+        swaps_the_words_of_philox in "map/i64/bits" => R44;
+        loses_nan_in_maximum in "map/f32/comparisons" => R44;
+        negates_by_subtracting in "map/f32/arithmetic" => R44;
+        rounds_ties_up in "map/f32/whole_numbers" => R44;
+        subtracts_1_from_exp in "map/f32/exponentials" => R44;
+        overflows_in_tanh in "map/f32/exponentials" => R44;
+        takes_pow_by_way_of_log in "map/f32/exponentials" => R44;
+        reduces_angles_in_f32 in "map/f32/trigonometry" => R44;
+        wraps_instead_of_saturating in "map/f32/casts" => R44;
+        does_not_round_a_cast_to_f16 in "map/f32/casts" => R44;
+        truncates_to_bf16 in "map/bf16/load_and_store" => R44;
+        fuses_a_multiplication in "map/f32/unfused" => R45;
+        counts_in_32_bits in "map/counters" => R46;
+        takes_a_stride_of_0_for_1 in "map/broadcast" => R20;
+        launches_once_for_each_output in "map/f32/contiguous" => R23;
+        builds_scalars_into_its_code in "map/other_scalars" => R40;
+
+        adds_bools_as_bytes in "map_reduce/bool/sum" => R15;
+        reduces_whole_blocks_only in "map_reduce/lengths" => R15;
+        keeps_one_running_sum in "map_reduce/f32/sum,map_reduce/f32/long_sums" => R47;
+        starts_a_maximum_at_0 in "map_reduce/f32/max" => R48;
+        reduces_with_fmax in "map_reduce/f32/max" => R48;
+        finds_the_last_of_equals in "map_reduce/f32/positions" => R48;
+        sums_in_order_of_arrival in "map_reduce/repeatable" => R49;
+
+        multiplies_in_tf32 in "matmul/f32/transposes" => R15;
+        skips_zeros_in_a_product in "matmul/f32/special_values" => R15;
+        scales_the_bias_by_alpha in "matmul/f32/contiguous" => R15;
+        drops_the_last_tile_of_the_depth in "matmul/f32/sizes" => R15;
+        steps_through_a_shared_batch in "matmul/batches" => R15;
+        scales_the_old_output_by_0 in "matmul/f32/beta_zero" => R17;
+        takes_b_for_row_major in "matmul/f32/transposes" => R20;
+        accumulates_in_the_output in "matmul/f32/sizes,matmul/*16/wide_accumulation" => R47;
+
+        takes_rows_for_dense in "gather/f32,scatter/f32" => R20;
+        keeps_quiet_about_a_bad_index in "*/out_of_range" => R50;
+        reports_an_index_that_it_should_skip in "gather/skipped,scatter/skipped" => R50;
+        always_counts_from_the_end in "*/out_of_range" => R50;
+        admits_an_index_equal_to_the_size in "gather/skipped,scatter/skipped" => R50;
+        reads_the_low_half_of_an_index in "*/out_of_range" => R50;
+        lets_the_first_write_win in "scatter/f32" => R51;
+        adds_with_atomics in "scatter/f32" => R51;
+        takes_any_order_for_distinct_places in "scatter/f32" => R15;
+    }
+
+    #[test]
+    fn random_programs_find_a_wrong_instruction() {
+        assert_caught(Chip::WithPrimitives, "floors_the_remainder", "map/random_programs", &["R44"]);
+    }
+
+    #[test]
+    #[ignore = "slow"]
+    fn with_no_fault_it_passes_and_declining_f64_is_none() {
+        let patterns = "map/f32,map/i*,map/*/load_and_store,map/f64/arithmetic,map_reduce/f32,matmul/f32,scatter/f32";
+        let adapter = faulty_with(Chip::WithPrimitives, "has_no_f64");
+        let report = run(&mut opdock(&["check", &adapter, "--json", "--case", patterns]), 0).json();
+        let [declined] = cases(&report, "fallback")[..] else { panic!("{report}") };
+        assert_eq!([&declined["name"], &declined["message"]], ["map/f64/arithmetic", "map: the kernel declined"]);
     }
 }
 

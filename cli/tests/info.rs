@@ -26,8 +26,20 @@ fn it_says_why_an_adapter_is_skipped_or_has_no_device() {
 }
 
 #[test]
+fn it_shows_which_primitives_a_device_has() {
+    let shown = |variable, value| run(opdock(&["info", "sim"]).env(variable, value), 0).stdout;
+    assert!(shown("OPDOCK_FORCE_FALLBACK", "").contains("  all five  "));
+    assert!(shown("OPDOCK_FORCE_FALLBACK", "matmul").contains("  map, map_reduce, gather, scatter  "));
+    let info = run(opdock(&["info", "--json"]).env("OPDOCK_SIM_PRIMITIVES", "0"), 0).json();
+    let count = |device| named(&info["devices"], device)[0]["primitives"].as_array().unwrap().len();
+    assert_eq!(["cpu:0", "sim:0"].map(count), [5, 0]);
+}
+
+#[test]
 fn it_gives_each_operators_route_and_the_reason() {
-    let info = run(opdock(&["info", "sim", "--json"]).env("OPDOCK_FORCE_FALLBACK", "batch_norm_elemt"), 0).json();
+    let mut command = opdock(&["info", "sim", "--json"]);
+    command.env("OPDOCK_FORCE_FALLBACK", "batch_norm_elemt").env("OPDOCK_SIM_PRIMITIVES", "0");
+    let info = run(&mut command, 0).json();
     for (op, expected) in [
         ("batch_norm_stats", ["native", "sim", "the device has a kernel for it"]),
         ("batch_norm_elemt", ["fallback", "cpu", "fallback is forced"]),

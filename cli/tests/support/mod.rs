@@ -4,7 +4,7 @@
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::sync::{LazyLock, Once};
+use std::sync::{LazyLock, Mutex};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -76,56 +76,61 @@ fn compiler() -> Command {
     command
 }
 
-/// How a faulty adapter's streams run their work.
+/// What a faulty adapter is built on.
 #[derive(Clone, Copy, Debug)]
-pub enum Streams {
-    /// As late as the rules allow, so a missing wait shows every time.
+pub enum Chip {
+    /// Its streams run work as late as the rules allow, so a missing wait shows every time.
     Lazy,
-    /// On threads of their own, so a missing wait is a race.
+    /// Its streams have threads of their own, so a missing wait is a race.
     Threaded,
+    /// As `Lazy`, with the five primitives.
+    WithPrimitives,
 }
 
 /// The path of the adapter in `tests/faulty`, with that fault.
 pub fn faulty(fault: &str) -> String {
-    faulty_with(Streams::Lazy, fault)
+    faulty_with(Chip::Lazy, fault)
 }
 
-pub fn faulty_with(streams: Streams, fault: &str) -> String {
-    const SHARED: [&str; 10] = [
-        "adapters/sim/memory.c",
-        "adapters/sim/tensor.c",
-        "cli/tests/faulty/batch_norm.c",
-        "cli/tests/faulty/embedding.c",
-        "cli/tests/faulty/handles.c",
-        "cli/tests/faulty/launch.c",
-        "cli/tests/faulty/memory.c",
-        "cli/tests/faulty/pool.c",
-        "cli/tests/faulty/streams.c",
-        "cli/tests/faulty/transport.c",
-    ];
-    const LAZY: &str = "adapters/sim/stream.c";
-    const THREADED: &str = "cli/tests/faulty/threaded_streams.c";
-    fn folder() -> PathBuf {
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(concat!("faulty-", env!("CARGO_CRATE_NAME")))
-    }
-    fn object(source: &str) -> PathBuf {
-        folder().join(source.replace('/', "-") + ".o")
-    }
-    static COMPILED: Once = Once::new();
-    COMPILED.call_once(|| {
-        std::fs::create_dir_all(folder()).unwrap();
-        for source in SHARED.into_iter().chain([LAZY, THREADED]) {
-            run(compiler().arg("-c").arg(root().join(source)).arg("-o").arg(object(source)), 0);
-        }
-    });
-    let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
-    let library = folder().join(format!("{fault}-{streams:?}-{test}.so"));
+pub fn faulty_with(chip: Chip, fault: &str) -> String {
+    let own = |names: &[&str]| Vec::from_iter(names.iter().map(|name| format!("cli/tests/faulty/{name}.c").into()));
+    let of_sim = |names: &[&str]| Vec::from_iter(names.iter().map(|name| format!("adapters/sim/{name}.c").into()));
+    let mut sources: Vec<PathBuf> = of_sim(&["memory", "tensor"]);
+    sources.extend(own(&["batch_norm", "embedding", "handles", "launch", "memory", "pool", "streams", "transport"]));
     let mut link = compiler();
+    match chip {
+        Chip::Lazy => sources.extend(of_sim(&["stream"])),
+        Chip::Threaded => sources.extend(own(&["threaded_streams"])),
+        Chip::WithPrimitives => {
+            sources.extend(of_sim(&["stream", "primitives"]));
+            sources.extend(own(&["index", "map", "matmul", "primitives", "programs"]));
+            let names = root().join("adapters/reference").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+            let files = names.map(|name| Path::new("adapters/reference").join(name));
+            sources.extend(files.filter(|file| file.extension().is_some_and(|extension| extension == "c")));
+            link.arg("-DWITH_PRIMITIVES");
+        }
+    }
+    let test = std::thread::current().name().unwrap_or_default().replace("::", "-");
+    let library = build_folder().join(format!("{fault}-{chip:?}-{test}.so"));
     link.arg(format!("-DFAULT=\"{fault}\"")).arg(root().join("cli/tests/faulty/adapter.c"));
-    link.args(SHARED.map(object)).arg(object(match streams {
-        Streams::Lazy => LAZY,
-        Streams::Threaded => THREADED,
-    }));
+    link.args(sources.iter().map(|source| object(source)));
     run(link.args(["-shared", "-Wl,-Bsymbolic", "-pthread", "-lm", "-o"]).arg(&library), 0);
     library.to_str().unwrap().into()
+}
+
+fn build_folder() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(concat!("faulty-", env!("CARGO_CRATE_NAME")))
+}
+
+/// Compiles a source, given from the project's root, unless this process has already done so.
+fn object(source: &Path) -> PathBuf {
+    static COMPILED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    let object = build_folder().join(source.to_str().unwrap().replace('/', "-") + ".o");
+    let mut compiled = COMPILED.lock().unwrap();
+    if !compiled.contains(&object) {
+        std::fs::create_dir_all(build_folder()).unwrap();
+        run(compiler().arg("-c").arg(root().join(source)).arg("-o").arg(&object), 0);
+        compiled.push(object.clone());
+    }
+    object
 }

@@ -55,7 +55,16 @@ pub fn run(call: ValidCall, reason: &Reason) -> Result {
 /// The fallback that suits any operator.
 fn copy_and_run(call: ValidCall) -> Result {
     let copy = HostCopy::read(call, Contents::Inputs)?;
+    let outputs = match run_on_host(call, copy.args()) {
+        Ok(outputs) => outputs,
+        // `gather` and `scatter` report a bad index only after they have done the rest.
+        Err(error) if error.status() == OPDOCK_OUT_OF_RANGE && call.op.primitive.is_some() => {
+            copy.write_back()?;
+            return Err(error);
+        }
+        Err(error) => return Err(error),
+    };
     // New tensors go first: if the caller cannot allocate one, the other arguments are still as they were.
-    run_on_host(call, copy.args())?.deliver(call)?;
+    outputs.deliver(call)?;
     copy.write_back()
 }
