@@ -8,6 +8,7 @@ use crate::program;
 use crate::registry::{self, Op, Registrar};
 use crate::runtime::{Context, Descriptor};
 use opdock_sdk::abi::*;
+use opdock_sdk::program::Program;
 use opdock_sdk::{Address, Error, Result, Transfer, ensure};
 use std::ffi::{c_char, c_void};
 
@@ -35,6 +36,8 @@ pub static HOST: opdock_host = opdock_host {
     group_size,
     program_create,
     context_location,
+    program_source,
+    source_prelude,
 };
 
 /// The body of a function that takes a context.
@@ -231,4 +234,17 @@ pub unsafe extern "C" fn program_create(
 unsafe extern "C" fn context_location(context: *const opdock_context, out: *mut opdock_location) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     unsafe { with_context(context, |context| give(out, || Ok(context.device.location))) }
+}
+
+unsafe extern "C" fn program_source(program: *const opdock_program, out: *mut *const c_char) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules, and the handle is checked before it is used.
+    guard(|| unsafe {
+        ensure!(!program.is_null(), "program is NULL");
+        program::check_handle(program).map_err(|error| error.context("program"))?;
+        give(out, || Ok(program::source(Program::from_raw(&*program)).as_ptr()))
+    })
+}
+
+extern "C" fn source_prelude() -> *const c_char {
+    program::prelude().as_ptr()
 }

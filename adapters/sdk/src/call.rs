@@ -9,6 +9,7 @@ use crate::memory::{Address, Native, Transfer};
 use crate::ops::operator::Operator;
 use crate::program::Program;
 use crate::tensor::{Output, View};
+use std::ffi::CStr;
 use std::ops::Deref;
 use std::ptr::{from_ref, null, null_mut};
 
@@ -121,6 +122,22 @@ impl Call {
             ))?;
             Ok(Program::from_raw(&*program))
         }
+    }
+
+    /// The program as C-like statements, as `opdock_host.program_source` describes them.
+    pub fn program_source(&self, program: &Program) -> Result<&'static str> {
+        let mut source = null();
+        // SAFETY: success gives permanent C text.
+        unsafe {
+            check((self.host_since_1_1()?.program_source)(program.raw(), &mut source))?;
+            Ok(CStr::from_ptr(source).to_str().expect("source is ASCII"))
+        }
+    }
+
+    /// The macros that a program's source uses, each of which a dialect may define first.
+    pub fn source_prelude(&self) -> Result<&'static str> {
+        // SAFETY: it gives permanent C text.
+        Ok(unsafe { CStr::from_ptr((self.host_since_1_1()?.source_prelude)()) }.to_str().expect("source is ASCII"))
     }
 
     /// Where the device's tensors are.

@@ -190,4 +190,18 @@ pub struct opdock_host {
     /// Where the tensors of the context's device are, for a composite that describes its scratch memory.
     pub context_location:
         unsafe extern "C" fn(context: *const opdock_context, out: *mut opdock_location) -> opdock_status,
+    /// A program as permanent C-like source, for a chip with a compiler. Each instruction is a statement on one line,
+    /// such as `const OPDOCK_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
+    ///
+    /// Put it in your kernel's loop, after `source_prelude` and these five macros of your own. `TYPE` is a name such as
+    /// `F32`, `BF16` or `BOOL`, and all values have that type widened.
+    /// - `OPDOCK_LOAD(slot, TYPE)` and `OPDOCK_STORE(slot, TYPE, value)`, for this element. The prelude has its type in
+    ///   memory, `OPDOCK_STORED_TYPE`, and the conversions `OPDOCK_WIDEN_TYPE(stored)` and `OPDOCK_NARROW_TYPE(value)`.
+    /// - `OPDOCK_INTEGER(slot, TYPE)` and `OPDOCK_REAL(slot, TYPE)`, the call's scalars.
+    /// - `OPDOCK_COUNTER(slot)`, at this element.
+    pub program_source: unsafe extern "C" fn(program: *const opdock_program, out: *mut *const c_char) -> opdock_status,
+    /// Permanent C99 text that defines every other macro of a program's source, each unless you have defined it first.
+    /// Its first section has all that a dialect needs to replace: types, and the names of functions.
+    /// Define `OPDOCK_NO_F64` for a compiler without f64.
+    pub source_prelude: unsafe extern "C" fn() -> *const c_char,
 }
