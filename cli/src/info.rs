@@ -73,6 +73,9 @@ pub fn main(arguments: Arguments) -> Outcome {
     let printer = Printer::new(arguments.json)?;
     client::silence_warnings()?;
     let only = arguments.target.as_deref().map(Device::open).transpose()?;
+    if only.is_none() {
+        Adapter::load_on_demand()?;
+    }
     let mut devices = Device::all()?;
     devices.retain(|device| only.as_ref().is_none_or(|only| only.kind == device.kind));
     let mut adapters = Adapter::all()?;

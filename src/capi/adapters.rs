@@ -55,6 +55,13 @@ pub unsafe extern "C" fn opdock_adapter_register(
     })
 }
 
+/// Since 1.1. Loads every adapter in `opdock-adapters/on-demand`, for a program that lists all devices.
+/// Finding their devices starts a driver, so each otherwise waits until `opdock_device_find` is asked for its kind.
+#[unsafe(no_mangle)]
+pub extern "C" fn opdock_adapter_load_on_demand() -> opdock_status {
+    guard(|| loader::load_on_demand(|_| true))
+}
+
 /// The number of adapters, loaded and skipped. It only grows, and an index keeps its meaning.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_adapter_count(out: *mut i64) -> opdock_status {

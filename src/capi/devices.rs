@@ -21,10 +21,11 @@ pub unsafe extern "C" fn opdock_device_at(index: i64, out: *mut *const opdock_de
 }
 
 /// Finds a device by name, such as `cuda:1`. A bare kind means its first device.
+/// Since 1.1 it first loads the on-demand adapter of that kind, such as `opencl`, if there is one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_device_find(name: *const c_char, out: *mut *const opdock_device) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
-    guard(|| unsafe { give(out, || Ok(loader::registry()?.device(text(name, "name")?)?.handle())) })
+    guard(|| unsafe { give(out, || Ok(loader::find_device(text(name, "name")?)?.handle())) })
 }
 
 /// Describes a device.

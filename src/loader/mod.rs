@@ -7,6 +7,7 @@ mod search;
 use crate::ffi::c_text;
 use crate::host::HOST;
 use crate::registry::{self, Adapter, Registrar};
+use crate::runtime::Device;
 use crate::runtime::environment::secure_variable;
 use crate::runtime::log::log;
 use crate::{debug, dispatch, ops};
@@ -14,7 +15,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use lock::LoadLock;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, run_entry};
-use search::{adapters_in, installed_folders};
+use search::{adapters_in, installed_folders, name_of, on_demand_adapters};
 use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -54,6 +55,30 @@ pub fn initialize() -> Result {
 /// The registry, once the library is initialised.
 pub fn registry() -> Result<registry::ReadGuard> {
     initialize().map(|()| registry::read())
+}
+
+/// A device by its name. If its kind is unknown, the on-demand adapter of that name is loaded first.
+pub fn find_device(name: &str) -> Result<&'static Device> {
+    let kind = name.split(':').next().unwrap_or(name);
+    let is_known = registry()?.kind(kind).is_some();
+    if !is_known && !LoadLock::is_held_by_this_thread() {
+        load_on_demand(|adapter| adapter == kind)?;
+    }
+    registry::read().device(name)
+}
+
+/// Loads the on-demand adapters whose names are wanted. One that fails is listed as skipped, with its reason.
+pub fn load_on_demand(is_wanted: impl Fn(&str) -> bool) -> Result {
+    initialize()?;
+    for file in on_demand_adapters().iter().filter(|file| is_wanted(&name_of(file))) {
+        let lock = LoadLock::take()?;
+        let name = c_text(&name_of(file));
+        // It has been tried already, or another adapter of its name takes its place.
+        if !registry::read().adapters.iter().any(|adapter| adapter.name == name) {
+            _ = load_in(&lock, file);
+        }
+    }
+    Ok(())
 }
 
 fn embed(name: &str, register: fn(&mut opdock_sdk::Registrar) -> Result) -> Result {
@@ -99,9 +124,8 @@ fn open(file: &Path) -> Result<Entry> {
 }
 
 fn record_skipped(path: &Path, error: Error) -> Error {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let adapter = Adapter {
-        name: c_text(stem.strip_prefix("libopdock_").unwrap_or(&stem)),
+        name: c_text(&name_of(path)),
         file: PathBuf::new(),
         path: c_text(&path.to_string_lossy()),
         status: error.status(),

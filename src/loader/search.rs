@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const INSTALLED_FOLDER: &str = "opdock-adapters";
+const ON_DEMAND_FOLDER: &str = "on-demand";
 
 pub fn adapters_in(folder: &Path) -> Vec<PathBuf> {
     let is_adapter = |name: &[u8]| name.starts_with(b"libopdock_") && name.ends_with(b".so");
@@ -15,6 +16,18 @@ pub fn adapters_in(folder: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> = entries.filter(|it| is_adapter(it.file_name().as_bytes())).map(|it| it.path()).collect();
     files.sort();
     files
+}
+
+/// The name that a file such as `libopdock_sim.so` gives its adapter.
+pub fn name_of(file: &Path) -> String {
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    stem.strip_prefix("libopdock_").unwrap_or(&stem).into()
+}
+
+/// The installed adapters that wait until they are asked for, since finding their devices starts a driver.
+pub fn on_demand_adapters() -> Vec<PathBuf> {
+    let folders = installed_folders().unwrap_or_default();
+    folders.iter().flat_map(|folder| adapters_in(&folder.join(ON_DEMAND_FOLDER))).collect()
 }
 
 /// The folder beside the library. The `opdock` tool has the library inside it, so it also looks in `../lib`.

@@ -1,6 +1,6 @@
 //! The adapters that the library has loaded or skipped.
 
-use super::ffi::{Result, output, output_struct, text};
+use super::ffi::{Result, output, output_struct, text, to_result};
 use opdock::capi::*;
 use opdock_sdk::abi::{OPDOCK_OK, opdock_status};
 use opdock_sdk::{Error, ensure};
@@ -26,6 +26,11 @@ impl Adapter {
         // SAFETY: the call writes the count.
         let count = unsafe { output(|out| opdock_adapter_count(out)) }?;
         (0..count).map(Self::at).collect()
+    }
+
+    /// Loads the installed adapters that wait until they are asked for.
+    pub fn load_on_demand() -> Result {
+        to_result(opdock_adapter_load_on_demand())
     }
 
     /// Loads a file. As a process's first call to the library, it replaces an installed adapter of the same name.

@@ -38,7 +38,10 @@ py::list list_adapters() {
     return adapters;
 }
 
-py::list list_devices() {
+// With those of `kind`, if its adapter is loaded on demand.
+py::list list_devices(const std::string &kind) {
+    const opdock_device *first = nullptr;
+    api().opdock_device_find(kind.c_str(), &first);
     py::list devices;
     for (int64_t index = 0; index < count_from(api().opdock_device_count); ++index) {
         const opdock_device *device = nullptr;
@@ -174,7 +177,7 @@ void bind_device(py::module_ &module) {
     module.def_submodule("device")
         .def("load_adapter", load_adapter)
         .def("adapters", list_adapters)
-        .def("devices", list_devices)
+        .def("devices", list_devices, py::arg("kind") = "cpu")
         .def("operators", list_operators)
         .def("fallbacks", list_fallbacks)
         .def("install", install)

@@ -46,7 +46,7 @@ def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:
     is_path = not isinstance(adapter, str) or os.sep in name or name.endswith(".so")
     if is_path:
         name = _C.device.load_adapter(os.path.abspath(name))
-    devices = [Device(*fields) for fields in _C.device.devices()]
+    devices = [Device(*fields) for fields in _C.device.devices(name)]
     found = [device for device in devices if device.kind == name]
     if is_path or not found:
         found = [device for device in devices if device.adapter == name]
