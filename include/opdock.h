@@ -94,6 +94,7 @@ opdock_status opdock_device_count(int64_t *out);
 opdock_status opdock_device_at(int64_t index, const opdock_device **out);
 
 // Finds a device by name, such as `cuda:1`. A bare kind means its first device.
+// Since 1.1 it first loads the on-demand adapter of that kind, such as `opencl`, if there is one.
 opdock_status opdock_device_find(const char *name, const opdock_device **out);
 
 // Describes a device.
@@ -680,6 +681,10 @@ opdock_status opdock_adapter_register(opdock_status (*entry)(void *user,
                                                              const opdock_host *host,
                                                              opdock_registrar *registrar), void *user, int64_t *out);
 
+// Since 1.1. Loads every adapter in `opdock-adapters/on-demand`, for a program that lists all devices.
+// Finding their devices starts a driver, so each otherwise waits until `opdock_device_find` is asked for its kind.
+opdock_status opdock_adapter_load_on_demand(void);
+
 // The number of adapters, loaded and skipped. It only grows, and an index keeps its meaning.
 opdock_status opdock_adapter_count(int64_t *out);
 
@@ -817,6 +822,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_metrics_destroy) \
     X(opdock_adapter_load) \
     X(opdock_adapter_register) \
+    X(opdock_adapter_load_on_demand) \
     X(opdock_adapter_count) \
     X(opdock_adapter_describe) \
     X(opdock_debug_set) \

@@ -254,6 +254,9 @@ static inline int opdock_dtype_equal(opdock_dtype first, opdock_dtype second) {
 // Location type: CUDA device memory (`kDLCUDA`).
 #define OPDOCK_LOCATION_CUDA 2
 
+// Location type, since 1.1: an OpenCL buffer, whose `data` is a `cl_mem` (`kDLOpenCL`).
+#define OPDOCK_LOCATION_OPENCL 4
+
 // Location type: a device with no DLPack number of its own (`kDLExtDev`).
 #define OPDOCK_LOCATION_EXTENSION 12
 
@@ -729,6 +732,20 @@ typedef struct opdock_host {
                                     const struct opdock_program **out);
     // Where the tensors of the context's device are, for a composite that describes its scratch memory.
     opdock_status (*context_location)(const struct opdock_context *context, struct opdock_location *out);
+    // A program as permanent C-like source, for a chip with a compiler. Each instruction is a statement on one line,
+    // such as `const OPDOCK_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
+    //
+    // Put it in your kernel's loop, after `source_prelude` and these five macros of your own. `TYPE` is a name such as
+    // `F32`, `BF16` or `BOOL`, and all values have that type widened.
+    // - `OPDOCK_LOAD(slot, TYPE)` and `OPDOCK_STORE(slot, TYPE, value)`, for this element. The prelude has its type in
+    //   memory, `OPDOCK_STORED_TYPE`, and the conversions `OPDOCK_WIDEN_TYPE(stored)` and `OPDOCK_NARROW_TYPE(value)`.
+    // - `OPDOCK_INTEGER(slot, TYPE)` and `OPDOCK_REAL(slot, TYPE)`, the call's scalars.
+    // - `OPDOCK_COUNTER(slot)`, at this element.
+    opdock_status (*program_source)(const struct opdock_program *program, const char **out);
+    // Permanent C99 text that defines every other macro of a program's source, each unless you have defined it first.
+    // Its first section has all that a dialect needs to replace: types, and the names of functions.
+    // Define `OPDOCK_NO_F64` for a compiler without f64.
+    const char *(*source_prelude)(void);
 } opdock_host;
 
 // The one function an adapter defines. It calls `host->adapter_declare`, registers what it has, and returns.

@@ -13,6 +13,7 @@ install: all
 	install -d "$$TREE"/lib/pkgconfig "$$TREE"/lib/cmake/opdock
 	install -D -t "$$TREE"/bin $(OUT)/opdock
 	install -D -t "$$TREE"/lib/opdock-adapters $(ADAPTERS)/*.so
+	install -D -t "$$TREE"/lib/opdock-adapters/on-demand $(ADAPTERS)/on-demand/*.so
 	install -D -m 644 -t "$$TREE"/include $(HEADERS)
 	install -D -m 644 -t "$$TREE"/share/doc/opdock LICENSE SECURITY.md README.md
 	install -D -m 644 -t "$$TREE"/share/doc/opdock/docs $(wildcard docs/*.*)

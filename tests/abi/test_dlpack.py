@@ -16,6 +16,7 @@ CONSTANTS = {
     "DTYPE_BOOL": "kDLBool",
     "LOCATION_HOST": "kDLCPU",
     "LOCATION_CUDA": "kDLCUDA",
+    "LOCATION_OPENCL": "kDLOpenCL",
     "LOCATION_EXTENSION": "kDLExtDev",
 }
 

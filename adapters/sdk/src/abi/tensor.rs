@@ -20,6 +20,8 @@ pub const OPDOCK_DTYPE_BOOL: u8 = 6;
 pub const OPDOCK_LOCATION_HOST: i32 = 1;
 /// Location type: CUDA device memory (`kDLCUDA`).
 pub const OPDOCK_LOCATION_CUDA: i32 = 2;
+/// Location type, since 1.1: an OpenCL buffer, whose `data` is a `cl_mem` (`kDLOpenCL`).
+pub const OPDOCK_LOCATION_OPENCL: i32 = 4;
 /// Location type: a device with no DLPack number of its own (`kDLExtDev`).
 pub const OPDOCK_LOCATION_EXTENSION: i32 = 12;
 

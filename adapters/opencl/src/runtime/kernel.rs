@@ -1,0 +1,116 @@
+//! Compiled kernels, which are kept for the life of the process, and their launches.
+
+use super::program::Compiler;
+use crate::driver::{KernelObject, ProgramObject, Queue, cl, cl_create};
+use crate::sync::lock;
+use opdock_sdk::{Result, c_text};
+use opencl_sys::cl_mem;
+use std::collections::BTreeMap;
+use std::ptr::{null, null_mut};
+use std::sync::Mutex;
+
+/// Names a kernel. It must hold all that the source depends on, besides the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    /// Such as a program's id and some flags.
+    pub variant: [u64; 2],
+    /// The `__kernel` function.
+    pub name: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub enum Argument<'a> {
+    /// `__global T *`. It may be NULL.
+    Buffer(cl_mem),
+    /// A struct of `long`s, by value.
+    Words(&'a [i64]),
+}
+
+/// The shape of a launch. Keep `group` the same for each kernel: a CPU's driver compiles again for each.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// How many work groups, in each dimension.
+    pub groups: [usize; 3],
+    /// How many work items in each.
+    pub group: [usize; 3],
+}
+
+impl Grid {
+    pub fn line(groups: usize, group: usize) -> Self {
+        Self { groups: [groups, 1, 1], group: [group, 1, 1] }
+    }
+}
+
+pub struct Kernel {
+    /// OpenCL keeps the arguments in the kernel, so the lock is held from the first of them to the launch.
+    object: Mutex<KernelObject>,
+    _program: ProgramObject,
+}
+
+impl Kernel {
+    /// # Safety
+    /// The buffers are live, and with these arguments and this grid the kernel stays inside them.
+    pub unsafe fn launch<'a>(
+        &self,
+        queue: Queue,
+        arguments: impl IntoIterator<Item = Argument<'a>>,
+        grid: Grid,
+    ) -> Result {
+        let global: [usize; 3] = std::array::from_fn(|dim| grid.groups[dim] * grid.group[dim]);
+        let object = lock(&self.object);
+        let (kernel, global, local) = (object.raw(), global.as_ptr(), grid.group.as_ptr());
+        // SAFETY: the driver copies each value, whose size is its own, and the caller vouches for what the kernel does.
+        unsafe {
+            for (index, argument) in (0..).zip(arguments) {
+                let (size, value) = match &argument {
+                    Argument::Buffer(buffer) => (size_of::<cl_mem>(), std::ptr::from_ref(buffer).cast()),
+                    Argument::Words(words) => (size_of_val(*words), words.as_ptr().cast()),
+                };
+                cl!(clSetKernelArg(kernel, index, size, value))?;
+            }
+            cl!(clEnqueueNDRangeKernel(queue.raw(), kernel, 3, null(), global, local, 0, null(), null_mut()))?;
+        }
+        drop(object);
+        queue.flush()
+    }
+}
+
+pub struct Kernels {
+    compiled: Mutex<BTreeMap<Key, &'static Kernel>>,
+    /// Its own lock, so that a compilation holds up no launch of another kernel.
+    compiler: Mutex<Compiler>,
+}
+
+impl Kernels {
+    pub fn new(compiler: Compiler) -> Self {
+        Self { compiled: Mutex::default(), compiler: Mutex::new(compiler) }
+    }
+
+    /// The kernel of that key. `source` is asked for only the first time.
+    #[inline]
+    pub fn get(&self, key: Key, source: impl FnOnce() -> Result<String>) -> Result<&'static Kernel> {
+        match self.find(key) {
+            Some(kernel) => Ok(kernel),
+            None => self.compile(key, &source()?),
+        }
+    }
+
+    fn find(&self, key: Key) -> Option<&'static Kernel> {
+        lock(&self.compiled).get(&key).copied()
+    }
+
+    #[cold]
+    fn compile(&self, key: Key, source: &str) -> Result<&'static Kernel> {
+        let compiler = lock(&self.compiler);
+        if let Some(kernel) = self.find(key) {
+            return Ok(kernel);
+        }
+        let program = compiler.program(key.name, source)?;
+        // SAFETY: the name is C text, and success gives one reference.
+        let object =
+            unsafe { KernelObject::from_raw(cl_create!(clCreateKernel(program.raw(), c_text(key.name).as_ptr()))?) };
+        let kernel = Box::leak(Box::new(Kernel { object: Mutex::new(object), _program: program }));
+        lock(&self.compiled).insert(key, kernel);
+        Ok(kernel)
+    }
+}

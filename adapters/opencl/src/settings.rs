@@ -1,0 +1,111 @@
+//! The `OPDOCK_OPENCL_*` variables, read once as the adapter loads.
+
+use opdock_sdk::{Error, Result, ensure};
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+const DEFAULT_CACHE_MIB: u64 = 1024;
+
+/// The kind of device that launches are shaped for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// A few work items, each of which runs long loops of wide vectors.
+    Cpu,
+    /// Many work items, of which neighbours read neighbouring elements.
+    Gpu,
+}
+
+#[derive(Debug)]
+pub struct Settings {
+    /// `None` keeps compiled programs in memory only.
+    pub cache_folder: Option<PathBuf>,
+    pub cache_bytes: u64,
+    /// `None` follows the device's type.
+    pub style: Option<Style>,
+    pub allows_f64: bool,
+    /// For the driver's compiler.
+    pub build_options: String,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        // SAFETY: it only reads the process's auxiliary vector.
+        let has_raised_privileges = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+        // The variables choose code to run and files to write.
+        Self::read(|name| if has_raised_privileges { None } else { std::env::var_os(name) })
+    }
+
+    fn read(environment: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let variable = |name: &str| environment(name).filter(|value| !value.is_empty());
+        let text = |name: &str| variable(name).map(|value| value.to_string_lossy().into_owned());
+        let cache_mib = match text("OPDOCK_OPENCL_CACHE_MIB") {
+            None => DEFAULT_CACHE_MIB,
+            Some(value) => value.parse().map_err(|_| refusal("OPDOCK_OPENCL_CACHE_MIB", "a whole number", &value))?,
+        };
+        let style = match text("OPDOCK_OPENCL_STYLE").as_deref() {
+            None => None,
+            Some("cpu") => Some(Style::Cpu),
+            Some("gpu") => Some(Style::Gpu),
+            Some(other) => return Err(refusal("OPDOCK_OPENCL_STYLE", "cpu or gpu", other)),
+        };
+        let allows_f64 = match text("OPDOCK_OPENCL_F64").as_deref() {
+            None | Some("on" | "1") => true,
+            Some("off" | "0") => false,
+            Some(other) => return Err(refusal("OPDOCK_OPENCL_F64", "on or off", other)),
+        };
+        Ok(Self {
+            cache_folder: cache_folder(variable)?,
+            cache_bytes: cache_mib.saturating_mul(1 << 20),
+            style,
+            allows_f64,
+            build_options: text("OPDOCK_OPENCL_OPTIONS").unwrap_or_default(),
+        })
+    }
+}
+
+fn refusal(name: &str, expected: &str, value: &str) -> Error {
+    Error::invalid(format!("{name} must be {expected}, got {value:?}"))
+}
+
+fn cache_folder(variable: impl Fn(&str) -> Option<OsString>) -> Result<Option<PathBuf>> {
+    let absolute = |name| variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let Some(chosen) = variable("OPDOCK_OPENCL_CACHE").map(PathBuf::from) else {
+        let caches = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        return Ok(caches.map(|folder| folder.join("opdock/opencl")));
+    };
+    if chosen.as_os_str() == "off" || chosen.as_os_str() == "0" {
+        return Ok(None);
+    }
+    ensure!(chosen.is_absolute(), "OPDOCK_OPENCL_CACHE must be an absolute path or off, got {chosen:?}");
+    Ok(Some(chosen))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+        Settings::read(|name| variables.iter().find(|it| it.0 == name).map(|it| it.1.into()))
+    }
+
+    #[test]
+    fn the_cache_follows_the_most_specific_variable() {
+        let folder = |variables| read(variables).unwrap().cache_folder;
+        let home = ("HOME", "/home/me");
+        assert_eq!(folder(&[]), None);
+        assert_eq!(folder(&[("HOME", "/home/me")]), Some("/home/me/.cache/opdock/opencl".into()));
+        let chosen = |name, value| read(&[home, (name, value)]).unwrap().cache_folder;
+        assert_eq!(chosen("XDG_CACHE_HOME", "/fast"), Some("/fast/opdock/opencl".into()));
+        assert_eq!(chosen("XDG_CACHE_HOME", "relative"), Some("/home/me/.cache/opdock/opencl".into()));
+        assert_eq!(chosen("OPDOCK_OPENCL_CACHE", "/mine"), Some("/mine".into()));
+        assert_eq!(chosen("OPDOCK_OPENCL_CACHE", "off"), None);
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_name() {
+        for name in ["OPDOCK_OPENCL_CACHE", "OPDOCK_OPENCL_CACHE_MIB", "OPDOCK_OPENCL_STYLE", "OPDOCK_OPENCL_F64"] {
+            let error = read(&[(name, "maybe")]).unwrap_err();
+            assert!(error.message().starts_with(&format!("{name} must be")), "{error}");
+        }
+    }
+}
