@@ -3,6 +3,7 @@
 mod batch_norm;
 mod device;
 mod embedding;
+mod order;
 mod primitives;
 mod shm;
 mod simd;
@@ -18,5 +19,6 @@ pub fn register(registrar: &mut Registrar) -> Result {
     shm::register(registrar)?;
     embedding::register(registrar)?;
     primitives::register(registrar)?;
+    order::register(registrar)?;
     Ok(())
 }

@@ -213,4 +213,4 @@ macro_rules! with_type {
     };
 }
 
-pub(super) use {with_stored, with_type, with_wide};
+pub(crate) use {with_stored, with_type, with_wide};

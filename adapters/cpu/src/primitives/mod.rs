@@ -4,7 +4,7 @@
 //! one tile, reached through a function pointer, so the walks are compiled once.
 
 mod buffer;
-mod element;
+pub(crate) mod element;
 mod index;
 mod interpreter;
 mod map;

@@ -71,6 +71,13 @@ impl<'a> Array<'a> {
         Ok(Self::scratch(call, dtype, self.permute(&order).shape())?.permute(&inverse))
     }
 
+    /// As `scratch_like`, with another size in one dimension.
+    pub fn scratch_resized(&self, call: &'a Call, dtype: DType, dim: usize, size: i64) -> Result<Self> {
+        let mut layout = self.clone();
+        layout.shape[dim] = size;
+        layout.scratch_like(call, dtype)
+    }
+
     pub fn dtype(&self) -> DType {
         self.dtype
     }

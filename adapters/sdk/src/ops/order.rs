@@ -6,8 +6,8 @@ pub const OPDOCK_SCAN_LOG_SUM_EXP: i64 = 256;
 
 /// `scan`: each output is the combination of the inputs along one dimension, up to and including its own position.
 ///
-/// Values are combined in the output's type widened, and stored once. They may be grouped in any way, but the same
-/// call gives the same bits on every run. NaN and bool behave as in `map_reduce`.
+/// Values are combined in the output's type widened, or a wider one, and stored once. They may be grouped in any way,
+/// but the same call gives the same bits on every run. NaN and bool behave as in `map_reduce`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_scan_args<'a> {
