@@ -1,8 +1,9 @@
 //! A registered device: checked calls to its adapter's memory functions.
 
+use super::fault_note::{FaultNote, NOTE_WORDS};
 use crate::ffi::{Handle, Tag, User, c_text, callback_result, text};
 use opdock_sdk::abi::*;
-use opdock_sdk::{Direction, Error, MemoryKind, Native, Result, Transfer, ensure};
+use opdock_sdk::{Address, Direction, Error, MemoryKind, Native, Result, Transfer, ensure};
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -64,6 +65,7 @@ pub struct Device {
     pub description: CString,
     pub adapter: CString,
     pub plain_context: opdock_context,
+    pub fault_note: FaultNote,
 }
 
 crate::ffi::handle_type!(Device: opdock_device);
@@ -104,6 +106,7 @@ impl Device {
             description: c_text(description),
             adapter: c_text(adapter),
             plain_context: opdock_context { struct_size: size_of::<opdock_context>() as u64, ..Default::default() },
+            fault_note: FaultNote::default(),
         })
     }
 
@@ -134,6 +137,9 @@ impl Device {
 
     /// The result of one of the device's callbacks.
     pub fn result(&self, action: &str, status: opdock_status) -> Result {
+        if status == OPDOCK_OUT_OF_RANGE {
+            self.fault_note.expire();
+        }
         callback_result(status).map_err(|error| error.context(format_args!("{} {action}", self.name)))
     }
 
@@ -214,7 +220,19 @@ impl Device {
     pub fn synchronize(&self, stream: Native) -> Result {
         let Some(synchronize) = self.desc.stream_synchronize else { return Ok(()) };
         // SAFETY: the stream is one of this device's.
-        self.result("stream", unsafe { synchronize(self.user.get(), stream) })
+        let wait = || self.result("stream", unsafe { synchronize(self.user.get(), stream) });
+        let stamp = self.fault_note.stamp();
+        let error = match wait() {
+            Err(error) if error.status() == OPDOCK_OUT_OF_RANGE => error,
+            outcome => return outcome,
+        };
+        let explained = self.fault_note.explain(stamp, |from, words| {
+            let to = Address::of(words.as_mut_ptr());
+            let transfer = Transfer { to, from, bytes: size_of::<[i64; NOTE_WORDS]>() as u64, direction: Direction::ToHost };
+            // SAFETY: the note is permanent, and the wait ends the use of `words`.
+            unsafe { self.copy(transfer, stream) }.and(wait())
+        })?;
+        Err(explained.map_or(error, |fault| fault.context(format_args!("{} stream", self.name))))
     }
 
     /// Free and total bytes.

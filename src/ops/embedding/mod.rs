@@ -1,9 +1,14 @@
-//! The embedding operators: what makes a call valid, and a fallback that moves only the rows in use.
+//! The embedding operators: what makes a call valid, their composites, and a fallback that moves only the rows in use.
 
+mod composite;
 mod fallback;
 mod host_rows;
 mod renumber;
 mod validate;
 
 pub use fallback::FALLBACKS;
-pub use validate::register;
+
+pub fn register(registrar: &mut opdock_sdk::Registrar) -> opdock_sdk::Result {
+    validate::register(registrar)?;
+    composite::register(registrar)
+}

@@ -6,7 +6,7 @@ use crate::call::Call;
 use crate::error::Result;
 use crate::list::List;
 use crate::ops::operator::Operator;
-use crate::ops::{Gather, Matmul, Scatter, opdock_gather_args, opdock_matmul_args, opdock_scatter_args};
+use crate::ops::*;
 
 /// Broadcasts and casts as needed.
 pub fn copy<'a>(call: &'a Call, to: &Array<'a>, from: &Array<'a>) -> Result {
@@ -74,5 +74,29 @@ pub fn scatter(
         reduction: combine.map_or(0, |combine| combine as i64),
         flags,
         output: &output.output(),
+    })
+}
+
+/// Combines the values along `dim`, up to and including each position.
+pub fn scan(call: &Call, output: &Array, input: &Array, dim: usize, combine: Combine) -> Result {
+    call.dispatch::<Scan>(&opdock_scan_args {
+        struct_size: Scan::ARGS_SIZE,
+        input: &input.input(),
+        dimension: dim as i64,
+        reduction: combine as i64,
+        output: &output.output(),
+        positions: None,
+    })
+}
+
+/// Sorts along `dim`, ascending and stable. `positions` is i64.
+pub fn sort(call: &Call, values: &Array, positions: &Array, input: &Array, dim: usize) -> Result {
+    call.dispatch::<Sort>(&opdock_sort_args {
+        struct_size: Sort::ARGS_SIZE,
+        input: &input.input(),
+        dimension: dim as i64,
+        flags: 0,
+        values: Some(&values.output()),
+        positions: Some(&positions.output()),
     })
 }

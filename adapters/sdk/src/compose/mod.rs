@@ -21,5 +21,5 @@ mod launch;
 mod pass;
 
 pub use array::Array;
-pub use launch::{copy, fill, gather, matmul, reshape, scatter};
+pub use launch::{copy, fill, gather, matmul, reshape, scatter, scan, sort};
 pub use pass::{Combine, Pass};
