@@ -5,6 +5,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
 device: Any
+lowering: Any
 
 class Communicator: ...
 

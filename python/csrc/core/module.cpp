@@ -24,4 +24,5 @@ PYBIND11_MODULE(_C, module) {
     bind_metrics(module);
     bind_sync_batch_norm(module);
     bind_device(module);
+    bind_lowering(module);
 }

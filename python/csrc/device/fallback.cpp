@@ -1,6 +1,7 @@
 #include "device/fallback.h"
 
 #include "device/generator.h"
+#include "device/lowered.h"
 #include "device/mirror.h"
 #include "device/runtime.h"
 #include "device/switches.h"
@@ -40,10 +41,10 @@ void convert_layer_norm_statistics(Stack &host) {
     host[RSTD] = host[RSTD].toTensor().to(type);
 }
 
-void call_with_host_copies(const Operator &op, Stack &stack, c10::Device device) {
+// Gives the results, on the host. The device's tensors are not yet changed.
+Stack call_on_mirror(const Operator &op, Stack &stack, c10::Device device, Mirror &mirror) {
     const std::vector<c10::Argument> &declared = op.schema().arguments();
     const std::span<c10::IValue> arguments = arguments_of(op, stack);
-    Mirror mirror;
     for (size_t index = 0; index < arguments.size(); ++index) {
         const Use use = use_of(op, declared[index]);
         for_each_tensor(arguments[index], [&](const at::Tensor &tensor) { mirror.add(tensor, use); });
@@ -65,6 +66,12 @@ void call_with_host_copies(const Operator &op, Stack &stack, c10::Device device)
         convert_layer_norm_statistics(host);
     }
     op.callBoxed(host);
+    return host;
+}
+
+void call_with_host_copies(const Operator &op, Stack &stack, c10::Device device) {
+    Mirror mirror;
+    Stack host = call_on_mirror(op, stack, device, mirror);
     for (c10::IValue &result : host) {
         result = map_tensors(result, [&](const at::Tensor &tensor) { return mirror.result(tensor, device); });
     }
@@ -76,7 +83,13 @@ void call_with_host_copies(const Operator &op, Stack &stack, c10::Device device)
 
 void run_on_host(const Operator &op, Stack &stack, c10::Device device, const std::string &reason) {
     const std::string name = c10::toString(op.operator_name());
-    TORCH_CHECK_NOT_IMPLEMENTED(!is_switched_on(OPDOCK_DEBUG_FORBID_FALLBACK, name), "opdock: ", name, ": ", reason,
+    const bool is_forbidden = is_switched_on(OPDOCK_DEBUG_FORBID_FALLBACK, name);
+    if (is_forbidden && has_lowering(op)) {
+        // Lowerings decline invalid calls too, and for those the CPU's error is the one to raise.
+        Mirror mirror;
+        call_on_mirror(op, stack, device, mirror);
+    }
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_forbidden, "opdock: ", name, ": ", reason,
                                 ", and fallback to the host is forbidden");
     TORCH_WARN_ONCE("opdock: ", name, " falls back to the host: ", reason,
                     ". Other operators will do so silently; opdock.device.fallback_report() lists them all.");

@@ -11,10 +11,10 @@ void take_over(const Operator &op, const opdock::Op &kernel, KernelMapping mappi
 // Makes `run_operator` compute an in-place or `out=` operator with the form that returns new tensors.
 void run_through_functional(const Operator &op, const Operator &functional);
 
-// Makes `run_operator` skip both.
+// Makes `run_operator` go straight to the host.
 void force_to_host(const Operator &op);
 
-// The adapter's kernel, else the host.
+// The adapter's kernel, else the primitives, else the host.
 void run_operator(const Operator &op, Stack *stack);
 
 // opdock's batch-norm operators, for `native_batch_norm` and its backward.

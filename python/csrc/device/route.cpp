@@ -1,7 +1,8 @@
-// Chooses between the adapter's kernel and the host.
+// Chooses between the adapter's kernel, the primitives and the host.
 #include "device/adapter_kernel.h"
 #include "device/fallback.h"
 #include "device/kernels.h"
+#include "device/lowered.h"
 #include "device/other_forms.h"
 
 #include <unordered_set>
@@ -14,11 +15,8 @@ auto &adapter_kernels = *new std::unordered_map<Operator, AdapterKernel>;
 auto &other_forms = *new std::unordered_map<Operator, ThroughFunctional>;
 auto &forced_to_host = *new std::unordered_set<Operator>;
 
-// Gives the reason if the call has to run on the host.
-std::optional<std::string> run_on_device(const Operator &op, Stack &stack, c10::Device device) {
-    if (forced_to_host.contains(op)) {
-        return "OPDOCK_FORCE_FALLBACK matches it";
-    }
+// Gives the reason if the adapter's own kernel cannot run the call.
+std::optional<std::string> run_adapter_kernel(const Operator &op, Stack &stack, c10::Device device) {
     if (const auto found = adapter_kernels.find(op); found != adapter_kernels.end()) {
         return found->second.run(op, stack, device);
     }
@@ -26,6 +24,15 @@ std::optional<std::string> run_on_device(const Operator &op, Stack &stack, c10::
         return found->second.run(op, stack);
     }
     return "the adapter has no kernel for it";
+}
+
+// Gives the reason if the call has to run on the host.
+std::optional<std::string> run_on_device(const Operator &op, Stack &stack, c10::Device device) {
+    if (forced_to_host.contains(op)) {
+        return "OPDOCK_FORCE_FALLBACK matches it";
+    }
+    std::optional<std::string> reason = run_adapter_kernel(op, stack, device);
+    return reason && has_lowering(op) ? run_lowered(op, stack, device) : reason;
 }
 
 bool spans_devices(std::span<const c10::IValue> arguments) {

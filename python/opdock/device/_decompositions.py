@@ -1,6 +1,6 @@
 """Operators that torch expects of an accelerator and that the host cannot stand in for, in terms of other ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -68,8 +68,9 @@ KERNELS = _DIFFERENTIATED | {
 }
 
 
-def register() -> None:
-    for name, kernel in KERNELS.items():
-        _LIBRARY.impl(name, kernel, "PrivateUse1")
-    for name, kernel in _DIFFERENTIATED.items():
-        _LIBRARY.impl(name, kernel, "AutogradPrivateUse1")
+def register(lowered: Collection[str]) -> None:
+    """`lowered` are the operators that the primitives serve instead."""
+    for name in KERNELS.keys() - lowered:
+        _LIBRARY.impl(name, KERNELS[name], "PrivateUse1")
+    for name in _DIFFERENTIATED.keys() - lowered:
+        _LIBRARY.impl(name, KERNELS[name], "AutogradPrivateUse1")

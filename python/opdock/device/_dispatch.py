@@ -81,6 +81,11 @@ def operators_that_can_fall_back() -> list[str]:
     return sorted((by_name | by_default) - STRUCTURAL.keys())
 
 
+def routed(taken_over: Iterable[str]) -> set[str]:
+    """The operators that `register` gives a kernel, and `copy_`, which reaches its own through `_copy_from`."""
+    return {*STRUCTURAL, *_COMPUTING, *taken_over, "aten::copy_"}
+
+
 def register(taken_over: Iterable[str]) -> None:
     """`taken_over` are the operators that the adapter's kernels serve."""
     # `copy_` reaches the adapter's kernel through `_copy_from`, which first deals with transfers and plain copies.

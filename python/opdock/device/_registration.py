@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _C, _aten, _backend
-from . import _autocast, _catalog, _decompositions, _dispatch, _fallbacks, _takeover, _torch_module
+from . import _autocast, _catalog, _decompositions, _dispatch, _fallbacks, _lowerings, _takeover, _torch_module
 
 NAME = "opdock"
 
@@ -32,7 +32,8 @@ def register_device(adapter: str | os.PathLike[str]) -> torch.device:
 
 def _install(devices: list[_catalog.Device]) -> None:
     # What can be refused comes first, since nothing that torch is told can be taken back.
-    takeover = _takeover.plan(_catalog.operators(devices[0]))
+    defined = _catalog.operators(devices[0])
+    takeover = _takeover.plan(defined)
     torch.utils.backend_registration.rename_privateuse1_backend(NAME)
 
     _C.device.install([device.name for device in devices])
@@ -41,8 +42,9 @@ def _install(devices: list[_catalog.Device]) -> None:
     torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     takeover.install()
     _dispatch.register(takeover.operators())
+    lowered = _lowerings.register(defined, takeover.operators())
     _fallbacks.apply_variables()
-    _decompositions.register()
+    _decompositions.register(lowered)
     _autocast.register()
     _aten.register("PrivateUse1")
     _backend.register()

@@ -1,0 +1,27 @@
+"""Puts the primitives between an adapter's own kernels and the host, if the adapter has all five."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .. import _C
+from . import _dispatch, _operators
+from ._catalog import Operator
+
+PRIMITIVES = {"map", "map_reduce", "matmul", "gather", "scatter"}
+
+
+def _python_rows() -> dict[str, Callable[..., Any]]:
+    """Functions by overload, tried after the rows of csrc/lowering. One declines by returning `NotImplemented`."""
+    return {}
+
+
+def register(defined: list[Operator], taken_over: Collection[str]) -> list[str]:
+    """Gives the operators that are lowered from now on, but for those that already had a route."""
+    if not PRIMITIVES <= {operator.name for operator in defined if operator.runnable}:
+        return []
+    _C.lowering.add(_python_rows())
+    forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
+    claimed = {_operators.family(operator) for operator in [*taken_over, *forced]}
+    lowered: list[str] = _C.lowering.enable(_dispatch.routed(taken_over), claimed)
+    _C.device.register_kernels("PrivateUse1", dict.fromkeys(lowered, "operator"))
+    return lowered
