@@ -9,7 +9,7 @@ REQUIREMENTS_STAMP := $(VENV)/.requirements-$(firstword $(shell cksum tests/requ
 $(REQUIREMENTS_STAMP):
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet uv
-	$(PYTHON) -m uv pip install --quiet --python $(PYTHON) -r tests/requirements.txt
+	$(PYTHON) -m uv pip install --quiet --compile-bytecode --python $(PYTHON) -r tests/requirements.txt
 	touch $@
 
 $(VENV)/.ready: $(REQUIREMENTS_STAMP)

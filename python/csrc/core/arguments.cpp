@@ -39,7 +39,7 @@ uint64_t PackedArguments::slot_of(int32_t type, const c10::IValue &value) {
     case OPDOCK_TYPE_I64:
         return value.isBool() ? value.toBool() : value.toInt();
     case OPDOCK_TYPE_F64:
-        return std::bit_cast<uint64_t>(value.toDouble());
+        return std::bit_cast<uint64_t>(value.toScalar().toDouble());
     case OPDOCK_TYPE_TENSOR:
         return keep(tensors_, describe(value.toTensor()));
     case OPDOCK_TYPE_SCALAR:

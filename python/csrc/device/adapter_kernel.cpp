@@ -6,18 +6,11 @@
 #include "device/generator.h"
 #include "device/transfer.h"
 
+#include <ATen/native/IndexingUtils.h>
 #include <ATen/ops/empty_strided.h>
 
 namespace opdock_torch {
 namespace {
-
-std::vector<opdock_argument_info> arguments_declared_by(const opdock::Op &op) {
-    std::vector<opdock_argument_info> declared;
-    for (int64_t index = 0; index < op.info().argument_count; ++index) {
-        declared.push_back(op.argument(index));
-    }
-    return declared;
-}
 
 bool is_made_by_kernel(const opdock_argument_info &argument) { return argument.access == OPDOCK_ACCESS_NEW; }
 
@@ -48,6 +41,10 @@ at::Tensor broadcast_like(const at::Tensor &input, const at::Tensor &result) {
     return input.sizes() == result.sizes() ? input : input.expand(result.sizes());
 }
 
+at::Tensor allocate_like(const at::Tensor &shape, c10::Device device) {
+    return at::empty_strided(shape.sizes(), shape.strides(), shape.options().device(device));
+}
+
 // Allocates a result that should look like `shape`, or resizes the argument that it is.
 at::Tensor prepare_result(const Operator &op, std::span<const c10::IValue> arguments, size_t result,
                           const at::Tensor &shape, c10::Device device) {
@@ -58,10 +55,7 @@ at::Tensor prepare_result(const Operator &op, std::span<const c10::IValue> argum
         }
         return out;
     }
-    if (!shape.defined()) {
-        return {};
-    }
-    return at::empty_strided(shape.sizes(), shape.strides(), shape.options().device(device));
+    return shape.defined() ? allocate_like(shape, device) : at::Tensor();
 }
 
 // Such as `torch.sum(x, 0, out=x)`, where resizing the result would change the input.
@@ -87,7 +81,51 @@ bool reads_another_position(const Operator &op, std::span<const c10::IValue> arg
            });
 }
 
+bool has_scalar_beyond_doubles(const c10::IValue &value) {
+    if (!value.isList() || value.toList().elementType()->kind() != c10::TypeKind::NumberType) {
+        return false;
+    }
+    return std::ranges::any_of(value.toListRef(), [](const c10::IValue &item) {
+        return item.isComplexDouble() ||
+               (item.isInt() && (item.toInt() > MAX_EXACT_INTEGER || item.toInt() < -MAX_EXACT_INTEGER));
+    });
+}
+
+// Replaces each mask among the indices of `self[indices]` with the positions at which it is true.
+void expand_masks(std::span<c10::IValue> arguments) {
+    if (arguments.size() < 2 || !arguments[1].isOptionalTensorList()) {
+        return;
+    }
+    const c10::List<std::optional<at::Tensor>> indices = arguments[1].toOptionalTensorList();
+    c10::List<std::optional<at::Tensor>> expanded;
+    for (const at::Tensor &index : at::native::expandTensors(arguments[0].toTensor(), indices)) {
+        expanded.push_back(index.defined() ? std::optional(index) : std::nullopt);
+    }
+    arguments[1] = expanded;
+}
+
+// A kernel gets a `Tensor?[]` as two lists: the tensors that are there, and their positions.
+c10::IValue without_gaps(const c10::IValue &list, int32_t type) {
+    c10::List<at::Tensor> tensors;
+    c10::List<int64_t> positions;
+    for (size_t position = 0; position < list.toListRef().size(); ++position) {
+        if (const at::Tensor tensor = tensor_or_none(list.toListRef()[position]); tensor.defined()) {
+            tensors.push_back(tensor);
+            positions.push_back(static_cast<int64_t>(position));
+        }
+    }
+    return type == OPDOCK_TYPE_TENSOR_LIST ? c10::IValue(tensors) : positions;
+}
+
 } // namespace
+
+std::vector<opdock_argument_info> arguments_declared_by(const opdock::Op &op) {
+    std::vector<opdock_argument_info> declared;
+    for (int64_t index = 0; index < op.info().argument_count; ++index) {
+        declared.push_back(op.argument(index));
+    }
+    return declared;
+}
 
 AdapterKernel::AdapterKernel(const opdock::Op &op, KernelMapping mapping)
     : op_(op.get()), mapping_(std::move(mapping)), declared_(arguments_declared_by(op)),
@@ -95,10 +133,14 @@ AdapterKernel::AdapterKernel(const opdock::Op &op, KernelMapping mapping)
       shapes_(/*depends_on_data=*/makes_own_results_ && !mapping_.broadcasts) {}
 
 std::optional<std::string> AdapterKernel::run(const Operator &op, Stack &stack, c10::Device device) {
-    const std::span<const c10::IValue> arguments = arguments_of(op, stack);
+    const std::span<c10::IValue> arguments = arguments_of(op, stack);
     if (!are_plain_tensors(arguments)) {
-        return "a tensor is sparse, lazily conjugated or negated, or of a dtype that adapters cannot be given";
+        return NOT_PLAIN;
     }
+    if (is_foreach(op) && std::ranges::any_of(arguments, has_scalar_beyond_doubles)) {
+        return "one of its scalars is complex, or an integer that f64 cannot hold";
+    }
+    expand_masks(arguments);
     Aliasing aliasing = find_aliasing(op, arguments);
     Shapes shapes = shapes_.check_and_shape(op, arguments, aliasing.aliases);
     if (!shapes.left_to_host.empty()) {
@@ -106,14 +148,16 @@ std::optional<std::string> AdapterKernel::run(const Operator &op, Stack &stack, 
     }
     if (aliasing.overlaps || reads_another_position(op, arguments, aliasing.aliases) ||
         resizes_an_input(op, arguments, aliasing.aliases, shapes)) {
-        return "a written tensor overlaps itself or another, so the order of the writes matters";
+        return ORDER_MATTERS;
     }
 
-    Call call{op, arguments, device, std::move(aliasing.aliases), std::move(shapes.results), {}};
-    call.results.resize(call.result_shapes.size());
-    if (!makes_own_results_) {
+    Call call{op, arguments, device, std::move(aliasing.aliases), std::move(shapes), {}};
+    call.results.resize(call.shapes.results.size());
+    if (call.shapes.list.isList()) {
+        call.results[0] = map_tensors(call.shapes.list, [&](const at::Tensor &it) { return allocate_like(it, device); });
+    } else if (!makes_own_results_) {
         for (size_t result = 0; result < call.results.size(); ++result) {
-            call.results[result] = prepare_result(op, arguments, result, call.result_shapes[result], device);
+            call.results[result] = prepare_result(op, arguments, result, call.shapes.results[result], device);
         }
     }
     if (std::optional<std::string> declined = dispatch(call)) {
@@ -150,10 +194,14 @@ std::optional<std::string> AdapterKernel::dispatch(Call &call) const {
 
 c10::IValue AdapterKernel::kernel_argument(const Call &call, size_t position) const {
     const size_t source = mapping_.sources[position];
+    if (source == call.arguments.size() + call.results.size()) {
+        return static_cast<int64_t>(draw_seed(std::nullopt, call.device));
+    }
     if (source >= call.arguments.size()) {
         return call.results[source - call.arguments.size()];
     }
-    const c10::IValue &value = call.arguments[source];
+    const c10::IValue &given = call.arguments[source];
+    const c10::IValue value = given.isOptionalTensorList() ? without_gaps(given, declared_[position].value_type) : given;
     if (is_generator(call.op.schema().arguments()[source])) {
         return static_cast<int64_t>(draw_seed(value.toOptional<at::Generator>(), call.device));
     }
@@ -175,11 +223,12 @@ at::Tensor AdapterKernel::kernel_input(const Call &call, const at::Tensor &tenso
         return input;
     }
     if (!is_foreach(call.op)) {
-        return broadcast_like(input, call.result_shapes[0]);
+        return broadcast_like(input, call.shapes.results[0]);
     }
     // A single tensor among the lists holds factors for all positions.
     const bool in_list = call.arguments[index.argument].isList();
-    return in_list ? broadcast_like(input, call.arguments[0].toListRef()[index.item].toTensor()) : input;
+    const c10::IValue &results = call.shapes.list.isList() ? call.shapes.list : call.arguments[0];
+    return in_list ? broadcast_like(input, results.toListRef()[index.item].toTensor()) : input;
 }
 
 // Whether the call writes this input, and the kernel's schema does not allow that.

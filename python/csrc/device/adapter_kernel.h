@@ -6,15 +6,21 @@
 
 namespace opdock_torch {
 
+// A kernel gets a `Scalar[]` as doubles, which hold every integer up to this one.
+constexpr int64_t MAX_EXACT_INTEGER = int64_t{1} << 53;
+
 // How a torch operator's call becomes a kernel's. opdock/device/_takeover.py works it out from the two schemas.
 struct KernelMapping {
-    // For each of the kernel's arguments, an index into torch's arguments followed by its results.
+    // For each of the kernel's arguments, an index into torch's arguments followed by its results. One past
+    // those stands for a seed, which a random operator gets even if torch gives it no generator.
     std::vector<size_t> sources;
     // Indices of torch's arguments: a written one, and an input that the kernel's schema lets it alias.
     std::vector<std::pair<size_t, size_t>> allowed_aliases;
     // Whether the inputs are expanded to the shape of the result.
     bool broadcasts;
 };
+
+std::vector<opdock_argument_info> arguments_declared_by(const opdock::Op &op);
 
 class AdapterKernel {
   public:
@@ -31,7 +37,7 @@ class AdapterKernel {
         std::span<const c10::IValue> arguments;
         c10::Device device;
         std::vector<Alias> aliases;
-        std::vector<at::Tensor> result_shapes;
+        Shapes shapes;
         std::vector<c10::IValue> results;
     };
 

@@ -1,10 +1,12 @@
 // What opdock/device calls.
 #include "core/bindings.h"
+#include "device/bind_debug.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/hooks.h"
 #include "device/kernels.h"
 #include "device/memory.h"
+#include "device/reference_kernel.h"
 #include "device/runtime.h"
 #include "device/switches.h"
 
@@ -143,6 +145,10 @@ void take_over_named(const std::string &name, const std::string &kernel, const s
     take_over(operator_named(name), opdock::Op(kernel), {sources, allowed_aliases, broadcasts});
 }
 
+void give_reference_kernel(const std::string &name, const std::vector<size_t> &sources) {
+    register_reference_kernel(operator_named(name), opdock::Op(name), sources);
+}
+
 void run_named_through_functional(const std::string &name, const std::string &functional) {
     run_through_functional(operator_named(name), operator_named(functional));
 }
@@ -184,6 +190,9 @@ void bind_device(py::module_ &module) {
         .def("register_kernels", register_kernels)
         .def("register_default_kernel", register_default_kernel)
         .def("take_over", take_over_named)
+        .def("give_reference_kernel", give_reference_kernel)
+        .def("compared_among", switched_on_among<OPDOCK_DEBUG_COMPARE>)
+        .def("captured_among", switched_on_among<OPDOCK_DEBUG_CAPTURE>)
         .def("run_through_functional", run_named_through_functional)
         .def("forbid_fallback", forbid_fallback)
         .def("force_to_host", force_named_to_host)
@@ -192,6 +201,7 @@ void bind_device(py::module_ &module) {
         .def("run_empty_backward", run_empty_backward, py::call_guard<py::gil_scoped_release>())
         .def("default_generator", default_generator_object)
         .def("in_forked_child", in_forked_child);
+    bind_debug(module.attr("device"));
 }
 
 } // namespace opdock_torch

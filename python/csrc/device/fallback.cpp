@@ -62,10 +62,7 @@ Stack call_on_mirror(const Operator &op, Stack &stack, c10::Device device, Mirro
             host.push_back(map_tensors(value, [&](const at::Tensor &tensor) { return mirror.host(tensor); }));
         }
     }
-    if (op.schema().name() == "aten::native_layer_norm_backward") {
-        convert_layer_norm_statistics(host);
-    }
-    op.callBoxed(host);
+    call_on_cpu(op, host);
     return host;
 }
 
@@ -80,6 +77,13 @@ void call_with_host_copies(const Operator &op, Stack &stack, c10::Device device)
 }
 
 } // namespace
+
+void call_on_cpu(const Operator &op, Stack &stack) {
+    if (op.schema().name() == "aten::native_layer_norm_backward") {
+        convert_layer_norm_statistics(stack);
+    }
+    op.callBoxed(stack);
+}
 
 void run_on_host(const Operator &op, Stack &stack, c10::Device device, const std::string &reason) {
     const std::string name = c10::toString(op.operator_name());

@@ -15,6 +15,9 @@ struct FallbackCount {
     std::string reason;
 };
 
+// For a stack that holds only the arguments, all on the host.
+void call_on_cpu(const Operator &op, Stack &stack);
+
 void run_on_host(const Operator &op, Stack &stack, c10::Device device, const std::string &reason);
 
 std::map<std::string, FallbackCount> fallback_counts();

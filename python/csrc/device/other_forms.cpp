@@ -10,13 +10,13 @@ ThroughFunctional::ThroughFunctional(const Operator &functional)
 std::optional<std::string> ThroughFunctional::run(const Operator &op, Stack &stack) {
     const std::span<const c10::IValue> arguments = arguments_of(op, stack);
     if (!are_plain_tensors(arguments)) {
-        return "a tensor is sparse, lazily conjugated or negated, or of a dtype that adapters cannot be given";
+        return NOT_PLAIN;
     }
     const Aliasing aliasing = find_aliasing(op, arguments);
     // Only for its checks: the results of the functional form have the shapes.
     shapes_.check_and_shape(op, arguments, aliasing.aliases);
     if (aliasing.overlaps) {
-        return "a written tensor overlaps itself or another, so the order of the writes matters";
+        return ORDER_MATTERS;
     }
 
     const std::span<const c10::IValue> inputs = arguments.first(functional_.schema().arguments().size());

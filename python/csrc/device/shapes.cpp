@@ -27,8 +27,12 @@ class Signature {
         for (size_t index = 0; index < arguments.size(); ++index) {
             const bool is_scalar = op.schema().arguments()[index].type()->kind() == c10::TypeKind::NumberType;
             if (arguments[index].isDouble() && (only_factors || (has_input && is_scalar))) {
-                // A factor such as the learning rate changes with every step, and only its sign is ever checked.
-                add(Kind::Factor, {arguments[index].toDouble() < 0});
+                add_factor(arguments[index]);
+            } else if (only_factors && arguments[index].isList()) {
+                add(Kind::List, {static_cast<int64_t>(arguments[index].toListRef().size())});
+                for (const c10::IValue &item : arguments[index].toListRef()) {
+                    item.isDouble() ? add_factor(item) : add(item);
+                }
             } else {
                 add(arguments[index]);
             }
@@ -50,6 +54,9 @@ class Signature {
         words.push_back(static_cast<int64_t>(kind));
         words.insert(words.end(), details.begin(), details.end());
     }
+
+    // A factor such as the learning rate changes with every step, and only its sign is ever checked.
+    void add_factor(const c10::IValue &value) { add(Kind::Factor, {value.toDouble() < 0}); }
 
     void add(const c10::IValue &value) {
         if (value.isTensor() && value.toTensor().defined()) {
@@ -84,6 +91,10 @@ Stack foreach_call_for(std::span<const c10::IValue> arguments, size_t item) {
     for (const c10::IValue &value : arguments) {
         if (value.isTensorList()) {
             call.emplace_back(c10::List<at::Tensor>({value.toListRef()[item].toTensor()}));
+        } else if (value.isList() && value.toListRef().size() == arguments[0].toListRef().size()) {
+            c10::impl::GenericList scalar(value.toList().elementType());
+            scalar.push_back(value.toListRef()[item]);
+            call.emplace_back(std::move(scalar));
         } else if (value.isTensor() && value.toTensor().dim() == 1 && value.toTensor().is_cpu()) {
             // One factor for each position.
             call.emplace_back(value.toTensor().narrow(0, static_cast<int64_t>(item), 1));
@@ -127,6 +138,9 @@ Shapes run_meta_kernel(const Operator &op, std::span<const c10::IValue> argument
         const std::string_view message = error.what();
         const std::string_view first_line = message.substr(0, message.find('\n'));
         return {{}, c10::str("torch's meta kernel could not shape the result: ", first_line)};
+    }
+    if (stack[0].isTensorList()) {
+        return {{at::Tensor()}, {}, stack[0]};
     }
     Shapes shapes;
     std::ranges::transform(stack, std::back_inserter(shapes.results), tensor_or_none);

@@ -8,11 +8,18 @@
 
 namespace opdock_torch {
 
+// Why a call is kept from an adapter's kernel.
+constexpr const char *NOT_PLAIN =
+    "a tensor is sparse, lazily conjugated or negated, or of a dtype that adapters cannot be given";
+constexpr const char *ORDER_MATTERS = "a written tensor overlaps itself or another, so the order of the writes matters";
+
 struct Shapes {
     // A meta tensor for each result; undefined where there is none, or where its size depends on the data.
     std::vector<at::Tensor> results;
     // Why the call must be left to the host. Empty if a kernel may have it.
     std::string left_to_host;
+    // Meta tensors, if the one result is a list.
+    c10::IValue list = {};
 };
 
 // Remembers its answers, because finding one is slow: many meta kernels are written in Python. One for each operator.

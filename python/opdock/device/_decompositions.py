@@ -68,9 +68,9 @@ KERNELS = _DIFFERENTIATED | {
 }
 
 
-def register(lowered: Collection[str]) -> None:
-    """`lowered` are the operators that the primitives serve instead."""
-    for name in KERNELS.keys() - lowered:
+def register(served: Collection[str]) -> None:
+    """`served` are the operators that the primitives or the adapter's kernels serve instead."""
+    for name in KERNELS.keys() - served:
         _LIBRARY.impl(name, KERNELS[name], "PrivateUse1")
-    for name in _DIFFERENTIATED.keys() - lowered:
+    for name in _DIFFERENTIATED.keys() - served:
         _LIBRARY.impl(name, KERNELS[name], "AutogradPrivateUse1")

@@ -19,6 +19,7 @@ _UNTAGGED_POINTWISE = {
     *("hardshrink_backward", "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "leaky_relu_backward"),
     *("log_sigmoid_backward", "masked_fill", "normal", "polar", "rsub", "softplus_backward", "softshrink_backward"),
 }
+_FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_mm", "_foreach_norm", "_foreach_powsum"}
 
 
 def with_kernel(dispatch_key: str) -> list[str]:
@@ -67,11 +68,26 @@ def is_composite(operator: str) -> bool:
 def is_pointwise(operator: str) -> bool:
     """Whether each element of the result depends only on the same element of the inputs, once they are broadcast."""
     if family(operator).startswith("_foreach_"):
-        # The in-place forms, whose first list holds the results.
-        return is_marked_written(find(operator)._schema.arguments[0])
+        schema = find(operator)._schema
+        is_reduction = family(operator) in _FOREACH_REDUCTIONS
+        return is_marked_written(schema.arguments[0]) or (bool(schema.returns) and not is_reduction)
     forms = [operator, *other_forms(operator)]
     return family(operator) in _UNTAGGED_POINTWISE or any(torch.Tag.pointwise in find(it).tags for it in forms)
 
 
 def is_marked_written(argument: torch.Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def is_random(operator: str) -> bool:
+    return torch.Tag.nondeterministic_seeded in find(operator).tags
+
+
+def takes_indices(operator: str) -> bool:
+    """Whether it is of the family of `self[indices]`."""
+    return any(str(it.type) == "List[Optional[Tensor]]" for it in find(operator)._schema.arguments)
+
+
+def has_shape_from_data(operator: str) -> bool:
+    """For indexing only masks would make it so, and those become positions before a kernel is called."""
+    return torch.Tag.dynamic_output_shape in find(operator).tags and not takes_indices(operator)

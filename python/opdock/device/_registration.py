@@ -44,7 +44,7 @@ def _install(devices: list[_catalog.Device]) -> None:
     _dispatch.register(takeover.operators())
     lowered = _lowerings.register(defined, takeover.operators())
     _fallbacks.apply_variables()
-    _decompositions.register(lowered)
+    _decompositions.register([*lowered, *takeover.operators()])
     _autocast.register()
     _aten.register("PrivateUse1")
     _backend.register()

@@ -10,6 +10,7 @@ from ._catalog import Argument
 _TYPES = {
     "Tensor": "tensor",
     "List[Tensor]": "tensor[]",
+    "List[Optional[Tensor]]": "tensor[]",
     "int": "i64",
     "SymInt": "i64",
     "bool": "i64",
@@ -18,10 +19,16 @@ _TYPES = {
     "List[int]": "i64[]",
     "List[bool]": "i64[]",
     "List[float]": "f64[]",
+    "List[number]": "f64[]",
     "str": "string",
 }
 # A kernel sees these in the dtype and strides of its result.
 _OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
+_SEED = Argument("seed", "i64", "in", False)
+# It is random, though torch gives it no generator.
+DROPOUT = "aten::native_dropout"
+# Torch's forms of these follow CUDA's needs, and change between its versions.
+_BUILT_IN = {"scaled_dot_product": "attention", "rms_norm": "rms_norm"}
 
 
 class Slot(NamedTuple):
@@ -49,21 +56,25 @@ def kernel_schema(operator: str) -> str:
 
 
 def slots_of(operator: str) -> list[Slot]:
-    overload = _operators.find(operator)
-    schema = overload._schema
+    schema = _operators.find(operator)._schema
     if reason := why_not_taken_over(operator):
+        for built_in in (name for part, name in _BUILT_IN.items() if part in operator):
+            reason = f"register kernels for opdock's own {built_in} operators in its place"
         raise ValueError(f"an adapter cannot take over {schema}: {reason}")
-    slots = [
-        Slot(_argument(operator, argument), index)
-        for index, argument in enumerate(schema.arguments)
-        if argument.name not in _OPTIONS
-    ]
-    access = "new" if torch.Tag.dynamic_output_shape in overload.tags else "out"
+    slots = []
+    for index, given in enumerate(schema.arguments):
+        if given.name not in _OPTIONS:
+            slots.append(Slot(_argument(operator, given), index))
+        if str(given.type) == "List[Optional[Tensor]]":
+            slots.append(Slot(Argument("dimensions", "i64[]", "in", False), index))
+    if operator == DROPOUT:
+        slots.append(Slot(_SEED, len(schema.arguments) + len(schema.returns)))
+    access = "new" if _operators.has_shape_from_data(operator) else "out"
     # A mask says which results are wanted.
     optional = any(str(argument.type) == "List[bool]" for argument in schema.arguments)
     for index, result in enumerate(schema.returns):
         if result.alias_info is None:
-            argument = Argument(_result_name(schema, index), "tensor", access, optional)
+            argument = Argument(_result_name(schema, index), _TYPES[str(result.type)], access, optional)
             slots.append(Slot(argument, len(schema.arguments) + index, is_result=True))
     return slots
 
@@ -72,12 +83,14 @@ def why_not_taken_over(operator: str) -> str | None:
     overload = _operators.find(operator)
     if overload.is_view or torch.Tag.inplace_view in overload.tags:
         return "it only makes a view"
-    if operator in _dispatch.STRUCTURAL or operator in _decompositions.KERNELS:
+    if operator in _dispatch.STRUCTURAL or (operator in _decompositions.KERNELS and operator != DROPOUT):
         return "opdock implements it for every device"
     if overload.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         return "torch differentiates it through the operators that it calls, so take those over"
-    if any(str(result.type) != "Tensor" for result in overload._schema.returns):
-        return "a kernel's results can only be single tensors"
+    results = [str(result.type) for result in overload._schema.returns]
+    is_one_list = results == ["List[Tensor]"] and not _operators.has_shape_from_data(operator)
+    if not is_one_list and any(result != "Tensor" for result in results):
+        return "a kernel's results can only be single tensors, or one list of them"
     return None
 
 
@@ -85,7 +98,7 @@ def first_difference(given: list[Argument], slots: list[Slot]) -> str | None:
     """How an adapter's arguments differ from those that the operator needs. Results may have any names."""
     for argument, slot in zip(given, slots, strict=False):
         if slot.is_result:
-            fits = argument.type == "tensor" and argument.access in ("out", "new") and not argument.host
+            fits = argument.type == slot.argument.type and argument.access in ("out", "new") and not argument.host
         else:
             fits = argument == slot.argument
         if not fits:
@@ -107,7 +120,7 @@ def _argument(operator: str, argument: torch.Argument) -> Argument:
     optional = isinstance(argument.type, torch.OptionalType)
     torch_type = str(argument.type.getElementType() if optional else argument.type)
     if torch_type == "Generator":
-        return Argument("seed", "i64", "in", False)
+        return _SEED
     if torch_type not in _TYPES:
         raise ValueError(
             f"an adapter cannot take over {operator}: opdock has no type for {argument.name}, a {torch_type}"

@@ -4,8 +4,6 @@ import re
 import warnings
 from typing import NamedTuple
 
-import torch
-
 from .. import _C
 from . import _operators, _schemas
 from ._catalog import Operator
@@ -48,6 +46,15 @@ class Takeover(NamedTuple):
             _C.device.take_over(operator, *mapping)
         for operator, functional in self.through_functional.items():
             _C.device.run_through_functional(operator, functional)
+        self._give_reference_kernels()
+
+    def _give_reference_kernels(self) -> None:
+        """The library compares a kernel with the operator's `cpu` kernel, so torch's becomes that."""
+        kernels = [operator for operator, mapping in self.kernels.items() if mapping.kernel == operator]
+        for operator in {*_C.device.compared_among(kernels), *_C.device.captured_among(kernels)}:
+            has_cpu_kernel, *_ = _C.device.kernel_counts(operator, "cpu")
+            if not has_cpu_kernel and not _operators.is_random(operator):
+                _C.device.give_reference_kernel(operator, self.kernels[operator].sources)
 
 
 def plan(defined: list[Operator]) -> Takeover:
@@ -62,6 +69,9 @@ def plan(defined: list[Operator]) -> Takeover:
                 takeover.kernels[form] = _mapping_to_out_form(form, kernel)
             else:
                 takeover.through_functional[form] = kernel.name
+    if index_put := takeover.kernels.get("aten::index_put_"):
+        # Torch's own callers use this form, which only adds a last argument.
+        takeover.kernels.setdefault("aten::_index_put_impl_", index_put)
     return takeover
 
 
@@ -81,10 +91,9 @@ def _has_out_arguments(operator: str) -> bool:
 
 def _other_forms_served_by(kernel: str) -> list[str]:
     """The forms of the kernel's operator that it can serve, but for those that torch itself sends to it."""
-    overload = _operators.find(kernel)
-    schema = overload._schema
+    schema = _operators.find(kernel)._schema
     updates_an_input = any(_operators.is_marked_written(it) and not it.is_out for it in schema.arguments)
-    cannot_size_out = _has_out_arguments(kernel) and torch.Tag.dynamic_output_shape in overload.tags
+    cannot_size_out = _has_out_arguments(kernel) and _operators.has_shape_from_data(kernel)
     if updates_an_input or cannot_size_out or not schema.returns:
         return []
     call_directly = _has_out_arguments(kernel) and _operators.family(kernel) in _BETTER_CALLED_DIRECTLY
@@ -93,6 +102,8 @@ def _other_forms_served_by(kernel: str) -> list[str]:
         for form in _operators.other_forms(kernel)
         if (call_directly or not _operators.is_composite(form))
         and not _schemas.why_not_taken_over(form)
+        # Its `out=` form has no seed.
+        and form != _schemas.DROPOUT
         and len(_operators.find(form)._schema.returns) == len(schema.returns)
     ]
 

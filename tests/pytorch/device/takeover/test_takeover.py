@@ -37,7 +37,8 @@ def test_refused_registrations_leave_torch_alone(tmp_path):
         ("aten::transpose.int", "only makes a view"),
         ("aten::empty.memory_format", "opdock implements it"),
         ("aten::equal", "results can only be single tensors"),
-        ("aten::index.Tensor", "no type for indices"),
+        ("aten::scaled_dot_product_attention", "kernels for opdock's own attention operators"),
+        ("aten::rms_norm", "kernels for opdock's own rms_norm operators"),
     ],
 )
 def test_operators_that_cannot_be_taken_over_say_why(operator, obstacle):
@@ -58,13 +59,14 @@ def device(adapter):
         *("mul.out", "cat.out", "convolution", "convolution_backward", "clamp.out", "gelu.out", "uniform_", "copy_"),
         *("upsample_nearest1d.out", "arange.start_out", "native_layer_norm", "tril_indices", "_foreach_add_.Scalar"),
         *("threshold_backward.grad_input", "hardtanh_backward", "_foreach_add_.List", "addmm.out", "index_add.out"),
-        *("grid_sampler_2d", "bincount", "_fused_sgd_"),
+        *("grid_sampler_2d", "bincount", "_fused_sgd_", "index.Tensor", "index_put_"),
+        *("_foreach_mul.List", "_foreach_div_.ScalarList"),
     ]
     define([kernel_schema(f"aten::{name}") for name in declining])
     # These succeed, so that the result is the tensor that the kernel was given.
     succeeding = [
         *("masked_select", "_convolution", "abs.out", "reflection_pad2d", "replication_pad2d.out", "baddbmm.out"),
-        *("hardtanh.out", "hardswish", "_foreach_mul_.List"),
+        *("hardtanh.out", "hardswish", "_foreach_mul_.List", "native_dropout", "_foreach_norm.Scalar"),
     ]
     define([kernel_schema(f"aten::{name}") for name in succeeding], status=OK)
     define([kernel_schema("aten::cos.out")], status=DEVICE_ERROR)
@@ -307,3 +309,49 @@ def test_the_host_takes_the_f32_statistics_that_a_layer_norm_kernel_saves(device
     gradient, data, mean, rstd = (it.to(device) for it in (data.cos(), data, mean.float(), rstd.float()))
     actual = aten.native_layer_norm_backward(gradient, data, [4], mean, rstd, None, None, [True, False, False])
     assert_close(actual[0].cpu(), expected[0])
+
+
+def test_indices_arrive_without_gaps_and_masks_as_positions(device):
+    data, rows, mask = torch.arange(24.0).view(2, 3, 4), torch.tensor([[1], [0]]), torch.tensor([1, 0, 1, 1]).bool()
+    on_device = data.to(device).requires_grad_()
+    picked = on_device[rows, :, mask.to(device)]
+    assert_close(picked.cpu(), data[rows, :, mask])
+    given = received["aten::index.Tensor"]
+    assert [it[:2] for it in given["indices"]] == [(I64, [2, 1]), (I64, [3])]
+    assert (given["dimensions"], given["result"][1]) == ([0, 2], [2, 3, 3])
+
+    picked.sum().backward()
+    assert [received["aten::index_put_"][name] for name in ("dimensions", "accumulate")] == [[0, 2], 1]
+    assert on_device.grad[0, 0].tolist() == [1, 0, 1, 1]
+    with pytest.raises(IndexError, match="shape of the mask"):
+        on_device[mask.to(device)]
+
+
+def test_dropout_gets_a_seed(ones):
+    def seed():
+        F.dropout(ones(2, 3), 0.25)
+        return received["aten::native_dropout"]["seed"]
+
+    with opdock.device.forbid_fallback():
+        torch.manual_seed(1)
+        first = [seed(), seed()]
+        torch.manual_seed(1)
+        assert first == [seed(), seed()] and first[0] != first[1]
+    given = received["aten::native_dropout"]
+    assert (given["p"], given["result1"][:2]) == (0.25, (abi.DTYPES[torch.bool], [2, 3]))
+
+
+def test_foreach_kernels_make_lists_and_take_a_scalar_for_each_position(ones):
+    products = torch._foreach_mul([ones(2), ones(3)], [ones(2), ones(4, 1)])
+    given = received["aten::_foreach_mul.List"]
+    assert [it[1] for it in given["result"]] == [it[1] for it in given["self"]] == [[2], [4, 3]]
+    torch._foreach_div_(products, [2, 0.25])
+    assert received["aten::_foreach_div_.ScalarList"]["scalars"] == [2, 0.25]
+    assert [it.sum().item() for it in products] == [1, 48]
+
+    with opdock.device.forbid_fallback():
+        assert [it.shape for it in torch._foreach_norm(products)] == [(), ()]
+    assert [it[1] for it in received.pop("aten::_foreach_norm.Scalar")["self"]] == [[2], [4, 3]]
+    received.clear()
+    torch._foreach_div_(products, [2**53 + 1, 1])
+    assert "aten::_foreach_div_.ScalarList" not in received
