@@ -1,48 +1,10 @@
 //! A nest of loops over one shape, and the step of each operand in each loop.
 
-use opdock_sdk::abi::{OPDOCK_MAX_DIMS, opdock_tensor};
+use opdock_sdk::abi::opdock_tensor;
+pub use opdock_sdk::compose::Dims;
 use opdock_sdk::{Output, Tensor};
 use std::cmp::Reverse;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
-
-const MAX_DIMS: usize = OPDOCK_MAX_DIMS as usize;
-
-/// A value for each dimension, on the stack.
-#[derive(Clone, Copy, Default)]
-pub struct Dims<T = i64> {
-    items: [T; MAX_DIMS],
-    len: usize,
-}
-
-impl<T> Dims<T> {
-    pub fn push(&mut self, item: T) {
-        self.items[self.len] = item;
-        self.len += 1;
-    }
-}
-
-impl<T> Deref for Dims<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.items[..self.len]
-    }
-}
-
-impl<T> DerefMut for Dims<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.items[..self.len]
-    }
-}
-
-impl<T: Default> FromIterator<T> for Dims<T> {
-    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut dims = Self::default();
-        items.into_iter().for_each(|item| dims.push(item));
-        dims
-    }
-}
 
 /// The step of a tensor in dimension `dim` of the `ndim` to which it is broadcast.
 pub fn step_of(tensor: &Tensor, dim: usize, ndim: usize) -> i64 {

@@ -1,6 +1,11 @@
 //! Convolution, pooling, softmax, norms and attention: their validators, and their composites of the five primitives.
 
+mod accumulator;
 mod attention;
+mod register;
+mod rows;
+mod scratch;
+mod unfold;
 mod convolution;
 mod norm;
 mod pool;

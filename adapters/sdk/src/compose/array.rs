@@ -1,6 +1,7 @@
 //! A view of device memory that can be cut and rearranged without a launch.
 
-use crate::abi::opdock_location;
+use super::dims::Dims;
+use crate::abi::{opdock_location, opdock_tensor};
 use crate::call::{Call, Scratch};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -17,8 +18,8 @@ pub struct Array<'a> {
     location: opdock_location,
     start: Address,
     dtype: DType,
-    shape: Vec<i64>,
-    strides: Vec<i64>,
+    shape: Dims,
+    strides: Dims,
     is_writable: bool,
     _scratch: Option<Rc<Scratch<'a>>>,
     _tensor: PhantomData<&'a Tensor>,
@@ -48,7 +49,7 @@ impl<'a> Array<'a> {
         let bytes =
             bytes.ok_or_else(|| Error::invalid(format!("scratch of {dtype}{shape:?} would overflow memory")))?;
         let scratch = call.scratch(bytes)?;
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Dims::from(shape);
         row_major_strides(shape, &mut strides);
         Ok(Self {
             location: call.location()?,
@@ -64,11 +65,15 @@ impl<'a> Array<'a> {
 
     /// Scratch memory of this shape, with its dimensions in the same order in memory.
     pub fn scratch_like(&self, call: &'a Call, dtype: DType) -> Result<Self> {
-        let mut order = Vec::from_iter(0..self.ndim());
-        order.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim].abs()));
-        let mut inverse = Vec::from_iter(0..self.ndim());
-        inverse.sort_by_key(|&dim| order[dim]);
-        Ok(Self::scratch(call, dtype, self.permute(&order).shape())?.permute(&inverse))
+        let order = self.memory_order();
+        Ok(Self::scratch(call, dtype, self.permute(&order).shape())?.unpermute(&order))
+    }
+
+    /// Its dimensions, from the one with the longest stride to the one with the shortest.
+    pub fn memory_order(&self) -> Dims<usize> {
+        let mut order = Dims::from_iter(0..self.ndim());
+        order.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim].unsigned_abs()));
+        order
     }
 
     /// As `scratch_like`, with another size in one dimension.
@@ -127,6 +132,20 @@ impl<'a> Array<'a> {
         Borrowed::<Output>::new(self)
     }
 
+    /// A descriptor that borrows it, and so needs no allocation.
+    pub(super) fn describe(&self) -> Descriptor<'_> {
+        let raw = opdock_tensor {
+            data: self.start.base,
+            device: self.location,
+            ndim: self.ndim() as i32,
+            dtype: self.dtype.raw(),
+            shape: self.shape.as_ptr(),
+            strides: self.strides.as_ptr(),
+            byte_offset: self.start.offset,
+        };
+        Descriptor { raw, is_writable: self.is_writable, _array: PhantomData }
+    }
+
     /// `count` positions of a dimension, from `start`.
     pub fn narrow(&self, dim: usize, start: i64, count: i64) -> Self {
         self.stepped(dim, start, count, 1)
@@ -174,11 +193,30 @@ impl<'a> Array<'a> {
         view
     }
 
+    /// With `count` new dimensions of size 1 at `dim`.
+    pub fn unsqueeze_many(&self, dim: usize, count: usize) -> Self {
+        (0..count).fold(self.clone(), |view, _| view.unsqueeze(dim))
+    }
+
     /// Dimension `d` of the result is dimension `order[d]`.
     pub fn permute(&self, order: &[usize]) -> Self {
         assert!(order.len() == self.ndim() && (0..self.ndim()).all(|dim| order.contains(&dim)));
         let permuted = |values: &[i64]| order.iter().map(|&dim| values[dim]).collect();
         Self { shape: permuted(&self.shape), strides: permuted(&self.strides), ..self.clone() }
+    }
+
+    /// The reverse of `permute`.
+    pub fn unpermute(&self, order: &[usize]) -> Self {
+        let mut inverse = Dims::from(order);
+        order.iter().enumerate().for_each(|(place, &dim)| inverse[dim] = place);
+        self.permute(&inverse)
+    }
+
+    /// Dimension `from` becomes dimension `to`, and the others keep their order.
+    pub fn move_dim(&self, from: usize, to: usize) -> Self {
+        let mut order = Dims::from_iter((0..self.ndim()).filter(|&dim| dim != from));
+        order.insert(to, from);
+        self.permute(&order)
     }
 
     pub fn transpose(&self, first: usize, second: usize) -> Self {
@@ -191,7 +229,7 @@ impl<'a> Array<'a> {
     /// Broadcast to `shape`, as in NumPy.
     pub fn expand(&self, shape: &[i64]) -> Self {
         let added = shape.len() - self.ndim();
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Dims::from_iter(shape.iter().map(|_| 0));
         for (dim, &size) in self.shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
             assert_eq!(size, shape[added + dim]);
             strides[added + dim] = self.strides[dim];
@@ -206,23 +244,32 @@ impl<'a> Array<'a> {
         assert!(sizes.iter().chain(&steps).all(|&value| value >= 0));
         assert!(sizes.contains(&0) || reach(0) + reach(1) < self.shape[dim].into());
         let mut view = self.clone();
-        view.shape.splice(dim..=dim, sizes);
-        view.strides.splice(dim..=dim, steps.map(|step| step.wrapping_mul(self.strides[dim])));
+        view.shape[dim] = sizes[1];
+        view.shape.insert(dim, sizes[0]);
+        view.strides[dim] = steps[1].wrapping_mul(self.strides[dim]);
+        view.strides.insert(dim, steps[0].wrapping_mul(self.strides[dim]));
         view
+    }
+
+    /// Puts two dimensions in the place of `dim`: `outer` equal parts of it, and the positions in a part.
+    pub fn split(&self, dim: usize, outer: i64) -> Self {
+        let inner = self.shape[dim].checked_div(outer).unwrap_or(0);
+        assert_eq!(outer * inner, self.shape[dim]);
+        self.windows(dim, [outer, inner], [inner, 1])
     }
 
     /// The same elements in row-major order under another shape, if strides can express that.
     pub fn view(&self, shape: &[i64]) -> Option<Self> {
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Dims::from_iter(shape.iter().map(|_| 0));
         if self.is_empty() {
             assert!(shape.contains(&0));
             return Some(Self { shape: shape.into(), strides, ..self.clone() });
         }
         assert_eq!(shape.iter().product::<i64>(), self.len());
-        let mut old = self.shape.iter().zip(&self.strides).rev().filter(|&(&size, _)| size != 1);
+        let mut old = self.shape.iter().zip(&*self.strides).rev().filter(|&(&size, _)| size != 1);
         // The evenly spaced positions that are taken from the old dimensions and not yet given to a new one.
         let (mut count, mut step) = (1, 0);
-        for (&size, stride) in shape.iter().zip(&mut strides).rev() {
+        for (&size, stride) in shape.iter().zip(&mut *strides).rev() {
             while count % size != 0 {
                 let (&old_size, &old_stride) = old.next()?;
                 if count == 1 {
@@ -237,6 +284,26 @@ impl<'a> Array<'a> {
             step = step.wrapping_mul(size);
         }
         Some(Self { shape: shape.into(), strides, ..self.clone() })
+    }
+}
+
+pub(super) struct Descriptor<'a> {
+    raw: opdock_tensor,
+    is_writable: bool,
+    _array: PhantomData<&'a Tensor>,
+}
+
+impl Descriptor<'_> {
+    pub fn input(&self) -> &Tensor {
+        // SAFETY: the array that it borrows has the shape and strides, and keeps the elements live.
+        unsafe { Tensor::from_raw(&self.raw) }
+    }
+
+    /// Panics if it describes a view of an input.
+    pub fn output(&self) -> &Output {
+        assert!(self.is_writable, "an input cannot be written");
+        // SAFETY: just checked.
+        unsafe { Output::from_tensor(self.input()) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The primitives that need no program, and the commonest programs, on arrays.
 
-use super::array::Array;
+use super::array::{Array, Descriptor};
 use super::pass::{Combine, Pass};
 use crate::call::Call;
 use crate::error::Result;
@@ -33,27 +33,27 @@ pub fn reshape<'a>(call: &'a Call, array: &Array<'a>, shape: &[i64]) -> Result<A
 
 /// `output = alpha * a @ b`, plus `beta * c` if `addend` is `(beta, c)`.
 pub fn matmul(call: &Call, output: &Array, alpha: f64, a: &Array, b: &Array, addend: Option<(f64, &Array)>) -> Result {
-    let c = addend.map(|(_, c)| c.input());
+    let c = addend.map(|(_, c)| c.describe());
     call.dispatch::<Matmul>(&opdock_matmul_args {
         struct_size: Matmul::ARGS_SIZE,
-        a: &a.input(),
-        b: &b.input(),
-        c: c.as_deref(),
+        a: a.describe().input(),
+        b: b.describe().input(),
+        c: c.as_ref().map(Descriptor::input),
         alpha,
         beta: addend.map_or(0.0, |(beta, _)| beta),
-        output: &output.output(),
+        output: output.describe().output(),
     })
 }
 
 /// `output[p] = input[indices[0][p], ..., p]`, with `OPDOCK_INDEX_*` flags.
 pub fn gather(call: &Call, output: &Array, input: &Array, indices: &[&Array], flags: i64) -> Result {
-    let indices = Vec::from_iter(indices.iter().map(|index| index.input()));
+    let indices = Vec::from_iter(indices.iter().map(|index| index.describe()));
     call.dispatch::<Gather>(&opdock_gather_args {
         struct_size: Gather::ARGS_SIZE,
-        input: &input.input(),
-        indices: &List::new(&Vec::from_iter(indices.iter().map(|index| &**index))),
+        input: input.describe().input(),
+        indices: &List::new(&Vec::from_iter(indices.iter().map(Descriptor::input))),
         flags,
-        output: &output.output(),
+        output: output.describe().output(),
     })
 }
 
@@ -66,14 +66,14 @@ pub fn scatter(
     combine: Option<Combine>,
     flags: i64,
 ) -> Result {
-    let indices = Vec::from_iter(indices.iter().map(|index| index.input()));
+    let indices = Vec::from_iter(indices.iter().map(|index| index.describe()));
     call.dispatch::<Scatter>(&opdock_scatter_args {
         struct_size: Scatter::ARGS_SIZE,
-        input: &input.input(),
-        indices: &List::new(&Vec::from_iter(indices.iter().map(|index| &**index))),
+        input: input.describe().input(),
+        indices: &List::new(&Vec::from_iter(indices.iter().map(Descriptor::input))),
         reduction: combine.map_or(0, |combine| combine as i64),
         flags,
-        output: &output.output(),
+        output: output.describe().output(),
     })
 }
 

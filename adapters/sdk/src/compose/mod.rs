@@ -17,9 +17,15 @@
 //! ```
 
 mod array;
+mod buffer;
+mod dims;
 mod launch;
+mod tile;
 mod pass;
 
 pub use array::Array;
 pub use launch::{copy, fill, gather, matmul, reshape, scatter, scan, sort};
+pub use buffer::Buffer;
+pub use dims::Dims;
+pub use tile::{Tile, parts, tiles};
 pub use pass::{Combine, Pass};

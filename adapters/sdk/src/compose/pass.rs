@@ -1,6 +1,7 @@
 //! One call of `map` or `map_reduce`: its program, and the tensors and numbers that go with it.
 
-use super::array::Array;
+use super::array::{Array, Descriptor};
+use super::dims::Dims;
 use crate::abi::*;
 use crate::call::Call;
 use crate::error::Result;
@@ -97,7 +98,7 @@ impl<'a> Pass<'a> {
 
     /// The i64 position in dimension `dim` of `ndim`.
     pub fn position(&self, dim: usize, ndim: usize) -> Expr<'_> {
-        self.counter(0, &Vec::from_iter((0..ndim).map(|other| i64::from(other == dim))))
+        self.counter(0, &Dims::from_iter((0..ndim).map(|other| i64::from(other == dim))))
     }
 
     pub fn map(&self) -> Result {
@@ -130,16 +131,16 @@ impl<'a> Pass<'a> {
 
     fn run(&self, dispatch: impl FnOnce(&opdock_map_args) -> Result) -> Result {
         let arguments = self.arguments.take();
-        let inputs = Vec::from_iter(arguments.inputs.iter().map(Array::input));
-        let outputs = Vec::from_iter(arguments.outputs.iter().map(Array::output));
+        let inputs = Vec::from_iter(arguments.inputs.iter().map(Array::describe));
+        let outputs = Vec::from_iter(arguments.outputs.iter().map(Array::describe));
         dispatch(&opdock_map_args {
             struct_size: Map::ARGS_SIZE,
             program: self.call.program(&self.builder.finish())?,
-            inputs: &List::new(&Vec::from_iter(inputs.iter().map(|input| &**input))),
+            inputs: &List::new(&Vec::from_iter(inputs.iter().map(Descriptor::input))),
             integers: Some(&List::new(&arguments.integers)),
             reals: Some(&List::new(&arguments.reals)),
             counters: Some(&List::new(&arguments.counters)),
-            outputs: &List::new(&Vec::from_iter(outputs.iter().map(|output| &**output))),
+            outputs: &List::new(&Vec::from_iter(outputs.iter().map(Descriptor::output))),
         })
     }
 }

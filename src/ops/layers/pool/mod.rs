@@ -1,12 +1,19 @@
 //! Maximum and average pools, and their gradients.
 
+mod average;
+mod max;
+mod max_backward;
+mod ranges;
+mod reader;
 mod validate;
 
-use opdock_sdk::{Registrar, Result, ops};
+use super::register::layer;
+use opdock_sdk::ops::*;
+use opdock_sdk::{Registrar, Result};
 
 pub fn register(registrar: &mut Registrar) -> Result {
-    registrar.define::<ops::MaxPool>(|_, args| validate::max(args).map(drop))?;
-    registrar.define::<ops::MaxPoolBackward>(|_, args| validate::max_backward(args).map(drop))?;
-    registrar.define::<ops::AveragePool>(|_, args| validate::average(args).map(drop))?;
-    registrar.define::<ops::AveragePoolBackward>(|_, args| validate::average_backward(args).map(drop))
+    layer::<MaxPool>(registrar, |_, args| validate::max(args).map(drop), max::forward)?;
+    layer::<MaxPoolBackward>(registrar, |_, args| validate::max_backward(args).map(drop), max_backward::run)?;
+    layer::<AveragePool>(registrar, |_, args| validate::average(args).map(drop), average::forward)?;
+    layer::<AveragePoolBackward>(registrar, |_, args| validate::average_backward(args).map(drop), average::backward)
 }

@@ -6,7 +6,7 @@ use opdock_sdk::ops::*;
 use opdock_sdk::{DType, Error, IntegerList, Result, Tensor, ensure};
 
 /// Each function here gives the spatial dimensions of a valid call.
-pub enum Windows {
+pub enum Placement {
     Regular(Vec<Axis>),
     /// The tensors' sizes say all.
     Adaptive,
@@ -23,7 +23,7 @@ const LIST_NAMES: [&str; 4] = ["window", "stride", "padding", "dilation"];
 const MAX_FLAGS: i64 = OPDOCK_POOL_CEIL | OPDOCK_POOL_ADAPTIVE;
 const AVERAGE_FLAGS: i64 = MAX_FLAGS | OPDOCK_POOL_COUNT_PADDING;
 
-pub fn max(args: &opdock_max_pool_args) -> Result<Windows> {
+pub fn max(args: &opdock_max_pool_args) -> Result<Placement> {
     known_flags(args.flags, MAX_FLAGS)?;
     let lists = [args.window, args.stride, args.padding, args.dilation];
     let windows = windows(("input", args.input), ("output", args.output), &lists, args.flags)?;
@@ -31,7 +31,7 @@ pub fn max(args: &opdock_max_pool_args) -> Result<Windows> {
     Ok(windows)
 }
 
-pub fn max_backward(args: &opdock_max_pool_backward_args) -> Result<Windows> {
+pub fn max_backward(args: &opdock_max_pool_backward_args) -> Result<Placement> {
     known_flags(args.flags, MAX_FLAGS)?;
     let lists = [args.window, args.stride, args.padding, args.dilation];
     let windows = windows(("grad_input", args.grad_input), ("grad_output", args.grad_output), &lists, args.flags)?;
@@ -39,23 +39,23 @@ pub fn max_backward(args: &opdock_max_pool_backward_args) -> Result<Windows> {
     Ok(windows)
 }
 
-pub fn average(args: &opdock_average_pool_args) -> Result<Windows> {
+pub fn average(args: &opdock_average_pool_args) -> Result<Placement> {
     known_flags(args.flags, AVERAGE_FLAGS)?;
     windows(("input", args.input), ("output", args.output), &[args.window, args.stride, args.padding], args.flags)
 }
 
-pub fn average_backward(args: &opdock_average_pool_backward_args) -> Result<Windows> {
+pub fn average_backward(args: &opdock_average_pool_backward_args) -> Result<Placement> {
     known_flags(args.flags, AVERAGE_FLAGS)?;
     let lists = [args.window, args.stride, args.padding];
     windows(("grad_input", args.grad_input), ("grad_output", args.grad_output), &lists, args.flags)
 }
 
-fn windows((name, input): Named, output: Named, lists: &Lists, flags: i64) -> Result<Windows> {
+fn windows((name, input): Named, output: Named, lists: &Lists, flags: i64) -> Result<Placement> {
     let sizes = spatial_sizes(name, input)?;
     ensure!(!sizes.contains(&0), "argument '{name}': a spatial dimension of {input} is empty");
     if flags & OPDOCK_POOL_ADAPTIVE != 0 {
         check_adaptive(input, output, lists, flags)?;
-        return Ok(Windows::Adaptive);
+        return Ok(Placement::Adaptive);
     }
     let mut values = [&[1, 1, 1][..]; 4];
     for ((values, list), name) in values.iter_mut().zip(lists).zip(LIST_NAMES) {
@@ -75,7 +75,7 @@ fn windows((name, input): Named, output: Named, lists: &Lists, flags: i64) -> Re
         shape.push(count);
     }
     exactly(output.0, output.1, input.dtype(), &shape)?;
-    Ok(Windows::Regular(axes))
+    Ok(Placement::Regular(axes))
 }
 
 fn window_count(axis: &Axis, rounds_up: bool) -> i64 {
