@@ -85,12 +85,17 @@ class Output:
         self.argument = scrambled(initial, generator)
 
     def read(self):
-        view = self.argument.tensor
-        values = view.flip(self.argument.dims).clone()
-        memory = torch.empty(0, dtype=view.dtype).set_(view.untyped_storage())
-        view.fill_(1)
-        assert (memory == 1).all(), "an element between the output's was written"
-        return values
+        return read_output(self.argument)
+
+
+def read_output(flipped):
+    """Its values. The gaps between its elements must still hold 1."""
+    view = flipped.tensor
+    values = view.flip(flipped.dims).clone()
+    memory = torch.empty(0, dtype=view.dtype).set_(view.untyped_storage())
+    view.fill_(1)
+    assert (memory == 1).all(), "an element between the output's was written"
+    return values
 
 
 def assert_same(actual, expected, case=""):

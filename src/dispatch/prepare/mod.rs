@@ -3,11 +3,11 @@
 mod index;
 mod map;
 mod map_reduce;
-mod run_map;
 mod matmul;
 mod nest;
 mod operands;
 mod pieces;
+mod run_map;
 mod run_map_reduce;
 mod target;
 

@@ -2,9 +2,9 @@
 //! temporaries and then a bare reduction of each, a piece at a time.
 
 use super::map_reduce::simplify;
-use super::run_map::{self, with_arrays};
 use super::nest::Dims;
 use super::pieces::{Piece, capacity, shaped};
+use super::run_map::{self, with_arrays};
 use super::target::Target;
 use crate::program::{Adapted, adapt, conversion, create, require, suits};
 use opdock_sdk::abi::OPDOCK_REDUCE_PRODUCT;

@@ -2,14 +2,14 @@
 
 mod accumulator;
 mod attention;
-mod register;
-mod rows;
-mod scratch;
-mod unfold;
 mod convolution;
 mod norm;
 mod pool;
+mod register;
+mod rows;
+mod scratch;
 mod softmax;
+mod unfold;
 mod window;
 
 use opdock_sdk::{Registrar, Result};

@@ -14,12 +14,13 @@ static SETTING: LazyLock<Option<String>> = LazyLock::new(|| variable(VARIABLE));
 
 /// The limit, in elements of `dtype`.
 pub fn limit(dtype: DType) -> Result<i64> {
-    let bytes = match &*SETTING {
-        None => DEFAULT_BYTES,
-        Some(text) => unquoted(text).parse().ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
-            Error::invalid(format!("{VARIABLE}: expected a number of bytes above 0, got {text:?}"))
-        })?,
-    };
+    let bytes =
+        match &*SETTING {
+            None => DEFAULT_BYTES,
+            Some(text) => unquoted(text).parse().ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
+                Error::invalid(format!("{VARIABLE}: expected a number of bytes above 0, got {text:?}"))
+            })?,
+        };
     Ok(bytes / dtype.size() as i64)
 }
 

@@ -106,14 +106,16 @@ pub mod tests {
     use proptest::prelude::*;
 
     pub fn axes() -> impl Strategy<Value = Axis> {
-        (0..12i64, 1..8i64, 1..6i64, 1..5i64, -3..9i64, 1..5i64)
-            .prop_map(|(size, count, taps, stride, padding, dilation)| Axis { size, count, taps, stride, padding, dilation })
+        (0..12i64, 1..8i64, 1..6i64, 1..5i64, -3..9i64, 1..5i64).prop_map(
+            |(size, count, taps, stride, padding, dilation)| Axis { size, count, taps, stride, padding, dilation },
+        )
     }
 
     /// The tap, window and position of each read of the input.
     pub fn reads(axis: &Axis) -> Vec<[i64; 3]> {
         let position = |tap, window| window * axis.stride + tap * axis.dilation - axis.padding;
-        let all = (0..axis.taps).flat_map(|tap| (0..axis.count).map(move |window| [tap, window, position(tap, window)]));
+        let all =
+            (0..axis.taps).flat_map(|tap| (0..axis.count).map(move |window| [tap, window, position(tap, window)]));
         all.filter(|read| (0..axis.size).contains(&read[2])).collect()
     }
 

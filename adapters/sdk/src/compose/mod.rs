@@ -20,12 +20,12 @@ mod array;
 mod buffer;
 mod dims;
 mod launch;
-mod tile;
 mod pass;
+mod tile;
 
 pub use array::Array;
-pub use launch::{copy, fill, gather, matmul, reshape, scatter, scan, sort};
 pub use buffer::Buffer;
 pub use dims::Dims;
-pub use tile::{Tile, parts, tiles};
+pub use launch::{copy, fill, gather, matmul, reshape, scan, scatter, sort};
 pub use pass::{Combine, Pass};
+pub use tile::{Tile, parts, tiles};

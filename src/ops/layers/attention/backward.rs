@@ -16,7 +16,8 @@ pub fn run(call: &Call, args: &opdock_attention_backward_args) -> Result {
     }
     let is_wide = is_wide(&Array::of(args.query));
     let widths = args.query.shape()[3].saturating_add(args.value.shape()[3]).saturating_mul(2);
-    let costs = Costs { query: widths, key: if is_wide { 0 } else { widths }, score: 2 + i64::from(args.grad_mask.is_some()) };
+    let costs =
+        Costs { query: widths, key: if is_wide { 0 } else { widths }, score: 2 + i64::from(args.grad_mask.is_some()) };
     let scores = Scores::new(call, inputs(args), &costs)?;
     let [grad_query, grad_key, grad_value, grad_mask] = gradients;
     let grad_query = grad_query.map(|gradient| scores.by_group(gradient));
@@ -44,7 +45,11 @@ fn inputs<'a>(args: &opdock_attention_backward_args<'a>) -> Inputs<'a> {
     Inputs { query, key, value, mask, scale, flags, dropout, seed, offset }
 }
 
-fn accumulator<'a>(call: &'a Call, result: Option<Array<'a>>, buffer: &mut Buffer<'a>) -> Result<Option<Accumulator<'a>>> {
+fn accumulator<'a>(
+    call: &'a Call,
+    result: Option<Array<'a>>,
+    buffer: &mut Buffer<'a>,
+) -> Result<Option<Accumulator<'a>>> {
     result.map(|result| Accumulator::new(call, &result, result.shape(), buffer)).transpose()
 }
 
@@ -114,10 +119,16 @@ impl<'s, 'a> Backward<'s, 'a> {
             };
             let block = Block { keys: seen, ..block };
             let Factors { query, key, grad_output, weights, grad_scores } = self.factors(&block)?;
-            let products = [(&mut key_sums, inputs.scale, &grad_scores, &query), (&mut value_sums, 1.0, &weights, &grad_output)];
+            let products =
+                [(&mut key_sums, inputs.scale, &grad_scores, &query), (&mut value_sums, 1.0, &weights, &grad_output)];
             for (sums, alpha, by_key, by_query) in products {
                 let Some(sums) = sums else { continue };
-                sums.add_product(&sums.sums().narrow(ROW, 0, seen.count), alpha, &transposed(&stacked(by_key)), by_query)?;
+                sums.add_product(
+                    &sums.sums().narrow(ROW, 0, seen.count),
+                    alpha,
+                    &transposed(&stacked(by_key)),
+                    by_query,
+                )?;
             }
             if let Some(sums) = accumulator(call, query_part, &mut self.sums[0])? {
                 let mut sums = if keys.start > 0 { sums.resumed() } else { sums };
@@ -154,7 +165,10 @@ impl<'s, 'a> Backward<'s, 'a> {
         // The mean of the weights' gradients under the softmax, which needs no pass over the keys.
         let means = scores.take(block, 1, &mut self.means)?;
         let pass = Pass::new(call);
-        pass.store(&means, pass.load(&block.of_queries(&self.grad_output)) * pass.load(&block.of_queries(&self.output)));
+        pass.store(
+            &means,
+            pass.load(&block.of_queries(&self.grad_output)) * pass.load(&block.of_queries(&self.output)),
+        );
         pass.reduce(Combine::Sum, &[COLUMN])?;
 
         let weights = scores.compute(block, &query, &key, &mut self.weights)?;

@@ -111,7 +111,13 @@ impl<'a> Scores<'a> {
     }
 
     /// The block's scores, in the buffer. `query` and `key` are its own, stacked.
-    pub fn compute(&self, block: &Block, query: &Array<'a>, key: &Array<'a>, buffer: &mut Buffer<'a>) -> Result<Array<'a>> {
+    pub fn compute(
+        &self,
+        block: &Block,
+        query: &Array<'a>,
+        key: &Array<'a>,
+        buffer: &mut Buffer<'a>,
+    ) -> Result<Array<'a>> {
         let scores = self.take(block, block.keys.count, buffer)?;
         matmul(self.call, &stacked(&scores), self.inputs.scale, query, &transposed(key), None)?;
         if let Some(mask) = self.inputs.mask {

@@ -29,7 +29,12 @@ fn phases(axis: &Axis) -> Vec<Phase> {
         let first_position = offset.rem_euclid(axis.stride);
         let count = parts((axis.size - first_position).max(0), axis.stride);
         let padding = offset.div_euclid(axis.stride);
-        Phase { first_position, last_tap, tap_step, axis: Axis { size: axis.count, count, taps, stride: 1, padding, dilation } }
+        Phase {
+            first_position,
+            last_tap,
+            tap_step,
+            axis: Axis { size: axis.count, count, taps, stride: 1, padding, dilation },
+        }
     };
     (0..tap_step.min(axis.taps)).map(phase).filter(|phase| phase.axis.count > 0).collect()
 }

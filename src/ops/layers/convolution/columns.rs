@@ -72,7 +72,11 @@ impl Matrices {
         order[1..2 + self.taps].copy_from_slice(&self.layout.terms(self.taps));
         let (rows, pixels) = array.shape()[CHANNEL..].split_at(1 + self.taps);
         let mut shape = Dims::from_iter([array.size(GROUP), rows.iter().product(), pixels.iter().product()]);
-        if self.per_image { shape.insert(2, array.size(BATCH)) } else { shape[2] *= array.size(BATCH) }
+        if self.per_image {
+            shape.insert(2, array.size(BATCH))
+        } else {
+            shape[2] *= array.size(BATCH)
+        }
         (order, shape)
     }
 

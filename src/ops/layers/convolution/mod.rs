@@ -11,10 +11,10 @@ mod problem;
 mod validate;
 
 use super::register::layer;
-use problem::Problem;
 use opdock_sdk::compose::Array;
 use opdock_sdk::ops::*;
 use opdock_sdk::{Call, Registrar, Result};
+use problem::Problem;
 
 pub fn register(registrar: &mut Registrar) -> Result {
     layer::<Convolution>(registrar, |_, args| validate::forward(args).map(drop), convolve)?;

@@ -121,7 +121,12 @@ impl<'a> Norm<'a> {
         pass.map()
     }
 
-    pub fn parameter_gradients(&self, grad_output: &Array<'a>, weight: Option<Array<'a>>, bias: Option<Array<'a>>) -> Result {
+    pub fn parameter_gradients(
+        &self,
+        grad_output: &Array<'a>,
+        weight: Option<Array<'a>>,
+        bias: Option<Array<'a>>,
+    ) -> Result {
         let Some(either) = weight.as_ref().or(bias.as_ref()) else { return Ok(()) };
         let pass = Pass::new(self.call);
         let gradient = pass.load(grad_output);

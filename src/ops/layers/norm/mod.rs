@@ -11,7 +11,11 @@ use opdock_sdk::{Call, Output, Registrar, Result, Tensor};
 
 pub fn register(registrar: &mut Registrar) -> Result {
     layer::<LayerNorm>(registrar, |_, args| validate::layer(args), |call, args| forward(call, args, None))?;
-    layer::<LayerNormBackward>(registrar, |_, args| validate::layer_backward(args), |call, args| backward(call, args, None))?;
+    layer::<LayerNormBackward>(
+        registrar,
+        |_, args| validate::layer_backward(args),
+        |call, args| backward(call, args, None),
+    )?;
     layer::<RmsNorm>(registrar, |_, args| validate::rms(args), rms_forward)?;
     layer::<RmsNormBackward>(registrar, |_, args| validate::rms_backward(args), rms_backward)?;
     layer::<GroupNorm>(

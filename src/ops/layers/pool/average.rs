@@ -63,7 +63,11 @@ pub fn forward(call: &Call, args: &opdock_average_pool_args) -> Result {
     let mut buffer = Buffer::new(call, wide(&output));
     for tile in reader.tiles(&output, if is_wide(&output) { 0 } else { wide(&output).size() as i64 })? {
         let output = tile.of(&output);
-        let sums = if is_wide(&output) { output.clone() } else { buffer.take_in_order(&tile.shape, &output.memory_order())? };
+        let sums = if is_wide(&output) {
+            output.clone()
+        } else {
+            buffer.take_in_order(&tile.shape, &output.memory_order())?
+        };
         let windows = reader.read(&tile)?;
         let pass = Pass::new(call);
         pass.store(&windows.per_window(&sums), pass.load(&windows.values));

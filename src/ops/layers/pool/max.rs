@@ -43,7 +43,10 @@ fn locate<'a>(
     // Ranks the last NaN highest, and then the first element that equals the result.
     let pass = Pass::new(call);
     let (value, position) = (pass.load(&windows.values), windows.weighted_coordinates(&pass, pitches));
-    pass.store(positions, value.is_nan().select(position, value.equal(pass.load(greatest)).select(!position, i64::MIN)));
+    pass.store(
+        positions,
+        value.is_nan().select(position, value.equal(pass.load(greatest)).select(!position, i64::MIN)),
+    );
     pass.reduce(Combine::Max, &windows.tap_dims())?;
 
     // Padding ties with a result of -infinity, so there the rank says nothing.

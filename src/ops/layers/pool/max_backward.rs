@@ -50,7 +50,8 @@ impl<'a> Gradients<'a> {
         let reversed = Vec::from_iter(ranges.iter().map(Ranges::reversed));
         let limit = scratch::limit(DType::U8)?;
         let fits = |shape: &[i64]| {
-            let windows = reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.end(size) - it.start(0)));
+            let windows =
+                reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.end(size) - it.start(0)));
             let window_bytes = product(windows.chain([(dtype.size() + size_of::<i64>()) as i64]));
             let sum_bytes = product(shape[SPATIAL..].iter().copied().chain([dtype.size() as i64]));
             product([shape[0], shape[1], window_bytes.saturating_add(sum_bytes)]) <= limit
@@ -73,7 +74,8 @@ impl<'a> Gradients<'a> {
                     part.narrow(dim, start, end - start)
                 })
             });
-            let first = (SPATIAL..grad_input.ndim()).fold(0, |first, dim| first * grad_input.size(dim) + tile.start[dim]);
+            let first =
+                (SPATIAL..grad_input.ndim()).fold(0, |first, dim| first * grad_input.size(dim) + tile.start[dim]);
             let local = Self {
                 values: values.take_in_order(tile_values.shape(), &order)?,
                 positions: positions.take_in_order(tile_values.shape(), &order)?,

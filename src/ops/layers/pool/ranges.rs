@@ -26,7 +26,9 @@ impl Ranges {
     pub fn of_pool(placement: &Placement, input: &[i64], output: &[i64]) -> Vec<Self> {
         match placement {
             Placement::Regular(axes) => axes.iter().map(Self::regular).collect(),
-            Placement::Adaptive => input.iter().zip(output).skip(2).map(|(&size, &count)| Self::adaptive(size, count)).collect(),
+            Placement::Adaptive => {
+                input.iter().zip(output).skip(2).map(|(&size, &count)| Self::adaptive(size, count)).collect()
+            }
         }
     }
 
@@ -75,7 +77,9 @@ impl Ranges {
 
     /// Whether every window has elements, and keeps within `margin` positions of the input.
     pub fn is_within(&self, margin: i64) -> bool {
-        self.high - self.low >= self.denominator && self.start(0) >= -margin && self.end(self.count - 1) <= self.size + margin
+        self.high - self.low >= self.denominator
+            && self.start(0) >= -margin
+            && self.end(self.count - 1) <= self.size + margin
     }
 
     /// Whether no position is in two windows.
@@ -120,11 +124,19 @@ mod tests {
     fn reversed_ranges_name_exactly_the_windows_that_span_a_position() {
         for (size, other) in (1..14).flat_map(|size| (1..14).map(move |other| (size, other))) {
             let regular = |stride| Axis { size, count: 5, taps: other, stride, padding: other / 2, dilation: 1 };
-            for ranges in [1, 2, 5].map(|stride| Ranges::regular(&regular(stride))).into_iter().chain([Ranges::adaptive(size, other)]) {
+            for ranges in [1, 2, 5]
+                .map(|stride| Ranges::regular(&regular(stride)))
+                .into_iter()
+                .chain([Ranges::adaptive(size, other)])
+            {
                 let reversed = ranges.reversed();
                 for (position, window) in (0..size).flat_map(|it| (0..ranges.count).map(move |window| (it, window))) {
                     let spans = (ranges.start(window)..ranges.end(window)).contains(&position);
-                    assert_eq!((reversed.start(position)..reversed.end(position)).contains(&window), spans, "{ranges:?}");
+                    assert_eq!(
+                        (reversed.start(position)..reversed.end(position)).contains(&window),
+                        spans,
+                        "{ranges:?}"
+                    );
                     assert!(ranges.end(window) - ranges.start(window) <= ranges.taps());
                     assert!(reversed.end(position) - reversed.start(position) <= reversed.taps());
                 }
