@@ -37,6 +37,12 @@ test-operators: all $(VENV)/.ready
 		OPDOCK_CPU_ISA=$$name $(PYTEST) tests/operators -m each_instruction_set || exit; \
 	done
 
+# Every case of batch norm, embeddings, scan and sort on OpenCL too, where `make test` runs a few.
+.PHONY: test-table-composites
+test-table-composites: all $(VENV)/.ready
+	OPDOCK_TEST_SLOW_KINDS=opencl $(PYTEST) -k opencl \
+		$(addprefix tests/operators/test_,batch_norm.py batch_norm_composites.py embedding.py order.py)
+
 test-privileged: all deps python-package
 	$(CARGO_TEST) --tests -- --include-ignored $(PRIVILEGED)
 	PYTHONPATH=$(PYTHON_PACKAGE) $(PYTEST) tests/pytorch --ignore tests/pytorch/device -k two_hosts

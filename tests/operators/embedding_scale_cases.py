@@ -8,6 +8,8 @@ import torch
 from embedding_reference import Case, assert_close, assert_same, make_case
 from opdock_ctypes import TO_DEVICE, TO_HOST, Call, Device, P, check, describe, fetch, i32, lib, u64
 
+FALLBACK = 3
+
 
 class Resident:
     """A device with one table that stays on it. Its pages cost nothing until they are touched."""
@@ -73,7 +75,7 @@ def test_a_table_of_more_than_two_billion_elements_is_never_copied(device, shape
 
 def test_scratch_follows_the_lookups_and_not_the_rows(device):
     # The fallback's scratch is the CPU kernel's.
-    name = "cpu" if device.name == "sim" else device.name
+    name = "cpu" if device.route("embedding_bags_backward_apply").route == FALLBACK else device.name
 
     def scratch_bytes(rows, batch):
         device, blocks = Device(name, threads=2), []

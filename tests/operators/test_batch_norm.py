@@ -1,11 +1,7 @@
-"""The shared batch-norm cases on the CPU adapter, and on `sim` with its mix of kernels and fallback."""
+"""The shared batch-norm cases on the CPU adapter, and on `sim` with its mix of kernels and composites."""
 
-import pytest
 from batch_norm_cases import *  # noqa: F403
 from batch_norm_rank_cases import *  # noqa: F403
-from opdock_ctypes import Device
+from composite_routes import SLOW_KINDS, device_fixture
 
-
-@pytest.fixture(params=["cpu", "sim"])
-def device(request):
-    return Device(request.param)
+device = device_fixture("cpu", "sim", *SLOW_KINDS)

@@ -1,23 +1,23 @@
-"""The shared embedding cases on the CPU adapter and on `sim`, which falls back, and the sharded example."""
+"""The shared embedding cases on the CPU adapter, as composites and by fallback, and the sharded example."""
 
 import re
 import subprocess
 
 import pytest
 import torch
+from composite_routes import SLOW_KINDS, device_fixture
 from embedding_cases import *  # noqa: F403
 from embedding_reference import ADAGRAD, STOCHASTIC, assert_same, make_case
 from embedding_scale_cases import *  # noqa: F403
 from opdock_ctypes import BUILD, Device
+from primitives_support import on
 
-
-@pytest.fixture(params=["cpu", "sim"])
-def device(request):
-    return Device(request.param, threads=2)
+device = device_fixture("cpu", "sim", "sim without primitives", *SLOW_KINDS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_fallback_gives_the_bits_of_the_cpu(dtype):
+@on("sim without primitives")
+def test_fallback_gives_the_bits_of_the_cpu(device, dtype):
     def run(name):
         case = make_case([(500, 37), (90, 64)], [1, 0, 1], [[9, 4], [20, 0], [1, 8]], dtype=dtype, weighted=True)
         states, factor_gradient = [torch.zeros(500), torch.zeros(90)], torch.empty_like(case.factors)
@@ -29,17 +29,18 @@ def test_fallback_gives_the_bits_of_the_cpu(dtype):
         )
         return [case.forward(Device(name)), factor_gradient, *case.weights, *states]
 
-    before = Device("sim").route("embedding_bags_backward_apply").fallback_calls
-    assert_same(run("sim"), run("cpu"))
-    assert Device("sim").route("embedding_bags_backward_apply").fallback_calls == before + 1
+    before = device.route("embedding_bags_backward_apply").fallback_calls
+    assert_same(run(device.name), run("cpu"))
+    assert device.route("embedding_bags_backward_apply").fallback_calls == before + 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_fallback_keeps_the_bits_of_unused_rows(dtype):
+@on("sim", "sim without primitives")
+def test_unused_rows_keep_their_bits(device, dtype):
     table = torch.arange(-(2**15), 2**15).short().view(-1, 4)
     expected, rows = table.clone(), torch.arange(0, len(table), 7)
     piece = dict(rows=[rows], gradients=[torch.ones(len(rows), 4)], learning_rate=1.0, rounding=STOCHASTIC)
-    Device("sim").call("embedding_bags_apply", weights=[table.view(dtype)], **piece)
+    device.call("embedding_bags_apply", weights=[table.view(dtype)], **piece)
     assert not torch.equal(table, expected)
     assert torch.equal(table.index_fill(0, rows, 0), expected.index_fill(0, rows, 0))
 

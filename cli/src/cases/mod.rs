@@ -13,6 +13,7 @@ mod embedding;
 mod events;
 mod leaks;
 mod memory;
+mod order;
 mod primitives;
 mod streams;
 mod training;
@@ -31,6 +32,7 @@ pub fn all() -> Suite {
     callers::add(&mut suite);
     collectives::add(&mut suite);
     primitives::add(&mut suite);
+    order::add(&mut suite);
     batch_norm::add(&mut suite);
     embedding::add(&mut suite);
     training::add(&mut suite);

@@ -76,6 +76,8 @@ requirements! {
     Repeatable = 49, "The same call gives the same bits";
     IndexRange = 50, "An index out of range touches no memory, and is reported";
     ScatterOrder = 51, "Elements that meet in a scatter are applied in order";
+    RunningExtremes = 52, "A running minimum or maximum keeps NaN, and its position is the last";
+    Stable = 53, "A sort is stable, and NaN is its greatest value";
 }
 
 impl Requirement {
