@@ -72,9 +72,10 @@ py::list list_operators(const std::string &device) {
         check(api().opdock_op_at(index, &handle));
         const opdock::Op op(handle);
         const opdock_route_info route = op.route(opdock::Device(device));
+        const bool on_device = route.route == OPDOCK_ROUTE_NATIVE || route.route == OPDOCK_ROUTE_COMPOSITE;
         operators.append(py::make_tuple(op.info().name, op.info().schema, list_arguments(op),
                                         route.route != OPDOCK_ROUTE_NONE, route.reason, route.fallback_calls,
-                                        route.fallback_seconds));
+                                        route.fallback_seconds, on_device));
     }
     return operators;
 }

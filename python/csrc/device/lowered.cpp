@@ -13,7 +13,6 @@ struct Lowered {
 
 // Filled in before the first tensor is on the device, and only read from then on.
 auto &lowered_operators = *new std::unordered_map<Operator, Lowered>;
-bool lowerings_enabled = false;
 
 std::optional<c10::DispatchKey> composite_key_of(const Operator &op) {
     using Key = c10::DispatchKey;
@@ -36,7 +35,11 @@ template <class Test> bool any_tensor(std::span<const c10::IValue> arguments, Te
 
 } // namespace
 
-bool has_primitives() { return lowerings_enabled; }
+bool has_primitives() {
+    // The first lowering that needs them.
+    static const Operator copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+    return has_lowering(copy);
+}
 
 void add_lowering(const Operator &op, Lowering lowering) {
     lowered_operators[op].lowerings.push_back(std::move(lowering));
@@ -45,7 +48,6 @@ void add_lowering(const Operator &op, Lowering lowering) {
 bool has_lowering(const Operator &op) { return lowered_operators.contains(op); }
 
 std::vector<std::string> enable_lowerings(const std::set<std::string> &routed, const std::set<std::string> &claimed) {
-    lowerings_enabled = true;
     std::vector<std::string> names;
     for (auto &[op, lowered] : lowered_operators) {
         const std::string name = c10::toString(op.operator_name());

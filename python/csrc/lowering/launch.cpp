@@ -12,17 +12,6 @@ namespace {
 // `map_reduce` needs one of its own.
 constexpr int64_t MOST_DIMS = OPDOCK_MAX_DIMS - 1;
 
-void require_on_device(const at::Tensor &tensor) {
-    require(tensor.is_privateuseone());
-    if (tensor.dim() > MOST_DIMS) {
-        decline(c10::str("the primitives take at most ", MOST_DIMS, " dimensions"));
-    }
-    // A storage can be shrunk under its tensors, as sharded training does.
-    const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                                           tensor.storage_offset());
-    TORCH_CHECK(needed <= tensor.storage().nbytes(), "opdock: a tensor reaches past the end of its storage");
-}
-
 c10::Scalar value_on_host(const at::Tensor &tensor) {
     const void *data = tensor.const_data_ptr();
     switch (tensor.scalar_type()) {
@@ -62,6 +51,17 @@ class DescribedTensors {
 };
 
 } // namespace
+
+void require_on_device(const at::Tensor &tensor) {
+    require(tensor.is_privateuseone());
+    if (tensor.dim() > MOST_DIMS) {
+        decline(c10::str("the primitives take at most ", MOST_DIMS, " dimensions"));
+    }
+    // A storage can be shrunk under its tensors, as sharded training does.
+    const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                           tensor.storage_offset());
+    TORCH_CHECK(needed <= tensor.storage().nbytes(), "opdock: a tensor reaches past the end of its storage");
+}
 
 opdock_dtype element_of(c10::ScalarType type) {
     switch (type) {

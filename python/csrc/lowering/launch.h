@@ -10,6 +10,9 @@ namespace opdock_torch {
 
 using opdock::Expr;
 
+// Declines a tensor that the primitives cannot be given.
+void require_on_device(const at::Tensor &tensor);
+
 // Declines a type that programs lack, such as a complex one.
 opdock_dtype element_of(c10::ScalarType type);
 

@@ -106,7 +106,9 @@ void Table::add_other_forms() {
             continue;
         }
         for (const Operator &form : family(std::string(family_of(row)))) {
-            if (!has_lowering(form) && !is_computed_by_parts(form) && is_other_form(form, row)) {
+            // Torch's own in-place form of a structured operator would only call `out=` with an overlap.
+            const bool has_composite = form.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+            if (!has_lowering(form) && !has_composite && is_other_form(form, row)) {
                 add_lowering(form, std::bind_front(lower_through_functional, row));
             }
         }

@@ -29,6 +29,8 @@ class Operator(NamedTuple):
     route_reason: str
     fallback_calls: int
     fallback_seconds: float
+    # Runnable, and not by way of the host.
+    on_device: bool = False
 
 
 # By their OPDOCK_TYPE_* and OPDOCK_ACCESS_* values.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import _C
-from . import _dispatch, _operators
+from . import _dispatch, _operators, _tail
 from ._catalog import Operator
 
 PRIMITIVES = {"map", "map_reduce", "matmul", "gather", "scatter"}
@@ -12,14 +12,19 @@ PRIMITIVES = {"map", "map_reduce", "matmul", "gather", "scatter"}
 
 def _python_rows() -> dict[str, Callable[..., Any]]:
     """Functions by overload, tried after the rows of csrc/lowering. One declines by returning `NotImplemented`."""
-    return {}
+    return _tail.KERNELS
 
 
 def register(defined: list[Operator], taken_over: Collection[str]) -> list[str]:
     """Gives the operators that are lowered from now on, but for those that already had a route."""
-    if not PRIMITIVES <= {operator.name for operator in defined if operator.runnable}:
+    on_device = {operator.name for operator in defined if operator.on_device}
+    if on_device.issuperset(PRIMITIVES):
+        _C.lowering.add(_python_rows())
+    elif on_device & {"attention", "rms_norm"}:
+        # Torch has no operator that an adapter could take over for these.
+        _C.lowering.add_named("attention" in on_device, "rms_norm" in on_device)
+    else:
         return []
-    _C.lowering.add(_python_rows())
     forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
     claimed = {_operators.family(operator) for operator in [*taken_over, *forced]}
     lowered: list[str] = _C.lowering.enable(_dispatch.routed(taken_over), claimed)
