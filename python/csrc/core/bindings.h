@@ -12,6 +12,7 @@ void bind_event(pybind11::module_ &module);
 void bind_distributed(pybind11::module_ &module);
 void bind_metrics(pybind11::module_ &module);
 void bind_sync_batch_norm(pybind11::module_ &module);
+void bind_profile(pybind11::module_ &module);
 void bind_device(pybind11::module_ &module);
 void bind_lowering(pybind11::module_ &module);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/library.h"
+#include "core/profile.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -20,10 +21,24 @@ class Context {
 
     operator const opdock_context *() const { return &raw_; }
 
+    // Every call of an operator passes here, so that a profile sees it. `function` is the operator's C function.
+    template <class Function, class... Values>
+    opdock_status launch(const char *name, Function function, const Values &...values) const {
+        const auto run = [&] { return function(&raw_, values...); };
+        return is_profiling ? profile_launch(name, device_, run) : run();
+    }
+
+    opdock_status dispatch(const opdock::Op &op, const void *args) const {
+        return launch(op.info().name, [&](auto *context) { return api().opdock_dispatch(op.get(), context, args); });
+    }
+
     // For an operator that has no C function of its own.
     template <class... Values> void call(const opdock::Op &op, const Values &...values) const {
         try {
-            op(raw_, values...);
+            launch(op.info().name, [&](auto *context) -> opdock_status {
+                op(*context, values...);
+                return OPDOCK_OK;
+            });
         } catch (const opdock::Error &error) {
             throw_for_torch(error.status(), error.what());
         }

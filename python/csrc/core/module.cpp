@@ -23,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
     bind_distributed(module);
     bind_metrics(module);
     bind_sync_batch_norm(module);
+    bind_profile(module);
     bind_device(module);
     bind_lowering(module);
 }

@@ -83,7 +83,7 @@ class KeywordOperator {
         const Context context(reader.device.value_or(c10::kCPU));
         {
             const py::gil_scoped_release unlocked;
-            check(api().opdock_dispatch(op_.get(), context, packed.data()));
+            check(context.dispatch(op_, packed.data()));
             reader.lazy_outputs.write_back();
         }
         py::list made;

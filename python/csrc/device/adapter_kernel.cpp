@@ -128,7 +128,7 @@ std::vector<opdock_argument_info> arguments_declared_by(const opdock::Op &op) {
 }
 
 AdapterKernel::AdapterKernel(const opdock::Op &op, KernelMapping mapping)
-    : op_(op.get()), mapping_(std::move(mapping)), declared_(arguments_declared_by(op)),
+    : op_(op), mapping_(std::move(mapping)), declared_(arguments_declared_by(op)),
       makes_own_results_(std::ranges::any_of(declared_, is_made_by_kernel)),
       shapes_(/*depends_on_data=*/makes_own_results_ && !mapping_.broadcasts) {}
 
@@ -173,7 +173,7 @@ std::optional<std::string> AdapterKernel::dispatch(Call &call) const {
         packed.push(declared_[position].value_type, kernel_argument(call, position));
     }
     const Context context(call.device);
-    const opdock_status status = api().opdock_dispatch(op_, context, packed.data());
+    const opdock_status status = context.dispatch(op_, packed.data());
     // In both cases nothing was written. Torch allows more than opdock does, such as more dimensions.
     if (status == OPDOCK_UNSUPPORTED || status == OPDOCK_INVALID_ARGUMENT) {
         return api().opdock_last_error();

@@ -46,7 +46,7 @@ class AdapterKernel {
     bool must_copy(const Call &call, TensorIndex input) const;
     std::optional<std::string> dispatch(Call &call) const;
 
-    const opdock_op *op_;
+    const opdock::Op op_;
     const KernelMapping mapping_;
     const std::vector<opdock_argument_info> declared_;
     const bool makes_own_results_;

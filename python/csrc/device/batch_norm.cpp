@@ -60,15 +60,14 @@ void run_batch_norm(const Operator &op, Stack *stack) {
     const at::Tensor output = new_data(input);
     if (training) {
         const auto [mean, invstd, count] = Statistics::for_input(input);
-        check(api().opdock_sync_batch_norm_forward(context, nullptr, Borrowed(input), Borrowed(weight), Borrowed(bias),
-                                                   Borrowed(running_mean), Borrowed(running_var), momentum, eps,
-                                                   Borrowed(output), Borrowed(mean), Borrowed(invstd),
-                                                   Borrowed(count)));
+        check(context.launch("sync_batch_norm_forward", api().opdock_sync_batch_norm_forward, nullptr, Borrowed(input),
+                             Borrowed(weight), Borrowed(bias), Borrowed(running_mean), Borrowed(running_var), momentum,
+                             eps, Borrowed(output), Borrowed(mean), Borrowed(invstd), Borrowed(count)));
         return finish(op, *stack, {output, mean, invstd});
     }
     const auto [mean, invstd, _] = from_running(input, running_mean, running_var, eps);
-    check(api().opdock_batch_norm_elemt(context, Borrowed(input), Borrowed(weight), Borrowed(bias), Borrowed(mean),
-                                        Borrowed(invstd), Borrowed(output)));
+    check(context.launch("batch_norm_elemt", api().opdock_batch_norm_elemt, Borrowed(input), Borrowed(weight),
+                         Borrowed(bias), Borrowed(mean), Borrowed(invstd), Borrowed(output)));
     finish(op, *stack, {output, mean.new_empty({0}), mean.new_empty({0})});
 }
 
@@ -94,9 +93,9 @@ void run_batch_norm_backward(const Operator &op, Stack *stack) {
         const at::Tensor mean = arguments[5].toTensor().to(statistic_options(input));
         const at::Tensor invstd = arguments[6].toTensor().to(statistic_options(input));
         const at::Tensor count = count_of(input.numel() / input.size(1), input);
-        check(api().opdock_sync_batch_norm_backward(context, nullptr, Borrowed(grad_output), Borrowed(input),
-                                                    Borrowed(weight), Borrowed(mean), Borrowed(invstd), Borrowed(count),
-                                                    Borrowed(grad_input), Borrowed(grad_weight), Borrowed(grad_bias)));
+        check(context.launch("sync_batch_norm_backward", api().opdock_sync_batch_norm_backward, nullptr,
+                             Borrowed(grad_output), Borrowed(input), Borrowed(weight), Borrowed(mean), Borrowed(invstd),
+                             Borrowed(count), Borrowed(grad_input), Borrowed(grad_weight), Borrowed(grad_bias)));
         return finish(op, *stack, {grad_input, grad_weight, grad_bias});
     }
     const at::Tensor running_mean = tensor_or_none(arguments[3]);
@@ -104,15 +103,15 @@ void run_batch_norm_backward(const Operator &op, Stack *stack) {
     const double eps = arguments[8].toDouble();
     const auto [mean, invstd, _] = from_running(input, running_mean, running_var, eps);
     if (grad_weight.defined() || grad_bias.defined()) {
-        check(api().opdock_batch_norm_backward_reduce(context, Borrowed(grad_output), Borrowed(input), Borrowed(mean),
-                                                      Borrowed(invstd), nullptr, nullptr, Borrowed(grad_weight),
-                                                      Borrowed(grad_bias)));
+        check(context.launch("batch_norm_backward_reduce", api().opdock_batch_norm_backward_reduce,
+                             Borrowed(grad_output), Borrowed(input), Borrowed(mean), Borrowed(invstd), nullptr, nullptr,
+                             Borrowed(grad_weight), Borrowed(grad_bias)));
     }
     if (grad_input.defined()) {
         // With fixed statistics the gradient is only scaled.
         const at::Tensor zeros = constant(mean.sizes(), 0, mean.options());
-        check(api().opdock_batch_norm_elemt(context, Borrowed(grad_output), Borrowed(weight), nullptr, Borrowed(zeros),
-                                            Borrowed(invstd), Borrowed(grad_input)));
+        check(context.launch("batch_norm_elemt", api().opdock_batch_norm_elemt, Borrowed(grad_output), Borrowed(weight),
+                             nullptr, Borrowed(zeros), Borrowed(invstd), Borrowed(grad_input)));
     }
     finish(op, *stack, {grad_input, grad_weight, grad_bias});
 }

@@ -1,5 +1,6 @@
 #include "device/fallback.h"
 
+#include "core/profile.h"
 #include "device/generator.h"
 #include "device/lowered.h"
 #include "device/mirror.h"
@@ -100,7 +101,11 @@ void run_on_host(const Operator &op, Stack &stack, c10::Device device, const std
     // The device's earlier work is not this operator's cost.
     synchronize(current_stream(device));
     const auto start = std::chrono::steady_clock::now();
-    call_with_host_copies(op, stack, device);
+    const auto run = [&]() -> opdock_status {
+        call_with_host_copies(op, stack, device);
+        return OPDOCK_OK;
+    };
+    is_profiling ? profile_launch("", device, run) : run();
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     if (count_fallback(name, elapsed.count(), reason) == 1) {
         warn_of_switches_without_effect(name);

@@ -1,4 +1,5 @@
 // Chooses between the adapter's kernel, the primitives and the host.
+#include "core/profile.h"
 #include "device/adapter_kernel.h"
 #include "device/fallback.h"
 #include "device/kernels.h"
@@ -67,9 +68,12 @@ void run_operator(const Operator &op, Stack *stack) {
         return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     }
     const c10::Device device = device_of_call(op, arguments);
-    if (const std::optional<std::string> reason = run_on_device(op, *stack, device)) {
-        run_on_host(op, *stack, device, *reason);
-    }
+    const auto run = [&] {
+        if (const std::optional<std::string> reason = run_on_device(op, *stack, device)) {
+            run_on_host(op, *stack, device, *reason);
+        }
+    };
+    is_profiling ? profile_operator(c10::toString(op.operator_name()), run) : run();
 }
 
 } // namespace opdock_torch

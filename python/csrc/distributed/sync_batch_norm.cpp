@@ -28,10 +28,11 @@ void sync_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input,
         LazyOutputs buffers;
         const at::Tensor running_mean = buffers.writable(running.mean);
         const at::Tensor running_var = buffers.writable(running.variance);
-        check(api().opdock_sync_batch_norm_forward(
-            context, group, Borrowed(materialized(input)), Borrowed(materialized(weight)), Borrowed(materialized(bias)),
-            Borrowed(running_mean), Borrowed(running_var), running.momentum, running.eps, Borrowed(output),
-            Borrowed(statistics.mean), Borrowed(statistics.invstd), Borrowed(statistics.count)));
+        check(context.launch("sync_batch_norm_forward", api().opdock_sync_batch_norm_forward, group,
+                             Borrowed(materialized(input)), Borrowed(materialized(weight)),
+                             Borrowed(materialized(bias)), Borrowed(running_mean), Borrowed(running_var),
+                             running.momentum, running.eps, Borrowed(output), Borrowed(statistics.mean),
+                             Borrowed(statistics.invstd), Borrowed(statistics.count)));
         buffers.write_back();
     });
 }
@@ -40,11 +41,11 @@ void sync_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_
                               const at::Tensor &weight, const Statistics &statistics, const Gradients &gradients) {
     const Context context(input.device());
     with_group_of(ranks, input.device(), [&](opdock_group *group) {
-        check(api().opdock_sync_batch_norm_backward(
-            context, group, Borrowed(materialized(grad_output)), Borrowed(materialized(input)),
-            Borrowed(materialized(weight)), Borrowed(statistics.mean), Borrowed(statistics.invstd),
-            Borrowed(statistics.count), Borrowed(gradients.input), Borrowed(gradients.weight),
-            Borrowed(gradients.bias)));
+        check(context.launch("sync_batch_norm_backward", api().opdock_sync_batch_norm_backward, group,
+                             Borrowed(materialized(grad_output)), Borrowed(materialized(input)),
+                             Borrowed(materialized(weight)), Borrowed(statistics.mean), Borrowed(statistics.invstd),
+                             Borrowed(statistics.count), Borrowed(gradients.input), Borrowed(gradients.weight),
+                             Borrowed(gradients.bias)));
     });
 }
 

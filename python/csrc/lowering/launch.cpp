@@ -162,12 +162,12 @@ void Pass::launch(int64_t reduction, uint64_t dims, const at::Tensor &positions)
     opdock_status status;
     if (reduction == 0) {
         const opdock_map_args args{sizeof args, program, inputs.get(), &integers, &reals, &counters, outputs.get()};
-        status = api().opdock_dispatch(map_op.get(), context, &args);
+        status = context.dispatch(map_op, &args);
     } else {
         const Borrowed where(positions);
         const opdock_map_reduce_args args{sizeof args, program,   inputs.get(),  &integers,     &reals,
                                           &counters,   reduction, int64_t(dims), outputs.get(), where.get()};
-        status = api().opdock_dispatch(reduce_op.get(), context, &args);
+        status = context.dispatch(reduce_op, &args);
     }
     // Nothing was written. Torch allows overlaps that opdock does not.
     if (status == OPDOCK_INVALID_ARGUMENT) {
