@@ -51,7 +51,7 @@ impl<'a> Gradients<'a> {
         let limit = scratch::limit(DType::U8)?;
         let fits = |shape: &[i64]| {
             let windows =
-                reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.end(size) - it.start(0)));
+                reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.reach(size)));
             let window_bytes = product(windows.chain([(dtype.size() + size_of::<i64>()) as i64]));
             let sum_bytes = product(shape[SPATIAL..].iter().copied().chain([dtype.size() as i64]));
             product([shape[0], shape[1], window_bytes.saturating_add(sum_bytes)]) <= limit

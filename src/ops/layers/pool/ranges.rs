@@ -65,9 +65,14 @@ impl Ranges {
         (window * self.step + self.high).div_euclid(self.denominator)
     }
 
+    /// The most positions that this many windows in a row span.
+    pub fn reach(&self, count: i64) -> i64 {
+        parts((count - 1) * self.step + self.high - self.low, self.denominator)
+    }
+
     /// The taps of the longest window.
     pub fn taps(&self) -> i64 {
-        parts(parts(self.high - self.low, self.denominator), self.dilation)
+        parts(self.reach(1), self.dilation)
     }
 
     /// Whether all windows have one length and stride.
