@@ -394,7 +394,18 @@ typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *
 #define OPDOCK_KERNEL_REPLACE 1
 
 // Kernel flag, since 1.1, for `map` and `map_reduce` on a chip that has a fixed library of operations: the library
-// splits each program, so that the kernel is given one step at a time.
+// splits each program, provides the temporaries, and gives the kernel one step at a time. A step has one output.
+//
+// For `map` it is one of these programs. Only a conversion has tensors of a narrow type.
+// - A conversion: a load, a cast if the two types widen differently, and a store. It may be a plain copy.
+// - An operation: a load for each operand, so that `a` is input 0, `b` 1 and `c` 2; the instruction; and a store.
+// - A fill: a scalar and a store. There are no constants.
+// - A sequence: a counter and a store.
+//
+// For `map_reduce` it is a load and a store, of types that widen alike. The device's `map` computes the rest.
+//
+// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the whole
+// call is declined; but once an earlier step has overwritten an input, the call fails with `OPDOCK_STEP_REFUSED`.
 #define OPDOCK_KERNEL_SINGLE_STEPS 2
 
 // Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
@@ -1497,7 +1508,8 @@ typedef struct opdock_gather_args {
 // the other elements are still applied.
 //
 // A kernel sees the input's shape in each index, with at least one dimension. No size is 0. The dimensions in which
-// the output has a size of 1 come first. Only along those can two elements meet, so the rest may run in parallel.
+// the output has a size of 1 come first, and it has strides of 0 in them. Only along those can two elements meet, so
+// the rest may run in parallel.
 typedef struct opdock_scatter_args {
     uint64_t struct_size;
     const opdock_tensor *input;
@@ -1521,8 +1533,8 @@ typedef struct opdock_scatter_args {
 
 // `scan`: each output is the combination of the inputs along one dimension, up to and including its own position.
 //
-// Values are combined in the output's type widened, and stored once. They may be grouped in any way, but the same
-// call gives the same bits on every run. NaN and bool behave as in `map_reduce`.
+// Values are combined in the output's type widened, or a wider one, and stored once. They may be grouped in any way,
+// but the same call gives the same bits on every run. NaN and bool behave as in `map_reduce`.
 typedef struct opdock_scan_args {
     uint64_t struct_size;
     // Of any element type, with at least one dimension.
@@ -1847,7 +1859,8 @@ typedef struct opdock_group_norm_backward_args {
 
 // `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and output
 // have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that is not
-// finite may spoil the results even of queries that do not see it.
+// finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the scores'
+// gradients, to that dtype before it multiplies by them.
 //
 // Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
 // bits of `OPDOCK_OPCODE_PHILOX` of `seed`, `offset` and the weight's row-major position in `[B, H, L, S]`.

@@ -11,6 +11,7 @@ mod copies;
 mod copy_chain;
 mod embedding;
 mod events;
+mod layers;
 mod leaks;
 mod memory;
 mod order;
@@ -35,6 +36,7 @@ pub fn all() -> Suite {
     order::add(&mut suite);
     batch_norm::add(&mut suite);
     embedding::add(&mut suite);
+    layers::add(&mut suite);
     training::add(&mut suite);
     suite
 }

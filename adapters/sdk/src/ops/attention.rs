@@ -8,7 +8,8 @@ pub const OPDOCK_ATTENTION_CAUSAL_FROM_END: i64 = 2;
 
 /// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and output
 /// have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that is not
-/// finite may spoil the results even of queries that do not see it.
+/// finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the scores'
+/// gradients, to that dtype before it multiplies by them.
 ///
 /// Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
 /// bits of `OPDOCK_OPCODE_PHILOX` of `seed`, `offset` and the weight's row-major position in `[B, H, L, S]`.

@@ -13,6 +13,7 @@ mod reference;
 mod workloads;
 
 use crate::harness::Suite;
+pub use reference::{broadcast_offset, each_position, philox};
 
 pub fn add(suite: &mut Suite) {
     map::add(suite);

@@ -32,7 +32,7 @@ pub fn apply(opcode: Opcode, number: Number, [a, b, c]: [i64; 3]) -> i64 {
 }
 
 /// Philox4x32-10, of Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
-fn philox(key: u64, counter_low: u64, counter_high: u64) -> u64 {
+pub fn philox(key: u64, counter_low: u64, counter_high: u64) -> u64 {
     let halves = |pair: u64| [pair as u32, (pair >> 32) as u32];
     let mut key = halves(key);
     let mut words = [halves(counter_low), halves(counter_high)].concat();

@@ -9,6 +9,7 @@ mod known;
 mod operations;
 mod positions;
 
+pub use integers::philox;
 pub use known::Known;
 pub use operations::{apply, combine, reduce};
 pub use positions::{broadcast_offset, each_position, position_of};
