@@ -13,7 +13,7 @@ Tensor lower_index(const Tensor &self, const OptionalIndices &indices) {
 
 Tensor lower_index_select(const Tensor &self, int64_t dim, const Tensor &index) {
     const Tensor result = Indexed::by_slice(self, dim, index).read();
-    return self.dim() == 0 ? result.view({}) : result;
+    return self.dim() == 0 ? without_dims(result) : result;
 }
 
 Tensor lower_gather(const Tensor &self, int64_t dim, const Tensor &index, bool /*sparse_grad*/) {

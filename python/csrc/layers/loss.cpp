@@ -73,7 +73,7 @@ TwoTensors lower_nll_loss(const Tensor &scores, const Tensor &target, const Opti
     if (reduction == at::Reduction::Mean) {
         sum.div_(total_weight);
     }
-    return {sum.view({}).to(scores.scalar_type()), total_weight.view({}).to(scores.scalar_type())};
+    return {without_dims(sum).to(scores.scalar_type()), without_dims(total_weight).to(scores.scalar_type())};
 }
 
 Tensor lower_nll_loss_backward(const Tensor &gradient, const Tensor &scores, const Tensor &target,
@@ -85,9 +85,9 @@ Tensor lower_nll_loss_backward(const Tensor &gradient, const Tensor &scores, con
     require(gradient.dtype() == scores.dtype() && total_weight.dtype() == scores.dtype() && total_weight.numel() == 1);
     const Tensor result = new_tensor(scores.sizes(), scores.scalar_type());
     Pass pass;
-    Expr slope = -pass.load(is_unreduced ? gradient.unsqueeze(1) : gradient.view({}));
+    Expr slope = -pass.load(is_unreduced ? gradient.unsqueeze(1) : without_dims(gradient));
     if (reduction == at::Reduction::Mean) {
-        slope = slope / pass.load(total_weight.view({}));
+        slope = slope / pass.load(without_dims(total_weight));
     }
     if (or_undefined(class_weights).defined()) {
         slope = slope * pass.load(along(*class_weights, class_dim_of(scores), scores.dim()));

@@ -24,6 +24,9 @@ inline int64_t dim_of(const Tensor &tensor, int64_t dim) { return c10::maybe_wra
 
 inline Tensor at_least_1d(const Tensor &tensor) { return tensor.dim() == 0 ? view_of(tensor, {1}, {1}) : tensor; }
 
+// For a tensor with one element.
+inline Tensor without_dims(const Tensor &tensor) { return tensor.view(IntArrayRef()); }
+
 // A view of a vector that runs along one of `ndim` dimensions, and is broadcast along the others.
 Tensor along(const Tensor &vector, int64_t dim, int64_t ndim);
 
