@@ -75,8 +75,10 @@ class Value:
 
     def apply(self, opcode, *others):
         """The instruction with this as its first operand. A Python number becomes a constant."""
-        others = [it if isinstance(it, Value) else self.program.constant(self.dtype, it) for it in others]
-        dtype = torch.bool if opcode in ("less", "less_equal", "equal") else [self, *others][-1].dtype
+        # The last value has the type of the result, even in a select.
+        dtype = [it for it in (self, *others) if isinstance(it, Value)][-1].dtype
+        others = [it if isinstance(it, Value) else self.program.constant(dtype, it) for it in others]
+        dtype = torch.bool if opcode in ("less", "less_equal", "equal") else dtype
         return self.program.emit(opcode, dtype, self, *others)
 
     def cast(self, dtype):

@@ -73,7 +73,7 @@ def scrambled(values, generator):
     flips = [dim for dim in dims if generator.random() < 0.2]
     memory = torch.ones([values.shape[dim] * steps[dim] + generator.randrange(2) for dim in order], dtype=values.dtype)
     view = memory.permute([order.index(dim) for dim in dims])
-    view = view[tuple(slice(0, size * step, step) for size, step in zip(values.shape, steps))]
+    view = view[tuple(slice(0, size * step, step) for size, step in zip(values.shape, steps, strict=True))]
     view.copy_(values.flip(flips))
     return Flipped(view, *flips)
 

@@ -1,5 +1,6 @@
 """`gather` and `scatter` against NumPy, whose `ufunc.at` applies elements one at a time."""
 
+import functools
 import math
 import random
 
@@ -37,7 +38,10 @@ CASES = {
 
 def make_indices(table_shape, index_shapes, generator):
     dtypes = [generator.choice([torch.int32, torch.int64]) for _ in index_shapes]
-    return [torch.randint(-size, size, shape, dtype=it) for size, shape, it in zip(table_shape, index_shapes, dtypes)]
+    return [
+        torch.randint(-size, size, shape, dtype=it)
+        for size, shape, it in zip(table_shape, index_shapes, dtypes, strict=False)
+    ]
 
 
 def places(table_shape, shape, indices):
@@ -54,7 +58,7 @@ def scattered(table, values, indices, reduction):
         last = torch.full(result.shape, -1).scatter_reduce(0, where, torch.arange(len(where)), "amax")
         result[last >= 0] = values.flatten()[last[last >= 0]]
     elif table.dtype == torch.bfloat16:
-        for place, value in zip(where, values.flatten()):
+        for place, value in zip(where, values.flatten(), strict=False):
             result[place] = float(RULES[reduction](result[place].item(), value.item()))
     else:
         with numpy.errstate(all="ignore"):
@@ -67,7 +71,7 @@ def layouts(name):
     yield random.Random(0), lambda tensor: tensor
     for seed in range(0 if name.startswith("many") else 2):
         generator = random.Random(seed)
-        yield generator, lambda tensor: scrambled(tensor, generator)
+        yield generator, functools.partial(scrambled, generator=generator)
 
 
 @also_on_opencl
@@ -135,20 +139,16 @@ def test_an_index_out_of_range_touches_nothing_and_is_reported(device, bad, flag
     def call(name, skip, **arguments):
         if skip:
             return device.call(name, indices=[index], flags=flags | skip, **arguments)
-        with pytest.raises(OpdockError, match="OPDOCK_OUT_OF_RANGE.*out of range"):
+        with pytest.raises(OpdockError, match=r"OPDOCK_OUT_OF_RANGE.*out of range"):
             device.call(name, indices=[index], flags=flags, **arguments)
         device.synchronize()
 
-    # A fallback that fails does not copy its outputs back.
-    keeps_results = device.name != "bare"
     for skip in (0, SKIP):
         memory, values = torch.ones(7, 1, width), torch.full((3, width), 9.0)
         call("gather", skip, input=memory[1:6], output=values)
-        if skip or keeps_results:
-            assert_same(values, torch.tensor([[1.0], [0.0], [1.0]]).expand(3, width))
+        assert_same(values, torch.tensor([[1.0], [0.0], [1.0]]).expand(3, width))
         call("scatter", skip, input=torch.ones(3, width), reduction=REDUCTIONS["sum"], output=memory[1:6])
-        if skip or keeps_results:
-            assert_same(memory[:, 0], torch.tensor([1.0, 2, 1, 1, 1, 2, 1])[:, None].expand(7, width))
+        assert_same(memory[:, 0], torch.tensor([1.0, 2, 1, 1, 1, 2, 1])[:, None].expand(7, width))
 
 
 def test_nothing_is_in_range_of_an_empty_table(device):

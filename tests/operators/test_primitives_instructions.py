@@ -139,10 +139,10 @@ def cast(values, dtype):
 def test_casts(device, source):
     values = edges(source)
     for dtype in ELEMENTS:
-        expected = cast(values, dtype)
-        assert_same(run(device, lambda a: a.cast(dtype), [values], dtype), expected, dtype)
+        expected, convert = cast(values, dtype), operator.methodcaller("cast", dtype)
+        assert_same(run(device, convert, [values], dtype), expected, dtype)
         # Without a narrow store, the cast itself must round or wrap.
-        assert_same(run(device, lambda a: a.cast(dtype), [values], widened(dtype)), expected.to(widened(dtype)), dtype)
+        assert_same(run(device, convert, [values], widened(dtype)), expected.to(widened(dtype)), dtype)
 
 
 @also_on_opencl
@@ -194,6 +194,8 @@ PHILOX_VECTORS = [
 @also_on_opencl
 def test_philox_gives_the_published_answers(device):
     # Repeated, so that both a vector loop and its remainder see them.
-    counters, keys, results = (torch.tensor(words * 25).int().view(torch.int64) for words in zip(*PHILOX_VECTORS))
+    counters, keys, results = (
+        torch.tensor(words * 25).int().view(torch.int64) for words in zip(*PHILOX_VECTORS, strict=True)
+    )
     inputs = [keys[:, 0], counters[:, 0], counters[:, 1]]
     assert_same(apply(device, "philox", inputs, torch.int64), results[:, 0])

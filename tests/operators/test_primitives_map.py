@@ -69,7 +69,7 @@ def test_one_value_may_go_to_several_outputs(device):
 
 def test_an_output_that_partly_overlaps_an_input_is_refused(device):
     values = torch.arange(8.0)
-    with pytest.raises(OpdockError, match="OPDOCK_INVALID_ARGUMENT.*overlap"):
+    with pytest.raises(OpdockError, match=r"OPDOCK_INVALID_ARGUMENT.*overlap"):
         run(device, lambda a: a, [values[1:]], [values[:-1]])
     assert_same(values, torch.arange(8.0))
 
@@ -81,7 +81,7 @@ def test_counters_follow_the_callers_dimensions_and_wrap(device):
         program.store(torch.int64, program.counter())
     generator, shape = random.Random(1), (3, 40, 21)
     outputs = [Output(torch.zeros(shape, dtype=torch.int64), generator) for _ in range(2)]
-    counters = [2**40, 840, 21, 1] + [2**63 - 5, 0, 2**62, -3]
+    counters = [2**40, 840, 21, 1, 2**63 - 5, 0, 2**62, -3]
     device.call("map", program=program, inputs=[], counters=counters, outputs=[it.argument for it in outputs])
     assert_same(outputs[0].read(), 2**40 + torch.arange(2520).view(shape))
     assert_same(outputs[1].read(), (2**63 - 5 + 2**62 * torch.arange(40)[:, None] - 3 * torch.arange(21)).expand(shape))
