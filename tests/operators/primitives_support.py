@@ -15,7 +15,7 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 ELEMENTS = [*FLOATS, *INTEGERS, torch.bool]
 
 # `bare` has three functions and no kernel, so it falls back.
-KINDS = ["cpu", "sim", "bare"]
+KINDS = ["cpu", "sim", "fixed", "bare"]
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def on(*kinds):
 
 
 # A driver takes a while to compile each program, so OpenCL runs only the tests that need few.
-also_on_opencl = on(*KINDS)
+also_on_opencl = on(*KINDS, "opencl")
 
 
 def each(name, values):

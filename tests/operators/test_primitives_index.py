@@ -113,6 +113,7 @@ def test_scatter_in_any_order_loses_nothing(device, name, reduction):
     assert_same(table, expected)
 
 
+@also_on_opencl
 @each("dtype", ELEMENTS)
 def test_every_dtype_and_reduction(device, dtype):
     def draw(shape):

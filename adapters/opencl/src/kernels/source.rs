@@ -2,7 +2,8 @@
 
 use super::target::Target;
 use opdock_sdk::Result;
-use opdock_sdk::program::Element;
+use opdock_sdk::compose::Combine;
+use opdock_sdk::program::{Element, Number};
 use std::fmt::Display;
 
 /// The elements of a vector in the CPU's style.
@@ -41,4 +42,16 @@ impl Source {
 /// As the prelude's macros name it, such as `BF16`.
 pub fn type_name(element: impl Into<Element>) -> String {
     element.into().dtype().to_string().to_uppercase()
+}
+
+/// The instruction that combines two numbers, as the prelude's macros name it.
+pub fn instruction_name(combine: Combine, number: Number) -> &'static str {
+    match (combine, number) {
+        (Combine::Sum | Combine::Max, Number::Bool) => "OR",
+        (Combine::Product | Combine::Min, Number::Bool) => "AND",
+        (Combine::Sum, _) => "ADD",
+        (Combine::Product, _) => "MULTIPLY",
+        (Combine::Min, _) => "MINIMUM",
+        (Combine::Max, _) => "MAXIMUM",
+    }
 }

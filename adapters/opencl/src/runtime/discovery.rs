@@ -22,6 +22,8 @@ pub struct Properties {
     pub compute_units: usize,
     /// The work items of a group in the GPU's style: a power of two that the device allows.
     pub group_size: usize,
+    /// The size of a CPU's vector register.
+    pub vector_bytes: usize,
     pub memory_bytes: u64,
     pub largest_buffer: u64,
     /// The most bytes that a kernel's arguments may have together.
@@ -117,6 +119,7 @@ unsafe fn describe(
         has_f64: settings.allows_f64 && has("cl_khr_fp64"),
         compute_units: info!(cl_uint, CL_DEVICE_MAX_COMPUTE_UNITS).max(1) as usize,
         group_size: 1 << info!(usize, CL_DEVICE_MAX_WORK_GROUP_SIZE).clamp(1, PREFERRED_GROUP).ilog2(),
+        vector_bytes: info!(cl_uint, CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT) as usize * size_of::<f32>(),
         memory_bytes: info!(u64, CL_DEVICE_GLOBAL_MEM_SIZE),
         largest_buffer: info!(u64, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
         argument_bytes: info!(usize, CL_DEVICE_MAX_PARAMETER_SIZE),

@@ -35,7 +35,6 @@ impl Faults {
     }
 
     /// Gives `launch` the buffer for its kernel's `__global Fault *` argument.
-    #[allow(dead_code)]
     pub fn watch(&self, queue: Queue, launch: impl FnOnce(&Buffer) -> Result) -> Result {
         let record = self.record(queue)?;
         let outcome = launch(&record.buffer);

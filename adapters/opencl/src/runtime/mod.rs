@@ -10,4 +10,4 @@ mod program;
 
 pub use chip::{Chip, KIND, LazyChip};
 pub use discovery::{Properties, discover};
-pub use kernel::{Argument, Grid, Key};
+pub use kernel::{Argument, Grid, Kernel, Key};

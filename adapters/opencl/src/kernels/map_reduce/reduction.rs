@@ -1,6 +1,6 @@
 //! How values are combined, as kernels/reduce.cl is told it.
 
-use crate::kernels::source::{Source, type_name};
+use crate::kernels::source::{Source, instruction_name, type_name};
 use opdock_sdk::compose::Combine;
 use opdock_sdk::program::{Number, Program};
 
@@ -30,7 +30,8 @@ impl Reduction {
         let stores = program.instructions().skip(program.raw_instructions().len() - program.stores().len());
         let results = stores.map(|store| {
             let number = store.number();
-            let (types, operation) = ([store.element, number.into()].map(type_name).join(", "), self.operation(number));
+            let (types, operation) =
+                ([store.element, number.into()].map(type_name).join(", "), instruction_name(self.combine, number));
             format!("X({}, {types}, {operation}, {:#x}u) ", store.slot, self.identity(number))
         });
         source.define("EACH_RESULT(X)", String::from_iter(results));
@@ -38,17 +39,6 @@ impl Reduction {
         source.define("POSITIONS", if self.positions == Positions::None { 0 } else { extreme });
         source.define("GIVEN_POSITIONS", u8::from(self.positions == Positions::Given));
         source.append(include_str!("../../../kernels/reduce.cl"));
-    }
-
-    fn operation(self, number: Number) -> &'static str {
-        match (self.combine, number) {
-            (Combine::Sum | Combine::Max, Number::Bool) => "OR",
-            (Combine::Product | Combine::Min, Number::Bool) => "AND",
-            (Combine::Sum, _) => "ADD",
-            (Combine::Product, _) => "MULTIPLY",
-            (Combine::Min, _) => "MINIMUM",
-            (Combine::Max, _) => "MAXIMUM",
-        }
     }
 
     /// The bits of the value that changes no other.
