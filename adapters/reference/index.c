@@ -6,7 +6,8 @@
 
 #include "reference.h"
 
-enum { FAULT_SIZE = 96 };
+#define FAULT "argument 'indices': item %d holds %" PRId64 ", which is out of range for the size %" PRId64
+enum { FAULT_SIZE = 128 };
 
 // Finds each element of a block in the table. One whose index is out of range gets NULL, and is described in `fault`.
 static void locate(const opdock_tensor *table, const opdock_list *indices, int64_t flags, const block *at,
@@ -23,7 +24,7 @@ static void locate(const opdock_tensor *table, const opdock_list *indices, int64
             int is_in_range = index >= 0 && index < size;
             places[i] = is_in_range && places[i] ? places[i] + index * table->strides[dim] * bytes : NULL;
             if (is_in_range || flags & OPDOCK_INDEX_SKIP || fault[0]) continue;
-            snprintf(fault, FAULT_SIZE, "index %" PRId64 " is out of range for a size of %" PRId64, index, size);
+            snprintf(fault, FAULT_SIZE, FAULT, dim, index, size);
         }
     }
 }

@@ -10,8 +10,8 @@ use std::process::ExitCode;
 
 /// Writes a working adapter to start from, in the folder NAME
 ///
-/// `make` there builds libopdock_NAME.so: a device called NAME with allocate, free, copy and one kernel. The folder
-/// holds the header or the SDK that it builds with, and the guide.
+/// `make` there builds libopdock_NAME.so: a device called NAME with allocate, free, copy and one kernel, or with all
+/// five primitives. The folder holds the header or the SDK that it builds with, and the guide.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Of the adapter and of its kind of device: up to 32 lower-case letters, digits and underscores
@@ -21,6 +21,10 @@ pub struct Arguments {
     /// The language of the adapter
     #[arg(long, default_value = "c")]
     lang: Language,
+
+    /// Start with kernels for the five primitives, which put whole models on the device
+    #[arg(long)]
+    primitives: bool,
 
     /// Print JSON instead of text
     #[arg(long)]
@@ -33,9 +37,10 @@ enum Language {
     Rust,
 }
 
-/// The name in the templates, which build as they are.
+/// The name in the templates.
 const PLACEHOLDER: &str = "acme";
 
+static REFERENCE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../adapters/reference");
 static SDK: Dir = include_dir!("$CARGO_MANIFEST_DIR/../adapters/sdk/src");
 
 fn parse_name(name: &str) -> Result<String, String> {
@@ -47,9 +52,9 @@ fn parse_name(name: &str) -> Result<String, String> {
     }
 }
 
-pub fn main(Arguments { name, lang, json }: Arguments) -> Outcome {
+pub fn main(Arguments { name, lang, primitives, json }: Arguments) -> Outcome {
     let folder = Path::new(&name);
-    let files = files(&name, lang);
+    let files = files(&name, lang, primitives);
     fs::create_dir(folder).map_err(|cause| format!("cannot make the folder {name}: {cause}"))?;
     if let Err(cause) = files.iter().try_for_each(|(path, contents)| write(&folder.join(path), contents)) {
         let _ = fs::remove_dir_all(folder);
@@ -69,9 +74,25 @@ fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::write(path, contents)
 }
 
+/// A template's lines for one kind of adapter. A line that starts with `//#` says which kind the next ones are for.
+fn variant(template: &str, has_primitives: bool) -> String {
+    let mut is_wanted = true;
+    let mut text = String::new();
+    for line in template.split_inclusive('\n') {
+        match line.trim() {
+            "//# with primitives" => is_wanted = has_primitives,
+            "//# without primitives" => is_wanted = !has_primitives,
+            "//# always" => is_wanted = true,
+            _ if is_wanted => text += line,
+            _ => {}
+        }
+    }
+    text
+}
+
 /// The adapter's source comes first.
-fn files(name: &str, language: Language) -> Vec<(PathBuf, Vec<u8>)> {
-    let named = |path: &str, template: &str| (path.into(), template.replace(PLACEHOLDER, name).into_bytes());
+fn files(name: &str, language: Language, has_primitives: bool) -> Vec<(PathBuf, Vec<u8>)> {
+    let named = |path: &str, template: &str| (path.into(), variant(template, has_primitives).replace(PLACEHOLDER, name).into_bytes());
     let copied = |path: &str, contents: &str| (path.into(), contents.into());
     let mut files = match language {
         Language::C => vec![
@@ -87,25 +108,35 @@ fn files(name: &str, language: Language) -> Vec<(PathBuf, Vec<u8>)> {
             copied("opdock_sdk/Cargo.toml", include_str!("../templates/rust/sdk.toml")),
         ],
     };
+    match language {
+        Language::C if has_primitives => add_folder(&mut files, "", &REFERENCE),
+        Language::Rust if has_primitives => files.extend([
+            copied("src/primitives.rs", include_str!("../templates/rust/primitives.rs")),
+            copied("src/interpreter.rs", include_str!("../templates/rust/interpreter.rs")),
+            copied("src/value.rs", include_str!("../templates/rust/value.rs")),
+        ]),
+        Language::C | Language::Rust => {}
+    }
     files.extend([
         named("README.md", include_str!("../templates/README.md")),
         named(".gitignore", include_str!("../templates/gitignore")),
         copied("docs/adapters.md", include_str!("../../docs/adapters.md")),
+        copied("docs/primitives.md", include_str!("../../docs/primitives.md")),
         copied("docs/debugging.md", include_str!("../../docs/debugging.md")),
         copied("docs/tool.md", include_str!("../../docs/tool.md")),
         copied("docs/requirements.md", include_str!("../../docs/requirements.md")),
     ]);
     if let Language::Rust = language {
-        add_sdk_sources(&mut files, &SDK);
+        add_folder(&mut files, "opdock_sdk/src", &SDK);
     }
     files
 }
 
-fn add_sdk_sources(files: &mut Vec<(PathBuf, Vec<u8>)>, folder: &Dir) {
+fn add_folder(files: &mut Vec<(PathBuf, Vec<u8>)>, to: &str, folder: &Dir) {
     for file in folder.files() {
-        files.push((Path::new("opdock_sdk/src").join(file.path()), file.contents().into()));
+        files.push((Path::new(to).join(file.path()), file.contents().into()));
     }
     for inner in folder.dirs() {
-        add_sdk_sources(files, inner);
+        add_folder(files, to, inner);
     }
 }

@@ -7,6 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+//# with primitives
+#include "reference.h"
+
+//# always
 static const opdock_host *host;
 
 static opdock_status allocate(void *user, uint64_t bytes, uint64_t alignment, int32_t memory, void *stream,
@@ -29,6 +33,7 @@ static opdock_status copy(void *user, void *to, uint64_t to_offset, const void *
     return OPDOCK_OK;
 }
 
+//# without primitives
 // The element at `index` in row-major order, whatever the strides.
 static float *element(const opdock_tensor *tensor, int64_t index) {
     float *address = (float *)((char *)tensor->data + tensor->byte_offset);
@@ -65,6 +70,29 @@ static opdock_status batch_norm_elemt(void *user, const opdock_call *call, const
     return OPDOCK_OK;
 }
 
+//# with primitives
+static opdock_status register_primitives(opdock_registrar *registrar) {
+    // A library of version 1.0 does not know them, and runs everything on the host.
+    const opdock_op *known;
+    if (host->op_find("map", &known) != OPDOCK_OK) return OPDOCK_OK;
+    const uint64_t all = OPDOCK_OPCODES_ALL;
+    opdock_kernel_desc kernels[] = {
+        {.op = "map", .run = reference_map, .args_size = sizeof(opdock_map_args), .opcodes = all},
+        {.op = "map_reduce", .run = reference_map_reduce, .args_size = sizeof(opdock_map_reduce_args), .opcodes = all},
+        {.op = "matmul", .run = reference_matmul, .args_size = sizeof(opdock_matmul_args)},
+        {.op = "gather", .run = reference_gather, .args_size = sizeof(opdock_gather_args)},
+        {.op = "scatter", .run = reference_scatter, .args_size = sizeof(opdock_scatter_args)},
+    };
+    opdock_status status = OPDOCK_OK;
+    for (size_t index = 0; index < sizeof kernels / sizeof *kernels && status == OPDOCK_OK; index++) {
+        kernels[index].struct_size = sizeof *kernels;
+        kernels[index].device_kind = "acme";
+        status = host->kernel_register(registrar, &kernels[index]);
+    }
+    return status;
+}
+
+//# always
 opdock_status opdock_adapter_init(const opdock_host *table, opdock_registrar *registrar) {
     host = table;
     opdock_status status = host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "acme");
@@ -82,6 +110,9 @@ opdock_status opdock_adapter_init(const opdock_host *table, opdock_registrar *re
     status = host->device_register(registrar, &device);
     if (status != OPDOCK_OK) return status;
 
+//# with primitives
+    return register_primitives(registrar);
+//# without primitives
     opdock_kernel_desc kernel = {
         .struct_size = sizeof kernel,
         .op = "batch_norm_elemt",
@@ -90,4 +121,5 @@ opdock_status opdock_adapter_init(const opdock_host *table, opdock_registrar *re
         .args_size = sizeof(opdock_batch_norm_elemt_args),
     };
     return host->kernel_register(registrar, &kernel);
+//# always
 }

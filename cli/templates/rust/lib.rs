@@ -1,11 +1,21 @@
 //! The opdock adapter for acme. It starts as a chip that shares the host's memory: put your driver's calls in `Chip`,
 //! then add kernels. What has no kernel runs on the host.
 
+//# with primitives
+mod interpreter;
+mod primitives;
+mod value;
+
+//# always
 use opdock_sdk::abi::*;
+//# with primitives
+use opdock_sdk::{Device, DeviceInfo, Error, MemoryKind, Native, Registrar, Result, StreamHandle, Transfer};
+//# without primitives
 use opdock_sdk::ops::*;
 use opdock_sdk::{
     Call, DType, Device, DeviceInfo, Error, MemoryKind, Native, Registrar, Result, StreamHandle, Tensor, Transfer,
 };
+//# always
 
 opdock_sdk::export_adapter!("acme", register);
 
@@ -14,9 +24,14 @@ fn register(registrar: &mut Registrar) -> Result {
     let flags = OPDOCK_DEVICE_FLAT_ADDRESSES;
     let info = DeviceInfo { kind: "acme", description: "acme accelerator", flags, ..Default::default() };
     registrar.device(info, Chip)?;
+//# with primitives
+    primitives::register(registrar, "acme")
+//# without primitives
     registrar.kernel::<BatchNormElemt>("acme", batch_norm_elemt)
+//# always
 }
 
+//# without primitives
 /// output = weight * (input - mean) * invstd + bias. opdock has already checked the shapes and the dtypes.
 fn batch_norm_elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result {
     // Decline before writing anything, and the host runs the call instead.
@@ -37,6 +52,7 @@ fn batch_norm_elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result 
     call.write(args.output, &values)
 }
 
+//# always
 /// The device. A kernel reaches it with `call.try_device::<Chip>()`.
 struct Chip;
 
