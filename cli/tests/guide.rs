@@ -63,26 +63,33 @@ fn the_porting_tables_name_only_what_the_header_has() {
     assert_eq!(names.into_iter().find(|name| !words.contains(name)), None);
 }
 
+/// What `acme` registers with a library of version 1.0.
+fn on_version_1_0(shell: &Shell) -> String {
+    let mut compiler = Command::new("cc");
+    compiler.current_dir(root()).args(["-Itests/compatibility/1.0", "cli/tests/guide/old_library.c", "-ldl", "-o"]);
+    run(compiler.arg(shell.path("bin/old_library")), 0);
+    shell.run("acme", "old_library ./libopdock_acme.so", 0).stdout
+}
+
+const REGISTER_KERNELS: &str = "static opdock_status register_kernels";
+const SAMPLE_IS_NATIVE: &str =
+    "make >&2; opdock check ./libopdock_acme.so --case 'batch_norm_elemt/f32,-*dtypes' --require-native '*'";
+
 #[test]
 fn the_steps_in_c() {
     let (shell, steps) = (Shell::new(), blocks("sh"));
-    let [(_, start), (_, check_memory), (_, check_kernel)] = steps[..] else { panic!("{steps:?}") };
+    let [(_, start), (_, check_memory), _, (_, check_kernel)] = steps[..] else { panic!("{steps:?}") };
     let report = shell.run("", start, 0).stdout;
-    assert!(report.contains("acme:0 passed") && report.ends_with(" 0 failed\n"), "{report}");
-    let source = shell.path("acme/adapter.c");
-    assert!(fs::read_to_string(&source).unwrap().lines().count() < 150);
+    assert!(report.contains("acme:0 passed") && report.contains(" 0 composite, 0 fallback"), "{report}");
+    assert_eq!(on_version_1_0(&shell), "device acme\n");
     shell.run("acme", check_memory, 0);
-    shell.run(
-        "acme",
-        "opdock check ./libopdock_acme.so --case 'batch_norm_elemt/f32,-*dtypes' --require-native '*'",
-        0,
-    );
     assert!(shell.run("acme", check_kernel, 1).stdout.contains("R34. "));
 
+    let source = shell.path("acme/adapter.c");
     replace(&source, "#include <stdlib.h>", "#include <math.h>\n#include <stdlib.h>");
-    insert(&source, "stats.c", "opdock_status opdock_adapter_init");
-    insert(&source, "register.c", "    opdock_kernel_desc kernel");
-    insert(&source, "define.c", "    opdock_kernel_desc kernel");
+    insert(&source, "stats.c", REGISTER_KERNELS);
+    insert(&source, "register.c", "        {.op = \"matmul\"");
+    insert(&source, "define.c", "    return register_kernels");
     shell.run("acme", check_kernel, 0);
     assert!(shell.run("", "OPDOCK_ADAPTER_PATH=$PWD/acme opdock info acme", 0).stdout.contains("acme::rms_norm"));
 
@@ -92,22 +99,66 @@ fn the_steps_in_c() {
     assert!(report.contains(failure), "{report}");
 }
 
+/// A new adapter whose `map` is in `snippet`, and is registered by what `row` makes of its line in the table.
+fn with_map_from(snippet: &str, row: impl FnOnce(&str) -> String) -> (Shell, PathBuf) {
+    let shell = Shell::new();
+    shell.run("", "opdock new acme --primitives", 0);
+    let source = shell.path("acme/adapter.c");
+    insert(&source, snippet, REGISTER_KERNELS);
+    let template = fs::read_to_string(&source).unwrap();
+    let line = template.lines().find(|line| line.contains(".op = \"map\"")).unwrap();
+    replace(&source, line, &row(line));
+    (shell, source)
+}
+
+#[test]
+fn a_chip_with_a_fixed_library() {
+    let (shell, source) = with_map_from("steps.c", |_| include_str!("guide/steps_row.c").into());
+    let check = blocks("sh")[2].1;
+    shell.run("acme", check, 0);
+    replace(&source, "a[index] + b[index]", "a[index] - b[index]");
+    shell.run("acme", check, 1);
+}
+
+#[test]
+fn a_chip_with_a_compiler() {
+    let (shell, _) = with_map_from("compiled.c", |line| line.replace("reference_map", "map_compiled"));
+    let cases = "map/f16/sliced,map/counters,map/bool/scalars,map/i64/scalars,map/f32/scalars";
+    let check = format!("make LDLIBS=-ldl; opdock check ./libopdock_acme.so --case {cases} --require-native '*'");
+    shell.run("acme", &check, 0);
+}
+
+#[test]
+fn without_primitives_there_is_one_sample_kernel() {
+    let shell = Shell::new();
+    shell.run("", "opdock new acme", 0);
+    assert!(fs::read_to_string(shell.path("acme/adapter.c")).unwrap().lines().count() < 100);
+    shell.run("acme", SAMPLE_IS_NATIVE, 0);
+    assert_eq!(on_version_1_0(&shell), "device acme\nkernel batch_norm_elemt\n");
+}
+
 #[test]
 #[ignore = "slow"]
 fn the_steps_in_rust() {
     let shell = Shell::new();
-    shell.run("", "opdock new acme --lang rust", 0);
+    shell.run("", "opdock new acme --lang rust --primitives", 0);
     let source = shell.path("acme/src/lib.rs");
-    let template = fs::read_to_string(&source).unwrap();
-    assert!(!template.split("fn batch_norm_elemt").nth(1).unwrap().split("\n}\n").next().unwrap().contains("unsafe"));
+    assert!(!fs::read_to_string(shell.path("acme/src/primitives.rs")).unwrap().contains("unsafe"));
+    assert!(!shell.run("acme", "make", 0).stderr.contains("warning"));
+    assert_eq!(on_version_1_0(&shell), "device acme\n");
+
     insert(&source, "stats.rs", "/// The device.");
-    insert(&source, "register.rs", "    registrar.kernel::<BatchNormElemt>");
+    insert(&source, "register.rs", "    primitives::register");
     let build = shell.run("acme", "make", 0).stderr;
     assert!(!build.contains("warning"), "{build}");
-    let check = "opdock check ./libopdock_acme.so --json --require-native batch_norm_stats,batch_norm_elemt/f32";
-    let report = shell.run("acme", check, 0).json();
-    assert_eq!(case(&report, "batch_norm_elemt/f16/contiguous")["message"], "batch_norm_elemt: the kernel declined");
-    assert!(cases(&report, "native").len() > 100);
+    let chosen = "memory,copy,map,map_reduce,matmul,gather,scatter,batch_norm_stats,-*/millions";
+    let report = shell.run("acme", &format!("opdock check ./libopdock_acme.so --json --case '{chosen}'"), 0).json();
+    assert!(cases(&report, "native").len() > 500 && cases(&report, "fallback").is_empty());
+    assert_eq!(case(&report, "batch_norm_stats/f16/contiguous")["result"], "native");
+
+    // The adapter without primitives, in the same folder so that its dependencies are built once.
+    shell.run("", "mkdir plain; cd plain; opdock new acme --lang rust; cat acme/src/lib.rs > ../acme/src/lib.rs", 0);
+    assert!(!shell.run("acme", SAMPLE_IS_NATIVE, 0).stderr.contains("warning"));
 }
 
 #[test]

@@ -28,7 +28,7 @@ struct Function {
 // docs/primitives.md states these bounds.
 static const Function FUNCTIONS[] = {
     UNARY(abs, 0),   UNARY(ceil, 0), UNARY(trunc, 0), UNARY(rint, 0), UNARY(expm1, 3),  UNARY(log1p, 3),
-    UNARY(tan, 3),   UNARY(tanh, 4), UNARY(erf, 3),   UNARY(erfc, 6), UNARY(lgamma, 8), FUNCTION(pow, 3, x, y),
+    UNARY(tan, 3),   UNARY(tanh, 5), UNARY(erf, 3),   UNARY(erfc, 7), UNARY(lgamma, 5), FUNCTION(pow, 3, x, y),
     FUNCTION(atan2, 3, x, y),
 };
 

@@ -71,8 +71,8 @@ static opdock_status batch_norm_elemt(void *user, const opdock_call *call, const
 }
 
 //# with primitives
-static opdock_status register_primitives(opdock_registrar *registrar) {
-    // A library of version 1.0 does not know them, and runs everything on the host.
+static opdock_status register_kernels(opdock_registrar *registrar) {
+    // A library of version 1.0 does not know the primitives, and runs everything on the host.
     const opdock_op *known;
     if (host->op_find("map", &known) != OPDOCK_OK) return OPDOCK_OK;
     const uint64_t all = OPDOCK_OPCODES_ALL;
@@ -111,7 +111,7 @@ opdock_status opdock_adapter_init(const opdock_host *table, opdock_registrar *re
     if (status != OPDOCK_OK) return status;
 
 //# with primitives
-    return register_primitives(registrar);
+    return register_kernels(registrar);
 //# without primitives
     opdock_kernel_desc kernel = {
         .struct_size = sizeof kernel,

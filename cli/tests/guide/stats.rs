@@ -1,3 +1,6 @@
+use opdock_sdk::Call;
+use opdock_sdk::ops::{BatchNormStats, opdock_batch_norm_stats_args};
+
 fn batch_norm_stats(call: &Call, args: &opdock_batch_norm_stats_args) -> Result {
     let _chip: &Chip = call.try_device()?; // For your driver's state.
     let shape = args.input.shape();
