@@ -83,14 +83,14 @@ fn the_steps_in_c() {
     assert!(report.contains("acme:0 passed") && report.contains(" 0 composite, 0 fallback"), "{report}");
     assert_eq!(on_version_1_0(&shell), "device acme\n");
     shell.run("acme", check_memory, 0);
-    assert!(shell.run("acme", check_kernel, 1).stdout.contains("R34. "));
+    assert!(shell.run("acme", check_kernel, 0).stdout.contains(" 1 native, "));
 
     let source = shell.path("acme/adapter.c");
     replace(&source, "#include <stdlib.h>", "#include <math.h>\n#include <stdlib.h>");
     insert(&source, "stats.c", REGISTER_KERNELS);
     insert(&source, "register.c", "        {.op = \"matmul\"");
     insert(&source, "define.c", "    return register_kernels");
-    shell.run("acme", check_kernel, 0);
+    assert!(shell.run("acme", check_kernel, 0).stdout.contains(" 0 composite, 0 fallback"));
     assert!(shell.run("", "OPDOCK_ADAPTER_PATH=$PWD/acme opdock info acme", 0).stdout.contains("acme::rms_norm"));
 
     replace(&source, " + tensor->byte_offset", "");
