@@ -6,9 +6,6 @@ use std::ops::Range;
 
 pub const MAX_DIMS: usize = OPDOCK_MAX_DIMS as usize;
 
-/// The most elements of a tile. A dozen tiles of f32 fit the first cache.
-pub const TILE: usize = 512;
-
 /// The fewest elements that repay a task.
 const TASK_ELEMENTS: usize = 1 << 15;
 

@@ -5,6 +5,9 @@ use super::tiling::{Matrix, Ramp};
 use crate::simd::{self, Kernel, Simd};
 use opdock_sdk::program::Element;
 
+/// The columns that a transposition reads at once: no more than a cache has ways.
+const STRIP: usize = 8;
+
 /// # Safety
 /// `from` is readable and has the type `element`. `to` is apart from it, and has room for as many widened elements.
 pub unsafe fn load(element: Element, from: Matrix, to: *mut u8) {
@@ -44,7 +47,11 @@ impl<T: Stored> Kernel for Load<T> {
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        let Matrix { rows, columns, column_step, .. } = self.from;
+        let Matrix { rows, columns, row_step, column_step, .. } = self.from;
+        if row_step == 1 && column_step.unsigned_abs() > 1 && rows >= STRIP {
+            // SAFETY: the promise made to `load`.
+            return unsafe { self.transpose() };
+        }
         for row in 0..rows {
             // SAFETY: the promise made to `load`.
             unsafe {
@@ -64,6 +71,29 @@ impl<T: Stored> Kernel for Load<T> {
                     }
                 }
             }
+        }
+    }
+}
+
+impl<T: Stored> Load<T> {
+    /// Reads a few contiguous columns at a time. Read by rows, their cache lines might all fall in one set.
+    ///
+    /// # Safety
+    /// As for `load`.
+    #[inline(always)]
+    unsafe fn transpose(&self) {
+        let Matrix { rows, columns, .. } = self.from;
+        let whole = columns - columns % STRIP;
+        // SAFETY: the caller's promise.
+        let copy =
+            |row, column| unsafe { *self.to.add(row * columns + column) = (*self.from.at::<T>(row, column)).widen() };
+        for first in (0..whole).step_by(STRIP) {
+            for row in 0..rows {
+                (0..STRIP).for_each(|column| copy(row, first + column));
+            }
+        }
+        for column in whole..columns {
+            (0..rows).for_each(|row| copy(row, column));
         }
     }
 }

@@ -5,18 +5,21 @@
 mod runs;
 
 use super::buffer::Buffer;
-use super::tiling::{TILE, Tile, Tiling, share, task_count};
+use super::tiling::{Tile, Tiling, share, task_count};
 use super::transfer;
+use crate::simd;
 use crate::threads::Threads;
 use opdock_sdk::compose::Combine;
 use opdock_sdk::index::OutOfRange;
 use opdock_sdk::ops::*;
 use opdock_sdk::program::Element;
 use opdock_sdk::{Call, Result, Tensor};
-use runs::{Apply, NOWHERE, Runs, Side};
+use runs::{Apply, LookUp, NOWHERE, Runs, Side};
 use std::ops::Range;
 use std::sync::Mutex;
 
+/// The most runs that are looked up at once.
+const TILE: usize = 512;
 /// A tile of long runs has no more elements than this, or else one run.
 const TILE_ELEMENTS: usize = 1 << 14;
 /// From this length on, reading a run's index costs little beside applying it.
@@ -86,7 +89,17 @@ impl<'a> Job<'a> {
     }
 
     fn tiling(&self, shape: &[i64]) -> Tiling {
-        Tiling::row_major(shape, (TILE_ELEMENTS / self.run_length).clamp(1, TILE))
+        let capacity = (TILE_ELEMENTS / self.run_length).clamp(1, TILE);
+        // A scatter's last dimension in which elements meet may go inside the others, since they keep their order.
+        let meeting_dims = self.table.shape()[self.indices.len()..].iter().take_while(|&&size| size == 1).count();
+        let step = |dim: usize| self.values.strides()[dim].unsigned_abs();
+        let last = shape.len() - 1;
+        match meeting_dims.checked_sub(1) {
+            Some(dim) if dim < last && step(dim) < step(last) => {
+                Tiling::new(shape, dim, capacity).with_rows(Some(last), capacity)
+            }
+            _ => Tiling::row_major(shape, capacity),
+        }
     }
 
     /// Applies the elements whose position in `dim` is in `range`.
@@ -161,20 +174,10 @@ impl<'a> Job<'a> {
     ) -> Option<OutOfRange> {
         let (size, stride) = (self.table.shape()[item], self.table.strides()[item]);
         let wrap = if self.flags & OPDOCK_INDEX_FROM_END != 0 { size } else { 0 };
-        let mut fault = None;
         // SAFETY: the caller's promise.
         let indices = unsafe { std::slice::from_raw_parts(indices, offsets.len()) };
-        for (offset, &value) in offsets.iter_mut().zip(indices) {
-            let value: i64 = value.into();
-            let index = if value < 0 { value + wrap } else { value };
-            if !(0..size).contains(&index) {
-                fault = fault.or(Some(OutOfRange { item, value, size }));
-                *offset = NOWHERE;
-            } else if *offset != NOWHERE {
-                *offset += index * stride;
-            }
-        }
-        fault
+        let value = simd::run(LookUp { indices, offsets, size, stride, wrap })?;
+        Some(OutOfRange { item, value, size })
     }
 
     fn finish(self) -> Result {

@@ -1,4 +1,4 @@
-//! The loops that move or combine runs of elements between a table and the values.
+//! The loops that follow indices, and those that move or combine runs of elements between a table and the values.
 
 use crate::primitives::element::{Stored, Wide, with_stored};
 use crate::simd::{self, Kernel, Simd, prefetch};
@@ -67,8 +67,13 @@ fn update<T: Copy>(runs: Runs, combine: impl Fn(T, T) -> T) {
 
 impl Side<'_> {
     #[inline(always)]
+    fn at<T>(&self, offset: i64) -> *mut T {
+        self.base.cast::<T>().wrapping_offset(offset as isize)
+    }
+
+    #[inline(always)]
     fn run<T>(&self, index: usize) -> *mut T {
-        self.base.cast::<T>().wrapping_offset(self.offsets[index] as isize)
+        self.at(self.offsets[index])
     }
 
     #[inline(always)]
@@ -92,9 +97,7 @@ unsafe fn combine_run<T: Copy>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        if length == 1 {
-            *to = combine(to, *from);
-        } else if to_step == 1 && from_step == 1 {
+        if to_step == 1 && from_step == 1 {
             for index in 0..length {
                 *to.add(index) = combine(to.add(index), *from.add(index));
             }
@@ -103,6 +106,34 @@ unsafe fn combine_run<T: Copy>(
                 *to.offset(index * to_step) = combine(to.offset(index * to_step), *from.offset(index * from_step));
             }
         }
+    }
+}
+
+/// Moves each offset by its index, or to `NOWHERE`. Gives the first index that is out of range.
+pub struct LookUp<'a, I> {
+    pub indices: &'a [I],
+    pub offsets: &'a mut [i64],
+    pub size: i64,
+    pub stride: i64,
+    /// What is added to a negative index.
+    pub wrap: i64,
+}
+
+impl<I: Copy + Into<i64>> Kernel for LookUp<'_, I> {
+    type Output = Option<i64>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self) -> Option<i64> {
+        let Self { indices, offsets, size, stride, wrap } = self;
+        let counted = |index: i64| if index < 0 { index + wrap } else { index };
+        let is_outside = |index: i64| counted(index) as u64 >= size as u64;
+        let mut any_outside = false;
+        for (offset, &index) in offsets.iter_mut().zip(indices) {
+            let moved = offset.wrapping_add(counted(index.into()).wrapping_mul(stride));
+            any_outside |= is_outside(index.into());
+            *offset = if is_outside(index.into()) | (*offset == NOWHERE) { NOWHERE } else { moved };
+        }
+        if any_outside { indices.iter().map(|&index| index.into()).find(|&index| is_outside(index)) } else { None }
     }
 }
 
@@ -115,6 +146,13 @@ impl<T: Copy + Default> Kernel for Gather<'_, T> {
     fn run<S: Simd>(self) {
         let Runs { table, values, length } = self.0;
         let mut zero = T::default();
+        if length == 1 {
+            for (&from, &to) in table.offsets.iter().zip(values.offsets) {
+                // SAFETY: the promise made to `Apply`.
+                unsafe { *values.at(to) = if from == NOWHERE { zero } else { *table.at(from) } };
+            }
+            return;
+        }
         for (index, &offset) in table.offsets.iter().enumerate() {
             table.prefetch_after::<T>(index);
             let from = if offset == NOWHERE { (&raw mut zero, 0) } else { (table.run(index), table.step) };
@@ -132,6 +170,13 @@ impl<T: Copy, F: Fn(T, T) -> T> Kernel for Scatter<'_, T, F> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Self(Runs { table, values, length }, combine, _) = self;
+        if length == 1 {
+            for (&to, &from) in table.offsets.iter().zip(values.offsets).filter(|(to, _)| **to != NOWHERE) {
+                // SAFETY: the promise made to `Apply`.
+                unsafe { *table.at(to) = combine(*table.at(to), *values.at(from)) };
+            }
+            return;
+        }
         for (index, &offset) in table.offsets.iter().enumerate() {
             table.prefetch_after::<T>(index);
             if offset != NOWHERE {

@@ -42,6 +42,15 @@ impl Plan {
             .get_or_insert_with(|| Box::leak(Box::new(Self::new(&Vec::from_iter(program.instructions())))))
     }
 
+    /// The most elements of a tile: enough to hide the cost of its setup, and few enough for the first cache.
+    pub fn tile_size(&self) -> usize {
+        match self.register_count {
+            ..=4 => 2048,
+            5..=10 => 1024,
+            _ => 512,
+        }
+    }
+
     fn new(instructions: &[Instruction]) -> Self {
         let mut plan = Self::default();
         let mut is_in_body = vec![false; instructions.len()];

@@ -1,4 +1,4 @@
-//! A row vector times a matrix, which is read once, in the order of its memory.
+//! A few row vectors times a matrix, which is read once, in the order of its memory.
 
 use super::product::Product;
 use crate::simd::{self, Kernel, Memory, Real, Simd};
@@ -8,11 +8,14 @@ use std::marker::PhantomData;
 const WIDTH: usize = 512;
 /// A lane sums this many terms before it starts afresh, which slows the growth of the error.
 const TERMS: usize = 256;
+/// With more rows, packing the matrix beats taking dot products.
+const MOST_ROWS: usize = 4;
 /// Independent sums, to hide the latency of an addition.
 const CHAINS: usize = 4;
 
 pub fn suits(product: &Product) -> bool {
-    product.a.rows == 1 && (has_dots(product) || (product.b.column_step == 1 && product.b.columns > 1))
+    let Product { a, b, .. } = product;
+    if has_dots(product) { a.rows <= MOST_ROWS.min(b.columns) } else { a.rows == 1 && b.column_step == 1 }
 }
 
 fn has_dots(Product { a, b, .. }: &Product) -> bool {
@@ -37,7 +40,9 @@ impl<T: Real> Kernel for Multiply<T> {
         unsafe {
             if has_dots(&self.0) {
                 for column in 0..b.columns {
-                    self.finish(column, dot::<T, T::Vector<S>>(a.at(0, 0), b.at(0, column), a.columns));
+                    for row in 0..a.rows {
+                        self.finish(row, column, dot::<T, T::Vector<S>>(a.at(row, 0), b.at(0, column), a.columns));
+                    }
                 }
             } else {
                 for first in (0..b.columns).step_by(WIDTH) {
@@ -50,7 +55,7 @@ impl<T: Real> Kernel for Multiply<T> {
 
 impl<T: Real> Multiply<T> {
     /// # Safety
-    /// The columns are in the product, whose `b` has contiguous rows.
+    /// The columns are in the product, which has one row, and whose `b` has contiguous rows.
     #[inline(always)]
     unsafe fn sum_rows(&self, first: usize, width: usize) {
         let Product { a, b, .. } = self.0;
@@ -70,17 +75,17 @@ impl<T: Real> Multiply<T> {
                 }
             }
             for (column, &total) in totals[..width].iter().enumerate() {
-                self.finish(first + column, total);
+                self.finish(0, first + column, total);
             }
         }
     }
 
     /// # Safety
-    /// The column is in the product.
+    /// The element is in the product.
     #[inline(always)]
-    unsafe fn finish(&self, column: usize, sum: T) {
+    unsafe fn finish(&self, row: usize, column: usize, sum: T) {
         let Product { sums, alpha, beta, .. } = self.0;
-        let (place, scaled) = (sums.at::<T>(0, column), T::from_f64(alpha) * sum);
+        let (place, scaled) = (sums.at::<T>(row, column), T::from_f64(alpha) * sum);
         // SAFETY: the caller's promise.
         unsafe { *place = if beta == 0.0 { scaled } else { scaled + T::from_f64(beta) * *place } };
     }

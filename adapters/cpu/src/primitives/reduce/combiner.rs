@@ -207,19 +207,21 @@ impl<T: Wide, R: Rule<T>> FoldRows<T, R> {
     /// # Safety
     /// `groups * STRANDS` elements from `start` are readable, and that is not 0.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
     unsafe fn fold_groups(from: Partials, start: usize, groups: usize) -> (T, R::Position) {
         // SAFETY: the caller's promise.
         unsafe {
-            let mut strands = [R::read(from, start); STRANDS];
-            for strand in 0..STRANDS {
-                strands[strand] = R::read(from, start + strand);
-            }
+            // Two arrays vectorise where one of pairs does not.
+            let mut values = from.values.cast::<T>().add(start).cast::<[T; STRANDS]>().read();
+            let mut positions = from.positions.cast::<R::Position>().add(start).cast::<[_; STRANDS]>().read();
             for group in 1..groups {
                 for strand in 0..STRANDS {
-                    strands[strand] = R::combine(strands[strand], R::read(from, start + group * STRANDS + strand));
+                    let next = R::read(from, start + group * STRANDS + strand);
+                    (values[strand], positions[strand]) = R::combine((values[strand], positions[strand]), next);
                 }
             }
+            // Without this, the compiler shapes the loop above for the tree below, and splits its vectors.
+            let (values, positions) = std::hint::black_box((values, positions));
+            let mut strands: [_; STRANDS] = std::array::from_fn(|strand| (values[strand], positions[strand]));
             for half in [8, 4, 2, 1] {
                 for strand in 0..half {
                     strands[strand] = R::combine(strands[strand], strands[strand + half]);

@@ -9,7 +9,7 @@ mod combiner;
 
 use super::buffer::Buffer;
 use super::interpreter::{Machine, Operands};
-use super::tiling::{MAX_DIMS, Matrix, TILE, Tile, Tiling, share, task_count};
+use super::tiling::{MAX_DIMS, Tile, Tiling, share, task_count};
 use super::transfer;
 use crate::threads::Threads;
 use cascade::Cascade;
@@ -21,7 +21,7 @@ use opdock_sdk::{Call, Output, Result, Tensor, row_major_strides};
 
 /// Blocks are split until there are about this many parts in all.
 const MOST_PARTS: usize = 128;
-const LEAST_TILES_IN_PART: usize = 64;
+const LEAST_TILES_IN_PART: usize = 32;
 /// A row shorter than this is slow to fold.
 const SHORT_ROW: i64 = 8;
 
@@ -96,7 +96,7 @@ impl<'a> Reduction<'a> {
         let kept = args.dimensions.trailing_zeros() as usize;
         let mut position_steps = [0; MAX_DIMS];
         row_major_strides(&shape[kept..], &mut position_steps[kept..shape.len()]);
-        let tiling = tiling(args.inputs, kept);
+        let tiling = tiling(args.inputs, kept, operands.plan.tile_size());
         let tiles_in_block = tiling.count_in(kept..shape.len());
         let parts_in_block = (MOST_PARTS / tiling.count_in(0..kept)).min(tiles_in_block / LEAST_TILES_IN_PART).max(1);
         let positions = args.positions;
@@ -128,7 +128,7 @@ impl<'a> Reduction<'a> {
     unsafe fn store(&self, block: usize, output: usize, results: Partials) {
         let tile = self.result_tile(block);
         let element = self.operands.plan.stores[output].element;
-        let elements: Matrix = tile.of(self.operands.outputs[output]);
+        let elements = tile.of(self.operands.outputs[output]);
         // SAFETY: the caller's promise. The tile is at 0 in the reduced dimensions, so it lies in the outputs.
         unsafe {
             transfer::store(element, results.values, elements);
@@ -142,12 +142,12 @@ impl<'a> Reduction<'a> {
 /// Columns run along the last kept dimension or the last reduced one, whichever the inputs are closer to contiguous in.
 ///
 /// A tile has several rows only if it spans all the columns. So in a block, each tile's lanes start the whole one's.
-fn tiling(inputs: &[&Tensor], kept: usize) -> Tiling {
+fn tiling(inputs: &[&Tensor], kept: usize, tile_size: usize) -> Tiling {
     let shape = inputs[0].shape();
     let (last_kept, last) = (kept - 1, shape.len() - 1);
     let cost = |dim: usize| {
         let strided = inputs.iter().filter(|input| input.strides()[dim].unsigned_abs() > 1).count();
-        (shape[dim] < SHORT_ROW, strided, -shape[dim].min(TILE as i64))
+        (shape[dim] < SHORT_ROW, strided, -shape[dim].min(tile_size as i64))
     };
     let (column_dim, row_dim) = if cost(last_kept) < cost(last) {
         (last_kept, last)
@@ -155,7 +155,7 @@ fn tiling(inputs: &[&Tensor], kept: usize) -> Tiling {
         // This is the last kept dimension if only one is reduced.
         (last, last - 1)
     };
-    Tiling::new(shape, column_dim, TILE).with_rows(Some(row_dim), TILE)
+    Tiling::new(shape, column_dim, tile_size).with_rows(Some(row_dim), tile_size)
 }
 
 /// What one task reduces its parts with.
