@@ -15,8 +15,8 @@ const PRIMITIVES: [&str; 5] = ["map", "map_reduce", "matmul", "gather", "scatter
 /// Shows the adapters, the devices, and how each operator runs on them
 ///
 /// An operator runs natively (the device's own kernel), as a composite of other operators, or by fallback (the host's
-/// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those. A device with kernels for all
-/// five primitives runs the other operators as composites of them.
+/// kernel, on copies of the tensors). A kernel may still decline a call; `opdock check` counts those. A device
+/// with kernels for all five primitives runs the other operators as composites of them.
 ///
 /// Adapters come from the files and folders in OPDOCK_ADAPTER_PATH, and from the installed opdock-adapters folder.
 #[derive(clap::Args)]

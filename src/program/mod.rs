@@ -9,6 +9,8 @@ mod rewrite;
 mod source;
 mod split;
 mod table;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 pub use adapt::{Adapted, adapt, require, suits};

@@ -228,7 +228,8 @@ impl Device {
         };
         let explained = self.fault_note.explain(stamp, |from, words| {
             let to = Address::of(words.as_mut_ptr());
-            let transfer = Transfer { to, from, bytes: size_of::<[i64; NOTE_WORDS]>() as u64, direction: Direction::ToHost };
+            let transfer =
+                Transfer { to, from, bytes: size_of::<[i64; NOTE_WORDS]>() as u64, direction: Direction::ToHost };
             // SAFETY: the note is permanent, and the wait ends the use of `words`.
             unsafe { self.copy(transfer, stream) }.and(wait())
         })?;

@@ -21,6 +21,22 @@ fn long_lists_are_checked_for_overlap_without_trying_every_pair() {
 }
 
 #[test]
-fn random_schemas_descriptors_and_calls_are_run_or_refused() {
+fn random_schemas_and_descriptors_are_accepted_or_refused() {
     run(&mut Command::new(link("tests/dispatch/fuzz.c", "fuzz", &SANITIZERS)));
+}
+
+#[test]
+fn random_calls_of_every_operator_are_run_or_refused() {
+    run(&mut Command::new(link("tests/dispatch/fuzz_calls.c", "fuzz_calls", &SANITIZERS)));
+}
+
+#[test]
+fn a_damaged_program_is_refused_or_gives_the_same_on_cpu_and_sim() {
+    run(&mut Command::new(link("tests/dispatch/fuzz_programs.c", "fuzz_programs", &SANITIZERS)));
+}
+
+#[test]
+fn a_primitives_kernel_sees_what_the_header_promises_and_no_malformed_call() {
+    let program = link("tests/dispatch/promises.c", "promises", &SANITIZERS);
+    run(Command::new(program).env("OPDOCK_SIM_PRIMITIVES", "0"));
 }

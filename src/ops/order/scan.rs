@@ -27,7 +27,10 @@ struct Lines<'a> {
 enum Positions<'a> {
     Unwanted,
     /// Those of the call's input are not stored.
-    Counted { start: i64, step: i64 },
+    Counted {
+        start: i64,
+        step: i64,
+    },
     Stored(Array<'a>),
 }
 
@@ -45,7 +48,9 @@ impl<'a> Lines<'a> {
     fn stepped(&self, first: i64, count: i64, stride: i64) -> Self {
         let positions = match &self.positions {
             Positions::Unwanted => Positions::Unwanted,
-            Positions::Counted { start, step } => Positions::Counted { start: start + first * step, step: step * stride },
+            Positions::Counted { start, step } => {
+                Positions::Counted { start: start + first * step, step: step * stride }
+            }
             Positions::Stored(positions) => Positions::Stored(positions.stepped(0, first, count, stride)),
         };
         Self { values: self.values.stepped(0, first, count, stride), positions }

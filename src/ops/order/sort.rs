@@ -124,7 +124,8 @@ impl<'a> Sort<'a> {
         let pass = Pass::new(call);
         let place = pass.position(0, shape.len());
         // The shift comes in two, as one of 64 would be none. The mask takes away the sign.
-        let reversed = (reverse_bits(place) >> 1_i64 & i64::MAX) >> pass.integer(Number::I64, (63 - runs.bits()).into());
+        let reversed =
+            (reverse_bits(place) >> 1_i64 & i64::MAX) >> pass.integer(Number::I64, (63 - runs.bits()).into());
         pass.store(&stored_at, reversed);
         pass.map()?;
 

@@ -60,7 +60,8 @@ impl<'a> Incoming<'a> {
         if gradients.dtype() != DType::F32 || self.max_gradient != 0.0 {
             let clamped = Array::scratch(call, DType::F32, gradients.shape())?;
             let pass = Pass::new(call);
-            let limit = pass.real(Number::F32, if self.max_gradient == 0.0 { f64::INFINITY } else { self.max_gradient });
+            let limit =
+                pass.real(Number::F32, if self.max_gradient == 0.0 { f64::INFINITY } else { self.max_gradient });
             pass.store(&clamped, pass.load(&gradients).minimum(limit).maximum(-limit));
             pass.map()?;
             gradients = clamped;
