@@ -1,6 +1,6 @@
 //! `opdock info`: what is loaded, and how each operator runs on each kind of device.
 
-use crate::client::{self, Adapter, Device, Feature, Identity, Op, Route, unless_empty};
+use crate::client::{self, Adapter, Device, Feature, Identity, Op, PRIMITIVES, Route, unless_empty};
 use crate::output::{Outcome, Printer};
 use crate::table::Table;
 use indicatif::BinaryBytes;
@@ -9,8 +9,6 @@ use serde::Serialize;
 use std::ffi::OsString;
 use std::fmt;
 use std::process::ExitCode;
-
-const PRIMITIVES: [&str; 5] = ["map", "map_reduce", "matmul", "gather", "scatter"];
 
 /// Shows the adapters, the devices, and how each operator runs on them
 ///
@@ -104,14 +102,8 @@ fn describe_adapter(Adapter { name, path, note, status, abi_minor }: Adapter) ->
 
 fn describe_device(device: Device) -> client::Result<DeviceInfo> {
     let memory = device.memory_info().ok();
-    let mut primitives = Vec::new();
-    for name in PRIMITIVES {
-        if Op::find(name)?.route_info(&device)?.route == Route::Native {
-            primitives.push(name);
-        }
-    }
     Ok(DeviceInfo {
-        primitives,
+        primitives: device.primitives()?,
         identity: device.identity(),
         features: Feature::ALL.into_iter().filter(|&feature| device.has(feature)).map(Feature::name).collect(),
         free_bytes: memory.map(|memory| memory.free),

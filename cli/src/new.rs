@@ -92,7 +92,9 @@ fn variant(template: &str, has_primitives: bool) -> String {
 
 /// The adapter's source comes first.
 fn files(name: &str, language: Language, has_primitives: bool) -> Vec<(PathBuf, Vec<u8>)> {
-    let named = |path: &str, template: &str| (path.into(), variant(template, has_primitives).replace(PLACEHOLDER, name).into_bytes());
+    let named = |path: &str, template: &str| {
+        (path.into(), variant(template, has_primitives).replace(PLACEHOLDER, name).into_bytes())
+    };
     let copied = |path: &str, contents: &str| (path.into(), contents.into());
     let mut files = match language {
         Language::C => vec![

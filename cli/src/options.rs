@@ -30,6 +30,10 @@ impl Selection {
         if self.list { None } else { self.target.as_deref() }
     }
 
+    pub fn has_patterns(&self) -> bool {
+        !self.patterns.is_empty()
+    }
+
     /// Gives the names that `--case` chooses. A choice of nothing is refused, since it would pass.
     pub fn choose<'a>(&self, names: &[&'a str]) -> Result<Vec<&'a str>, String> {
         if self.patterns.is_empty() {

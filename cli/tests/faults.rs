@@ -232,7 +232,12 @@ mod primitives {
 
     #[test]
     fn random_programs_find_a_wrong_instruction() {
-        assert_caught(Chip::WithPrimitives, "floors_the_remainder", "map/random_programs", &["R44"]);
+        let adapter = faulty_with(Chip::WithPrimitives, "floors_the_remainder");
+        let mut reports = (0..20).map(|seed| {
+            let mut check = opdock(&["check", &adapter, "--case", "map/random_programs", "--seed", &seed.to_string()]);
+            String::from_utf8(check.output().unwrap().stdout).unwrap()
+        });
+        assert!(reports.any(|report| report.contains("R44. ") && report.contains("remainder.i32")));
     }
 
     #[test]

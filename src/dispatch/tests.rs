@@ -44,7 +44,17 @@ fn kernel(name: &'static str, status: opdock_status, args_size: u64) -> &'static
     let table = opdock_op_desc { struct_size, user, release: None, schema: std::ptr::null(), validate: None };
     // SAFETY: the table is whole.
     let (_, user) = unsafe { read_table(&table, "table") }.unwrap();
-    Box::leak(Box::new(Kernel { run: note, user, host: &HOST, args_size, adapter: c"test".into(), next: None }))
+    let abilities = opdock_sdk::Abilities { opcodes: opdock_sdk::program::Opcodes::BASIC, single_steps: false };
+    Box::leak(Box::new(Kernel {
+        run: note,
+        user,
+        host: &HOST,
+        args_size,
+        adapter: c"test".into(),
+        abilities,
+        needs_primitives: false,
+        next: None,
+    }))
 }
 
 fn request(op: &'static Op, device: &'static Device, words: &[u64]) -> Request {

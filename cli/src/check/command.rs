@@ -6,7 +6,7 @@ use super::runner::Runner;
 use super::settings::Settings;
 use super::verdict::Verdict;
 use crate::cases;
-use crate::harness::{Case, Requirement};
+use crate::harness::{Case, Requirement, topic};
 use crate::options::{CasePatterns, Selection};
 use crate::output::{self, Outcome, Printer};
 use std::ffi::OsStr;
@@ -20,6 +20,9 @@ use std::time::Instant;
 /// The cases cover memory, streams and events, every built-in operator against an f64 reference, collectives on ranks
 /// that it starts itself, and a short training run. They run in other processes, so a crash or a hang fails one case
 /// and the run goes on. A case that fell back to the host is counted apart: it never passes as native.
+///
+/// On a device with the five primitives, an operator that is left to the library's composite gets only a few of its
+/// cases, since a driver may take long to compile all their programs. With --case, every chosen case runs.
 ///
 /// The exit code is 1 if a case fails.
 #[derive(clap::Args)]
@@ -70,7 +73,7 @@ pub fn main(arguments: Arguments) -> Outcome {
 
     let is_to_run = |case: &&Case| case.name == cases::adapter::LOAD || chosen.contains(&case.name.as_str());
     let to_run = Vec::from_iter(cases.iter().filter(is_to_run));
-    let report = run(target, arguments.settings, &to_run, &must_be_native)
+    let report = run(target, arguments.settings, &to_run, !arguments.selection.has_patterns(), &must_be_native)
         .map_err(|cause| format!("cannot start a worker: {cause}"))?;
 
     // Whichever of the two cannot be written, the other still has the results.
@@ -81,18 +84,31 @@ pub fn main(arguments: Arguments) -> Outcome {
     Ok(output::exit_code(!report.has_failures()))
 }
 
+/// Whether a case is one of the few that a composite always gets. They need much the same programs.
+fn is_sample(cases: &[&Case], at: usize) -> bool {
+    let name = &cases[at].name;
+    let is_first_of_topic = at == 0 || topic(&cases[at - 1].name) != topic(name);
+    is_first_of_topic || name.ends_with("/f32/contiguous") || name.ends_with("/f32/queued")
+}
+
 fn cannot_write(path: &Path, cause: std::io::Error) -> String {
     format!("cannot write {}: {cause}", path.display())
 }
 
-fn run(target: &OsStr, settings: Settings, cases: &[&Case], must_be_native: &CasePatterns) -> std::io::Result<Report> {
+fn run(
+    target: &OsStr,
+    settings: Settings,
+    cases: &[&Case],
+    samples_composites: bool,
+    must_be_native: &CasePatterns,
+) -> std::io::Result<Report> {
     let mut report = Report::new(target, settings);
     let mut runner = Runner::new(target, settings);
     let progress = output::progress(cases.len());
-    for case in cases {
+    for (at, case) in cases.iter().enumerate() {
         progress.set_message(case.name.clone());
         let start = Instant::now();
-        let mut verdict = runner.run(case)?;
+        let mut verdict = runner.run(case, samples_composites && !is_sample(cases, at))?;
         let seconds = start.elapsed().as_secs_f64();
         let mut flags = vec!["--case", &case.name];
         if let Verdict::Fallback(reason) = &verdict

@@ -2,6 +2,7 @@
 
 use super::settings::Settings;
 use super::verdict::Verdict;
+use super::worker::Request;
 use super::workers::Workers;
 use crate::cases;
 use crate::client::Identity;
@@ -69,7 +70,8 @@ impl<'a> Runner<'a> {
         self.device.is_some()
     }
 
-    pub fn run(&mut self, case: &Case) -> std::io::Result<Verdict> {
+    /// `is_optional` is as in `Request`.
+    pub fn run(&mut self, case: &Case, is_optional: bool) -> std::io::Result<Verdict> {
         let topic = topic(&case.name);
         let hangs = self.hangs_by_topic.entry(topic.into()).or_default();
         if *hangs >= MAX_HANGS {
@@ -96,7 +98,7 @@ impl<'a> Runner<'a> {
                 workers
             }
         };
-        let mut verdict = workers.run(&case.name);
+        let mut verdict = workers.run(&Request { case: case.name.clone(), is_optional });
         if case.name == cases::adapter::EXIT {
             if let Err(failure) = workers.wait_for_clean_exit() {
                 verdict = Verdict::Failed(failure);

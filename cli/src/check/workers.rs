@@ -2,7 +2,7 @@
 
 use super::settings::Settings;
 use super::verdict::Verdict;
-use super::worker::{Answer, Ready};
+use super::worker::{Answer, Ready, Request};
 use crate::client::{Identity, Member};
 use crate::harness::{Failure, Requirement};
 use crate::ranks::RankProcess;
@@ -52,8 +52,9 @@ impl Workers {
         Ok(self.gather(|ready: Ready| ready)?.swap_remove(0))
     }
 
-    pub fn run(&mut self, case: &str) -> Verdict {
-        self.processes.iter_mut().for_each(|process| process.send(case));
+    pub fn run(&mut self, request: &Request) -> Verdict {
+        let line = serde_json::to_string(request).expect("a request is plain data");
+        self.processes.iter_mut().for_each(|process| process.send(&line));
         let unless_failed = |answer: Answer| match answer.verdict.failure() {
             Some(failure) => Err(failure.clone()),
             None => Ok(answer),

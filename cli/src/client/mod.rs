@@ -25,6 +25,6 @@ pub use memory::Buffer;
 pub use op::{Argument, Op, forbid_fallback};
 pub use opdock_sdk::{DType, Error, MemoryKind};
 pub use replay::Replay;
-pub use route::{Route, RouteCounter, RouteTaken};
+pub use route::{PRIMITIVES, Route, RouteCounter, RouteTaken};
 pub use scratch::{Scratch, ScratchContents, ScratchMisuse};
 pub use tensor::{Layout, Tensor};

@@ -64,6 +64,21 @@ impl Op {
     }
 }
 
+pub const PRIMITIVES: [&str; 5] = ["map", "map_reduce", "matmul", "gather", "scatter"];
+
+impl Device {
+    /// Those of `PRIMITIVES` that run on kernels of its own.
+    pub fn primitives(&self) -> Result<Vec<&'static str>> {
+        let mut own = Vec::new();
+        for name in PRIMITIVES {
+            if Op::find(name)?.route_info(self)?.route == Route::Native {
+                own.push(name);
+            }
+        }
+        Ok(own)
+    }
+}
+
 /// The slowest route that any of some calls, or any piece of one, took.
 pub enum RouteTaken {
     Native,

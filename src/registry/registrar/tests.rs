@@ -31,6 +31,7 @@ fn add_kernel(registrar: &mut Registrar, op: &CStr, flags: u64) -> &'static Atom
         run: Some(succeed),
         args_size: args_size(1),
         flags,
+        opcodes: 0,
     };
     // SAFETY: the description is whole.
     unsafe { registrar.add_kernel(&desc) }.unwrap();

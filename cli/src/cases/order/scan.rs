@@ -14,7 +14,9 @@ pub fn add(suite: &mut Suite) {
         suite.add(format!("scan/{dtype}/reductions"), move |session| reductions(session, dtype));
         suite.add(format!("scan/{dtype}/extremes"), move |session| {
             let lines = Lines::awkward(&mut session.random, dtype, &[7, 22], 1);
-            [Ordering::Less, Ordering::Greater].into_iter().try_for_each(|better| run(session, extremes(&lines, better)))
+            [Ordering::Less, Ordering::Greater]
+                .into_iter()
+                .try_for_each(|better| run(session, extremes(&lines, better)))
         });
     }
     suite.add("scan/lengths", |session| {
@@ -82,10 +84,12 @@ fn reductions(session: &mut Session, dtype: DType) -> Result<(), Stop> {
     let lines = Lines::uniform(&mut session.random, dtype, &[3, LENGTH as i64], 1, 0.7, 1.4);
     if !dtype.is_float() {
         for output in [dtype, DType::I64] {
-            let stored = |total: i64| Allowed::Bits(if output == DType::Bool { (total != 0).into() } else { total as u64 });
-            for (reduction, start, combine) in
-                [(OPDOCK_REDUCE_SUM, 0, i64::wrapping_add as fn(_, _) -> _), (OPDOCK_REDUCE_PRODUCT, 1, i64::wrapping_mul)]
-            {
+            let stored =
+                |total: i64| Allowed::Bits(if output == DType::Bool { (total != 0).into() } else { total as u64 });
+            for (reduction, start, combine) in [
+                (OPDOCK_REDUCE_SUM, 0, i64::wrapping_add as fn(_, _) -> _),
+                (OPDOCK_REDUCE_PRODUCT, 1, i64::wrapping_mul),
+            ] {
                 let step = |total: &mut i64, bits| {
                     *total = combine(*total, lines.integer(bits));
                     stored(*total)

@@ -109,8 +109,10 @@ fn casts(random: &mut Rng, number: Number) -> Vec<ProgramCall> {
         let builder = Builder::default();
         let mut inputs = Vec::new();
         for (slot, &(from, to)) in pairs.iter().enumerate() {
-            builder.store(slot, to.widened(), builder.load(slot, from).cast(to));
-            inputs.push(varied(random, from));
+            if slot == 0 || from != pairs[slot - 1].0 {
+                inputs.push(varied(random, from));
+            }
+            builder.store(slot, to.widened(), builder.load(inputs.len() - 1, from).cast(to));
         }
         of_vectors(&builder, inputs)
     };

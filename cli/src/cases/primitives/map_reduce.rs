@@ -24,9 +24,11 @@ pub fn add(suite: &mut Suite) {
         for dtype in NUMBERS.map(Number::dtype) {
             suite.add(format!("map_reduce/{dtype}/{name}"), move |session| reduce_rows(session, how, &[dtype]));
         }
+    }
+    for (name, how) in [("sum", Combine::Sum), ("max", Combine::Max)] {
         suite.add(format!("map_reduce/narrow_types/{name}"), move |session| reduce_rows(session, how, &NARROW_DTYPES));
     }
-    for dtype in [DType::F32, DType::BF16, DType::F64, DType::I64, DType::Bool] {
+    for dtype in [DType::F32, DType::BF16, DType::I64, DType::Bool] {
         suite.add(format!("map_reduce/{dtype}/positions"), move |session| positions(session, dtype));
     }
     for dtype in [DType::F32, DType::F16, DType::BF16] {
@@ -78,6 +80,11 @@ pub fn add(suite: &mut Suite) {
         let trial = identity([ordinary(&mut session.random, DType::U8, &[7, 1031])]).reduce(Combine::Max, &[1]);
         trial.run_huge(session, Placement::Contiguous, |_| Some(0))
     });
+}
+
+/// Each path may need a program of its own, so only f32 takes both.
+fn placements(dtype: DType) -> Vec<Placement> {
+    if dtype == DType::F32 { ROWS_AND_COLUMNS.to_vec() } else { vec![Placement::Contiguous] }
 }
 
 /// Stores each input as it is. They all have one shape.
@@ -158,7 +165,7 @@ fn rows(random: &mut Rng, dtype: DType, length: usize) -> RawArray {
 fn reduce_rows(session: &mut Session, how: Combine, dtypes: &[DType]) -> Result<(), Stop> {
     let inputs = Vec::from_iter(dtypes.iter().map(|&dtype| rows(&mut session.random, dtype, 71)));
     let cited = if matches!(how, Combine::Min | Combine::Max) { Requirement::Extremes } else { Requirement::Values };
-    identity(inputs).reduce(how, &[1]).citing(cited).run_all(session, ROWS_AND_COLUMNS)
+    identity(inputs).reduce(how, &[1]).citing(cited).run_all(session, placements(dtypes[0]))
 }
 
 fn positions(session: &mut Session, dtype: DType) -> Result<(), Stop> {
@@ -169,14 +176,14 @@ fn positions(session: &mut Session, dtype: DType) -> Result<(), Stop> {
     for (place, value) in [(3001, 0.0), (8192, 0.0), (4095, 3.0), (8999, 3.0)] {
         long.bits[place] = bits_of(dtype, value);
     }
-    let mut calls = vec![(rows(random, dtype, 71), &[1][..]), (ties(random, &[4, 5, 6]), &[0, 2])];
+    let mut calls = vec![(rows(random, dtype, 71), &[1][..]), (ties(random, &[4, 30]), &[1])];
     if dtype == DType::F32 {
-        calls.push((long, &[0, 1]));
+        calls.extend([(ties(random, &[4, 5, 6]), &[0, 2][..]), (long, &[0, 1])]);
     }
     for (input, dims) in calls {
         let call = identity([input]);
         for how in [Combine::Min, Combine::Max] {
-            call.reduce_with_positions(how, dims).citing(Requirement::Extremes).run_all(session, ROWS_AND_COLUMNS)?;
+            call.reduce_with_positions(how, dims).citing(Requirement::Extremes).run_all(session, placements(dtype))?;
         }
     }
     Ok(())

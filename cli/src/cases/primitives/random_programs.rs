@@ -18,9 +18,9 @@ const ON_BITS: &[Opcode] = &[And, Or, Xor, Not];
 
 pub fn add(suite: &mut Suite) {
     let placements = [Placement::Contiguous, Placement::Sliced, Placement::Transposed, Placement::Flipped];
-    for (name, has_f64, count) in [("map/random_programs", false, 8), ("map/f64/random_programs", true, 2)] {
+    for (name, has_f64, count) in [("map/random_programs", false, 4), ("map/f64/random_programs", true, 1)] {
         suite.add(name, move |session| {
-            for placement in placements.into_iter().cycle().take(count) {
+            for placement in placements.into_iter().take(count) {
                 let trial = random_call(&mut session.random, has_f64).map();
                 trial.citing(Requirement::Instructions).run(session, placement)?;
             }

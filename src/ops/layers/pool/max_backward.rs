@@ -50,8 +50,7 @@ impl<'a> Gradients<'a> {
         let reversed = Vec::from_iter(ranges.iter().map(Ranges::reversed));
         let limit = scratch::limit(DType::U8)?;
         let fits = |shape: &[i64]| {
-            let windows =
-                reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.reach(size)));
+            let windows = reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.reach(size)));
             let window_bytes = product(windows.chain([(dtype.size() + size_of::<i64>()) as i64]));
             let sum_bytes = product(shape[SPATIAL..].iter().copied().chain([dtype.size() as i64]));
             product([shape[0], shape[1], window_bytes.saturating_add(sum_bytes)]) <= limit
