@@ -12,6 +12,10 @@ use support::{case, cases, faulty, opdock, root, run, tool};
 /// Leaves out the cases that take most of a run's time.
 const QUICK: &str = "--case=-*/millions";
 
+/// Leaves out the operators that came with the primitives, for a device that would only run them on the host.
+const WITHOUT_PRIMITIVES: &str = "-map*,-matmul,-gather,-scatter,-convolution*,-*_pool*,-softmax*,-layer_norm*,\
+    -rms_norm*,-group_norm*,-attention*,-scan,-sort";
+
 #[test]
 fn cpu_passes_with_nothing_on_another_route() {
     let report = run(opdock(&["check", "cpu", "--json", "--require-native", "*"]).arg(QUICK), 0).json();
@@ -23,12 +27,26 @@ fn cpu_passes_with_nothing_on_another_route() {
 #[test]
 #[ignore = "slow"]
 fn sim_passes_with_only_its_collectives_on_the_host() {
-    let report = run(&mut opdock(&["check", "sim", "--json", "--seed", "7", QUICK]), 0).json();
+    let report = run(&mut opdock(&["check", "sim", "--json", "--seed", "7", "--timeout", "300"]), 0).json();
     for case in cases(&report, "fallback") {
         assert!(case["message"].as_str().unwrap().ends_with("the device has no transport"), "{case}");
     }
-    assert_eq!(case(&report, "map/random_programs")["result"], "native");
-    assert_eq!(case(&report, "batch_norm_stats/f16/sliced")["result"], "composite");
+    for (name, result) in [
+        ("map/random_programs", "native"),
+        ("scatter/millions", "native"),
+        ("batch_norm_stats/f16/sliced", "composite"),
+        ("attention/f32/queued", "composite"),
+        ("attention/f16/sliced", "skipped"),
+    ] {
+        assert_eq!(case(&report, name)["result"], result, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_cases_of_a_composite_run_when_they_are_named() {
+    let report = run(&mut opdock(&["check", "sim", "--json", "--case", "*/f16/sliced"]), 0).json();
+    assert_eq!(case(&report, "attention/f16/sliced")["result"], "composite");
 }
 
 #[test]
@@ -60,8 +78,9 @@ fn without_the_primitives_each_route_is_told_apart() {
 #[ignore = "slow"]
 fn cpu_and_sim_pass_with_millions_of_elements() {
     for device in ["cpu", "sim"] {
-        let report =
-            run(&mut opdock(&["check", device, "--json", "--timeout", "300", "--case", "*/millions"]), 0).json();
+        let mut check = opdock(&["check", device, "--json", "--timeout", "300", "--case", "*/millions"]);
+        // Its interpreter would take long over composites of this size.
+        let report = run(check.env("OPDOCK_SIM_PRIMITIVES", "0"), 0).json();
         assert_eq!(case(&report, "batch_norm_elemt/millions/contiguous")["result"], "native");
         assert!(cases(&report, "skipped").is_empty(), "{report}");
     }
@@ -106,7 +125,7 @@ fn cuda_passes_on_its_stand_in_driver() {
     let collectives = "all_*,barrier,broadcast,reduce,reduce_scatter,send_receive,transport,-*/and,-*/or,-*/xor";
     command.args(["--require-native", collectives]);
     // The stand-in runs a kernel one thread at a time, so millions of them would take minutes.
-    run(command.arg(QUICK), 0);
+    run(command.args([QUICK, "--case", WITHOUT_PRIMITIVES]), 0);
 }
 
 #[test]
