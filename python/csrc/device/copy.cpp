@@ -1,9 +1,12 @@
 // Copies to, from and within the device.
 #include "device/kernels.h"
+#include "device/lowered.h"
 #include "device/memory.h"
 #include "device/mirror.h"
 #include "device/runtime.h"
 #include "device/transfer.h"
+
+#include <ATen/ops/empty_like.h>
 
 namespace opdock_torch {
 namespace {
@@ -67,6 +70,12 @@ void convert_on_device(const at::Tensor &to, const at::Tensor &from) {
     run_operator(copy, &stack);
 }
 
+// Whether the device should move a view's elements to or from dense memory, so that its gaps are not transferred.
+bool is_worth_packing(const at::Tensor &view) {
+    return has_primitives() && view.is_privateuseone() && span_bytes(view) > view.nbytes() && !view.is_conj() &&
+           !view.is_neg() && view.dim() < OPDOCK_MAX_DIMS - 1;
+}
+
 void copy_elements(const at::Tensor &to, const at::Tensor &from, bool non_blocking) {
     if (to.numel() == 0 || are_same_view(to, from)) {
         return;
@@ -75,6 +84,17 @@ void copy_elements(const at::Tensor &to, const at::Tensor &from, bool non_blocki
         copy_plainly(to, from, non_blocking);
     } else if (to.device() == from.device()) {
         convert_on_device(to, from);
+    } else if (is_worth_packing(from)) {
+        const at::Tensor packed = at::empty_like(to, from.options());
+        convert_on_device(packed, from);
+        copy_elements(to, packed, non_blocking);
+    } else if (is_worth_packing(to)) {
+        const at::Tensor packed = at::empty_like(from, to.options());
+        copy_elements(packed, from, non_blocking);
+        convert_on_device(to, packed);
+        if (!non_blocking) {
+            synchronize(current_stream(to.device()));
+        }
     } else {
         convert_on_host(to, from);
     }

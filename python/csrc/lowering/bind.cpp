@@ -30,7 +30,15 @@ Lowering in_python(pybind11::object function) {
 
 void add_lowerings(const std::map<std::string, pybind11::object> &python_rows) {
     Table table;
-    add_copy_rows(table);
+    add_activation_rows(table);
+    add_arithmetic_rows(table);
+    add_filling_rows(table);
+    add_pointwise_loss_rows(table);
+    add_optimizer_rows(table);
+    add_product_rows(table);
+    add_random_rows(table);
+    add_reduction_rows(table);
+    add_special_rows(table);
     add_layer_rows(table);
     for (const auto &[name, function] : python_rows) {
         table.add(name, in_python(function));

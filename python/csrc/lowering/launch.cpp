@@ -97,6 +97,15 @@ at::Tensor view_of(const at::Tensor &tensor, at::IntArrayRef sizes, at::IntArray
     return view;
 }
 
+void dispatch(const opdock::Op &op, c10::Device device, const void *args) {
+    const opdock_status status = Context(device).dispatch(op, args);
+    // Nothing was written. Torch allows overlaps that opdock does not.
+    if (status == OPDOCK_INVALID_ARGUMENT) {
+        decline(api().opdock_last_error());
+    }
+    check(status);
+}
+
 Expr Pass::load(const at::Tensor &tensor) { return load(tensor, tensor.scalar_type()); }
 
 Expr Pass::load(const at::Tensor &tensor, c10::ScalarType type) {
@@ -158,22 +167,14 @@ void Pass::launch(int64_t reduction, uint64_t dims, const at::Tensor &positions)
     const opdock_list integers = list_of(integers_);
     const opdock_list reals = list_of(reals_);
     const opdock_list counters = list_of(counters_);
-    const Context context(outputs_[0].device());
-    opdock_status status;
     if (reduction == 0) {
         const opdock_map_args args{sizeof args, program, inputs.get(), &integers, &reals, &counters, outputs.get()};
-        status = context.dispatch(map_op, &args);
-    } else {
-        const Borrowed where(positions);
-        const opdock_map_reduce_args args{sizeof args, program,   inputs.get(),  &integers,     &reals,
-                                          &counters,   reduction, int64_t(dims), outputs.get(), where.get()};
-        status = context.dispatch(reduce_op, &args);
+        return dispatch(map_op, outputs_[0].device(), &args);
     }
-    // Nothing was written. Torch allows overlaps that opdock does not.
-    if (status == OPDOCK_INVALID_ARGUMENT) {
-        decline(api().opdock_last_error());
-    }
-    check(status);
+    const Borrowed where(positions);
+    const opdock_map_reduce_args args{sizeof args, program,   inputs.get(),  &integers,     &reals,
+                                      &counters,   reduction, int64_t(dims), outputs.get(), where.get()};
+    dispatch(reduce_op, outputs_[0].device(), &args);
 }
 
 void launch_matmul(const at::Tensor &output, const at::Tensor &a, const at::Tensor &b, const at::Tensor &c,
@@ -185,7 +186,9 @@ void launch_matmul(const at::Tensor &output, const at::Tensor &a, const at::Tens
             require_on_device(*tensor);
         }
     }
-    Context(output.device()).call(op, Borrowed(a), Borrowed(b), Borrowed(c), alpha, beta, Borrowed(output));
+    const Borrowed views[] = {Borrowed(a), Borrowed(b), Borrowed(c), Borrowed(output)};
+    const opdock_matmul_args args{sizeof args, views[0], views[1], views[2], alpha, beta, views[3]};
+    dispatch(op, output.device(), &args);
 }
 
 } // namespace opdock_torch

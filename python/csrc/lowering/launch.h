@@ -22,6 +22,9 @@ at::Tensor new_tensor(at::IntArrayRef sizes, c10::ScalarType type, at::IntArrayR
 // `as_strided` without the dispatcher and its checks. `offset` counts from the tensor's first element.
 at::Tensor view_of(const at::Tensor &tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0);
 
+// `args` is the operator's struct of arguments. Declines a call that the library finds invalid.
+void dispatch(const opdock::Op &op, c10::Device device, const void *args);
+
 // One launch of `map` or `map_reduce`. Write it anew in each call: equal programs are compiled once.
 //
 //     Pass pass;

@@ -1,13 +1,30 @@
-// Copies and casts within the device.
-#include "lowering/launch.h"
-#include "lowering/rows.h"
+#include "lowering/numbers.h"
 
-#include <ATen/MemoryOverlap.h>
+#include <ATen/Dispatch.h>
+
+#include <bit>
 
 namespace opdock_torch {
-namespace {
 
-// The same bytes as integers, which every device can move unchanged, whatever types it computes with.
+void require_floats(const at::Tensor &tensor) {
+    element_of(tensor.scalar_type());
+    require(tensor.is_floating_point());
+}
+
+void require_to_fit(const c10::Scalar &value, c10::ScalarType type) {
+    element_of(type);
+    try {
+        AT_DISPATCH_ALL_TYPES_AND3(c10::kHalf, c10::kBFloat16, c10::kBool, type, "fit", [&] { value.to<scalar_t>(); });
+    } catch (const std::exception &) {
+        require(false);
+    }
+}
+
+double largest_float(c10::ScalarType type) {
+    return AT_DISPATCH_FLOATING_TYPES_AND2(c10::kHalf, c10::kBFloat16, type, "largest",
+                                           [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });
+}
+
 at::Tensor as_integers(const at::Tensor &tensor) {
     constexpr c10::ScalarType BY_SIZE[] = {c10::kByte, c10::kShort, c10::kInt, c10::kLong};
     const int64_t parts = tensor.itemsize() > 8 ? 2 : 1;
@@ -24,24 +41,5 @@ at::Tensor as_integers(const at::Tensor &tensor) {
     view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, tensor.storage_offset() * parts);
     return view;
 }
-
-at::Tensor lower_copy(const at::Tensor &to, const at::Tensor &from, bool) {
-    at::assert_no_internal_overlap(to);
-    at::assert_no_partial_overlap(to, from);
-    Pass pass;
-    if (to.dtype() == from.dtype() && !from.is_cpu()) {
-        pass.store(as_integers(to), pass.load(as_integers(from)));
-    } else {
-        const bool truncates = from.is_floating_point() && c10::isIntegralType(to.scalar_type(), false);
-        // The CPU goes through i64 to a narrow integer, so that -1.0 is 255 as u8.
-        pass.store(to, truncates && to.itemsize() < 4 ? pass.load(from, c10::kLong) : pass.load(from));
-    }
-    pass.map();
-    return to;
-}
-
-} // namespace
-
-void add_copy_rows(Table &table) { table.add("aten::copy_", lower_copy); }
 
 } // namespace opdock_torch

@@ -1,0 +1,25 @@
+// Torch's dtypes and scalars, as lowerings need them.
+#pragma once
+
+#include "lowering/launch.h"
+
+namespace opdock_torch {
+
+inline bool is_integer(c10::ScalarType type) { return c10::isIntegralType(type, /*includeBool=*/false); }
+
+// The type in which a program computes with floats of this type.
+inline c10::ScalarType wide_float(c10::ScalarType type) { return type == c10::kDouble ? type : c10::kFloat; }
+
+// Declines anything but f16, bf16, f32 and f64.
+void require_floats(const at::Tensor &tensor);
+
+// Declines a number that would overflow the type, which the CPU refuses.
+void require_to_fit(const c10::Scalar &value, c10::ScalarType type);
+
+double largest_float(c10::ScalarType type);
+
+// The same bytes as integers, which every device can move unchanged, whatever types it computes with.
+// An element of 16 bytes becomes two, in a new last dimension.
+at::Tensor as_integers(const at::Tensor &tensor);
+
+} // namespace opdock_torch
