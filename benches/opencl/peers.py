@@ -13,6 +13,8 @@ import torch
 from opdock_ctypes import Call, P, fetch, lib
 
 os.environ["DEV"] = "CL"
+# To make, this is the kind of build. To tinygrad, it is a number.
+os.environ.pop("PROFILE", None)
 import tinygrad
 
 SIZE = c.c_size_t
