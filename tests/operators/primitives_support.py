@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import tempfile
 
 import bare_adapter
@@ -15,7 +16,7 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 ELEMENTS = [*FLOATS, *INTEGERS, torch.bool]
 
 # `bare` has three functions and no kernel, so it falls back.
-KINDS = ["cpu", "sim", "fixed", "bare"]
+KINDS = os.environ.get("OPDOCK_TEST_KINDS", "cpu sim fixed bare").split()
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def on(*kinds):
 
 
 # A driver takes a while to compile each program, so OpenCL runs only the tests that need few.
-also_on_opencl = on(*KINDS, "opencl")
+also_on_opencl = on(*dict.fromkeys([*KINDS, "opencl"]))
 
 
 def each(name, values):

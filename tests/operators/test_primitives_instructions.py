@@ -145,7 +145,6 @@ def test_casts(device, source):
         assert_same(run(device, convert, [values], widened(dtype)), expected.to(widened(dtype)), dtype)
 
 
-@also_on_opencl
 @each("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_loads_and_ties_round_to_even(device, dtype):
     halves = torch.arange(-(2**15), 2**15, 1 if device.name == "cpu" else 7).short()

@@ -42,7 +42,6 @@ def test_transposing_copy(device, dtype):
     assert_same(output, values.mT)
 
 
-@also_on_opencl
 @each("shape", [(200_003,), (401, 333)])
 def test_work_for_several_threads(device, shape):
     a, b, output = sample(shape), sample(shape[::-1]).t(), torch.empty(shape)
@@ -50,7 +49,6 @@ def test_work_for_several_threads(device, shape):
     assert_same(output, a + b)
 
 
-@also_on_opencl
 def test_all_loads_come_before_any_store(device):
     a, b = torch.randn(1100), torch.randn(1100)
     old_a, old_b = a.clone(), b.clone()

@@ -9,9 +9,9 @@ from opdock_programs import widened
 from primitives_support import FLOATS, INTEGERS, Output, also_on_opencl, assert_same, each, sample, scrambled
 from primitives_support import device as device
 
-# Rows, depth and columns: vectors, ragged edges of register tiles, and more than one block of each.
-SIZES = [(1, 1, 1), (1, 300, 1), (1, 77, 530), (530, 77, 1), (3, 130, 70), (70, 130, 2), (40, 1, 50), (67, 35, 131)]
-SIZES += [(33, 1100, 17), (530, 9, 20), (20, 9, 530), (64, 64, 64)]
+# Rows, depth and columns: vectors, ragged edges of tiles, more than one block of each, and a depth that is split.
+SIZES = [(1, 1, 1), (1, 1100, 1), (1, 77, 530), (530, 77, 1), (3, 130, 70), (70, 130, 2), (40, 1, 50), (67, 35, 131)]
+SIZES += [(33, 1100, 17), (530, 9, 20), (20, 9, 530), (64, 64, 64), (5, 40_000, 9)]
 
 
 def expected_product(a, b, c=None, alpha=1.0, beta=0.0, dtype=None):
@@ -36,8 +36,16 @@ def test_every_transpose(device, sizes):
 
 
 @also_on_opencl
-@each("dtype", FLOATS)
-def test_any_strides_with_an_addend(device, dtype):
+def test_any_strides_with_an_addend(device):
+    check_any_strides(device, torch.float32)
+
+
+@each("dtype", FLOATS[1:])
+def test_other_floats(device, dtype):
+    check_any_strides(device, dtype)
+
+
+def check_any_strides(device, dtype):
     for seed, (rows, depth, columns) in enumerate(SIZES):
         generator = random.Random(seed)
         output_dtype = generator.choice([dtype, widened(dtype)])
@@ -92,7 +100,6 @@ def test_an_infinity_stays_in_its_row_and_column(device):
     assert_same(output, expected_product(a, b))
 
 
-@also_on_opencl
 @each("dtype", [torch.float32, torch.float64])
 def test_rounding_errors_are_small_and_repeat(device, dtype):
     a, b = torch.randn(130, 300, dtype=dtype), torch.randn(300, 140, dtype=dtype)

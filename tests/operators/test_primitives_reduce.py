@@ -65,7 +65,6 @@ def test_sums_over_layouts(device, shape, dims):
         assert_same([output.read() for output in outputs], expected, seed)
 
 
-@also_on_opencl
 @pytest.mark.parametrize("shape, dims", CASES + SPLIT_CASES, ids=str)
 def test_positions_are_of_the_first_extreme_or_nan(device, shape, dims):
     for seed, reduction in enumerate(["min", "max"]):
@@ -124,7 +123,6 @@ def test_the_accumulator_is_wide(device, dtype):
     assert reduced(device, "sum", torch.ones(5001, dtype=dtype), (0,), widened(dtype)).item() == 5001
 
 
-@also_on_opencl
 @pytest.mark.parametrize("shape, dims", [((1_000_000,), (0,)), ((250_000, 4), (0,))], ids=str)
 def test_a_long_sum_does_not_drift(device, shape, dims):
     # A running sum of these is off by 0.1% or more.

@@ -51,10 +51,9 @@ static inline long follow_index(const Walk *walk, __global Fault *fault, int whi
 }
 
 // Moves `place` by one index, read `column` steps after `at`.
-#define FOLLOW(which, type)                                                                                     \
-    place = follow_index(&walk, fault, which,                                                                   \
-                         ((__global const type *)index##which)[at[2 + which] + column * walk.dims[0].steps[2 + which]], \
-                         place);
+#define INDEX_AT(which) at[2 + which] + column * walk.dims[0].steps[2 + which]
+#define FOLLOW(which, type) \
+    place = follow_index(&walk, fault, which, ((__global const type *)index##which)[INDEX_AT(which)], place);
 #define IS_STILL(which, type) &&walk.dims[0].steps[2 + which] == 0
 
 #if defined(WALK)

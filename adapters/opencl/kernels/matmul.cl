@@ -1,13 +1,22 @@
 // What the kernels of `matmul` share. Each cuts the output into blocks, and a work group takes some of them.
 //
 // REAL                          the type in which elements are multiplied
-// LOAD_FACTOR                   `LOAD` for the type of `a` and `b`
+// LOAD_FACTOR, FACTOR_BYTES     `LOAD` for the type of `a` and `b`, and its size
 // LOAD_RESULT, STORE_RESULT     `LOAD` and `STORE` for the type of `c` and the output
 
 #pragma OPENCL FP_CONTRACT ON
 
 // A CPU's lane sums this many terms before it starts afresh, which slows the growth of the error.
 #define TERMS 256
+
+// A CPU does not foresee the jump from one short row to the next. OpenCL's own `prefetch` does nothing there.
+#define ROWS_AHEAD 8
+#undef PREFETCH
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
+#else
+#define PREFETCH(address)
+#endif
 
 typedef JOIN(ITEM_, REAL) Real;
 typedef JOIN(OPDOCK_, REAL) Lanes;

@@ -12,7 +12,10 @@ __kernel void matmul_row_sums(MATMUL_ARGUMENTS) {
             for (long k = first; k < AT_MOST(first + TERMS, block.depth); k++) {
                 const Lanes factor = LOAD_FACTOR(a, block.a + k * product.a.column_step, 0, 16);
                 const long at = block.b + k * product.b.row_step;
-                NO_UNROLL for (int it = 0; it < whole; it++) sums[it] += factor * LOAD_FACTOR(b, at + it * 16, 1, 16);
+                NO_UNROLL for (int it = 0; it < whole; it++) {
+                    PREFETCH(b + (at + 2 * product.b.row_step + it * 16) * FACTOR_BYTES);
+                    sums[it] += factor * LOAD_FACTOR(b, at + it * 16, 1, 16);
+                }
                 if (rest) sums[whole] += factor * LOAD_FACTOR(b, at + whole * 16, 1, rest);
             }
             for (int it = 0; it < vectors; it++) totals[it] = first ? totals[it] + sums[it] : sums[it];

@@ -139,6 +139,7 @@ impl Launcher<'_> {
         let (factors, result, number) = (type_name(self.factors), type_name(self.result), self.factors.widened());
         source.define("REAL", type_name(number));
         source.define("IS_F64", u8::from(number == Number::F64));
+        source.define("FACTOR_BYTES", self.factors.size());
         source.define("WIDENS", u8::from(self.factors != number.into()));
         let access = "buffer, at, step, count";
         source.define(format!("LOAD_FACTOR({access})"), format!("LOAD({factors}, {access})"));
