@@ -12,7 +12,7 @@ fn bad_arguments_are_refused_by_name() {
 
 #[test]
 fn routes_resolve_in_order() {
-    run(&mut valgrind(&link("tests/dispatch/resolution.c", "resolution", &[])));
+    run(valgrind(&link("tests/dispatch/resolution.c", "resolution", &[])).env("OPDOCK_SIM_PRIMITIVES", "0"));
 }
 
 #[test]

@@ -103,8 +103,8 @@ static void other_versions(void) {
     opdock_kernel_desc newer = kernel("test::grown", "sim", expects_three_slots, 3);
     newer.user = &releases, newer.release = count_release;
     FAILS(opdock_kernel_register(&newer), OPDOCK_ALREADY_EXISTS, "OPDOCK_KERNEL_REPLACE");
-    newer.flags = 2;
-    REFUSED(opdock_kernel_register(&newer), "unknown flags 0x2");
+    newer.flags = 0x100;
+    REFUSED(opdock_kernel_register(&newer), "unknown flags 0x100");
     CHECK(releases == 3);
     newer.flags = OPDOCK_KERNEL_REPLACE;
     CHECK(opdock_kernel_register(&newer) == OPDOCK_OK && releases == 3);

@@ -13,7 +13,7 @@ fn a_bad_adapter_is_named_and_leaves_nothing() {
         (root().join("Cargo.toml"), "OPDOCK_LOAD_FAILED", "invalid ELF header"),
         (broken("misnamed", "-DMISNAMED_ENTRY"), "OPDOCK_LOAD_FAILED", "does not export opdock_adapter_init"),
         (broken("unresolved", "-DUNRESOLVED_SYMBOL"), "OPDOCK_LOAD_FAILED", "undefined symbol: vendor_driver_start"),
-        (broken("newer", "-DMAJOR=2"), "OPDOCK_VERSION_MISMATCH", "built for ABI version 2.0, but this library has 1."),
+        (broken("newer", "-DMAJOR=2"), "OPDOCK_VERSION_MISMATCH", "built for ABI version 2.1, but this library has 1."),
         (broken("undeclared", "-DUNDECLARED"), "OPDOCK_INVALID_ARGUMENT", "must call adapter_declare first"),
         (broken("half_way", "-DFAILS_HALF_WAY"), "OPDOCK_DEVICE_ERROR", "the firmware is too old"),
         (broken("ignoring", "-DIGNORES_A_REFUSAL"), "OPDOCK_INVALID_ARGUMENT", "device_register: 'copy' is NULL"),

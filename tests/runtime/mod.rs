@@ -11,10 +11,11 @@ fn a_failing_device_is_reported_and_leaks_nothing() {
 
 #[test]
 fn no_large_host_allocation_aborts() {
+    // The allocations are those of the fallback.
     let folder = tempfile::tempdir().unwrap();
     run(Command::new(link("tests/runtime/host_memory.c", "host_memory", &[]))
         .arg(folder.path())
-        .env("OPDOCK_LOG", "off"));
+        .envs([("OPDOCK_LOG", "off"), ("OPDOCK_SIM_PRIMITIVES", "0")]));
 }
 
 #[test]
