@@ -189,6 +189,8 @@ def test_compare_logs_the_worst_element_and_trusts_rounding(capture, capfd):
 
 def test_a_job_traced_on_all_ranks_and_compared_on_one(tmp_path):
     environment = {**os.environ, "OPDOCK_TRACE": "*,-digits::*", "OPDOCK_DEBUG_FOLDER": str(tmp_path)}
+    # So that the trace has a call that falls back.
+    environment["OPDOCK_SIM_PRIMITIVES"] = "0"
     script = 'if [ $RANK = 1 ]; then export OPDOCK_COMPARE="*"; fi; exec "$@"'
     command = [BUILD / "opdock", "run", "-n", "2", "--", "sh", "-c", script, "sh", *DIGITS, "sim"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

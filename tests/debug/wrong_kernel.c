@@ -68,8 +68,11 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
     host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "accumulate");
     opdock_op_desc op = {.struct_size = sizeof op, .schema = SCHEMA, .validate = validate};
     host->op_define(registrar, &op);
-    opdock_kernel_desc kernel = {sizeof kernel,           NULL, NULL, "test::accumulate", "cpu", accumulate,
-                                 sizeof(accumulate_args), 0};
+    opdock_kernel_desc kernel = {.struct_size = sizeof kernel,
+                                 .op = "test::accumulate",
+                                 .device_kind = "cpu",
+                                 .run = accumulate,
+                                 .args_size = sizeof(accumulate_args)};
     host->kernel_register(registrar, &kernel);
     kernel.device_kind = "sim";
     kernel.user = WRONG ? registrar : NULL;

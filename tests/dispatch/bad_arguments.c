@@ -9,7 +9,7 @@ typedef opdock_status (*any_function)(void *, void *, void *, void *, void *, vo
 static void call_with_zeros(const char *name, void (*function)(void)) {
     // These return no status, or do something useful with NULL.
     const char *accepting[] = {"_abi_",    "_last_error", "_status_name", "_fail",
-                               "_destroy", "_logger_set", "_tolerance"};
+                               "_destroy", "_logger_set", "_tolerance",   "_on_demand"};
     int accepts = 0;
     for (size_t index = 0; index < sizeof accepting / sizeof *accepting; index++) {
         accepts |= strstr(name, accepting[index]) != NULL;

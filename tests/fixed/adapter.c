@@ -2,7 +2,7 @@
 // kernels do its arithmetic, once this file has found the call to be one that the header promises. Any other call fails
 // with OPDOCK_INTERNAL, and a tensor that leaves its allocation aborts.
 //
-// -DHAS_F64, -DWHOLE_PROGRAMS and -DOPCODES=SET each lift one of the limits.
+// -DHAS_F64 and -DWHOLE_PROGRAMS each lift one of the limits.
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -10,9 +10,6 @@
 
 #ifndef NAME
 #define NAME "fixed"
-#endif
-#ifndef OPCODES
-#define OPCODES OPDOCK_OPCODES_BASIC
 #endif
 #ifndef HAS_F64
 #define HAS_F64 0
@@ -83,7 +80,7 @@ static int is_single_step(const opdock_program *program) {
 }
 
 static opdock_status check(const opdock_program *program, int has_the_form) {
-    if (program->opcodes & ~(uint64_t)(OPCODES)) return host->fail(OPDOCK_INTERNAL, "given an opcode that it lacks");
+    if (program->opcodes & ~(uint64_t)OPDOCK_OPCODES_BASIC) return host->fail(OPDOCK_INTERNAL, "given a later opcode");
     if (program->count > OPDOCK_MAX_INSTRUCTIONS) return host->fail(OPDOCK_INTERNAL, "given too long a program");
     if (!has_the_form && !WHOLE_PROGRAMS) return host->fail(OPDOCK_INTERNAL, "given more than a single step");
     return OPDOCK_OK;
@@ -143,13 +140,10 @@ static opdock_status scatter(void *user, const opdock_call *call, const void *sl
 
 opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *registrar) {
     const uint64_t flags = WHOLE_PROGRAMS ? 0 : OPDOCK_KERNEL_SINGLE_STEPS;
+    // An `opcodes` of 0 means the basic ones.
     opdock_kernel_desc kernels[] = {
-        {.op = "map", .run = map, .args_size = sizeof(opdock_map_args), .flags = flags, .opcodes = OPCODES},
-        {.op = "map_reduce",
-         .run = map_reduce,
-         .args_size = sizeof(opdock_map_reduce_args),
-         .flags = flags,
-         .opcodes = OPCODES},
+        {.op = "map", .run = map, .args_size = sizeof(opdock_map_args), .flags = flags},
+        {.op = "map_reduce", .run = map_reduce, .args_size = sizeof(opdock_map_reduce_args), .flags = flags},
         {.op = "matmul", .run = matmul, .args_size = sizeof(opdock_matmul_args)},
         {.op = "gather", .run = gather, .args_size = sizeof(opdock_gather_args)},
         {.op = "scatter", .run = scatter, .args_size = sizeof(opdock_scatter_args)},

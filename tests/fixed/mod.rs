@@ -4,12 +4,13 @@ use crate::support::{built, compile, root, run};
 use std::path::PathBuf;
 use std::process::Command;
 
-/// The fixed-library adapter as the kind `basic`, with some of its limits lifted.
-fn variant(defines: &[&str]) -> PathBuf {
+/// The fixed-library adapter as the kind `basic`, which has f64 and takes whole programs.
+fn basic_adapter() -> PathBuf {
     let files = root().join("adapters/reference").read_dir().unwrap();
     let files = Vec::from_iter(files.map(|entry| entry.unwrap().path().display().to_string()));
     let sources = Vec::from_iter(files.iter().map(String::as_str).filter(|path| path.ends_with(".c")));
-    let flags = [&sources, defines, &["-DNAME=\"basic\"", "-O1", "-shared", "-fPIC"]].concat();
+    let flags =
+        [&sources[..], &["-DNAME=\"basic\"", "-DHAS_F64", "-DWHOLE_PROGRAMS", "-O1", "-shared", "-fPIC"]].concat();
     compile("tests/fixed/adapter.c", "basic.so", &flags)
 }
 
@@ -18,6 +19,6 @@ fn variant(defines: &[&str]) -> PathBuf {
 fn rewritten_functions_are_within_a_few_ulps_of_libm() {
     let count = std::env::var("REWRITE_SAMPLES").unwrap_or("2000".into());
     let mut command = Command::new(compile("tests/fixed/rewrites.cpp", "rewrites", &[]));
-    command.arg(built("libopdock.so")).arg(variant(&["-DHAS_F64", "-DWHOLE_PROGRAMS"]));
+    command.arg(built("libopdock.so")).arg(basic_adapter());
     print!("{}", run(command.args(["basic", &count])));
 }

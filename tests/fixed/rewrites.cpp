@@ -39,8 +39,8 @@ template <typename Real>
 static std::vector<Real> special_values() {
     std::vector<Real> values{Limits<Real>::quiet_NaN()};
     const Real whole = 1 / Limits<Real>::epsilon();
-    const Real sizes[] = {0, Limits<Real>::denorm_min(), Limits<Real>::min(), Limits<Real>::epsilon(), 0.25, 0.5, 1, 1.5,
-                          2, 2.5, 3, 8, 10, 28, whole / 2, whole, whole * 2, Limits<Real>::max(), Limits<Real>::infinity()};
+    const Real sizes[] = {0, Limits<Real>::denorm_min(), Limits<Real>::min(), 1 / whole, 0.25, 0.5, 1, 1.5, 2, 2.5, 3,
+                          8, 10, 28, whole / 2, whole, whole * 2, Limits<Real>::max(), Limits<Real>::infinity()};
     for (const Real size : sizes) {
         for (const Real value : {std::nextafter(size, Real{0}), size, std::nextafter(size, 2 * size + 1)}) {
             values.insert(values.end(), {value, -value});
@@ -88,7 +88,8 @@ static double error_of(Real got, Exact exact, Exact size) {
     if (std::isinf(exact)) return INFINITY;
     const Exact past_the_end = std::copysign(std::ldexp(Exact{1}, Limits<Real>::max_exponent), got);
     const int exponent = std::max(std::ilogb(size), Limits<Real>::min_exponent - 1);
-    return std::abs((std::isinf(got) ? past_the_end : got) - exact) / std::ldexp(Exact{Limits<Real>::epsilon()}, exponent);
+    const Exact unit = std::ldexp(Exact{Limits<Real>::epsilon()}, exponent);
+    return std::abs((std::isinf(got) ? past_the_end : got) - exact) / unit;
 }
 
 // Below 0, `lgamma` is a difference, and has the error of its terms.
@@ -125,12 +126,32 @@ static bool is_accurate(const opdock::Context &context, opdock_dtype dtype, int 
     return is_within_bounds;
 }
 
+// Rewritten, this program is past the limit on instructions, so even a kernel for whole programs gets it in steps.
+static void a_program_may_outgrow_the_limit(const opdock::Context &context) {
+    const int terms = 60;
+    const opdock::Tensor input(context, OPDOCK_F64, {2}, std::vector<double>{0.5, 7.25});
+    const opdock::Tensor sums(context, OPDOCK_F64, {2}), total(context, OPDOCK_F64, {1});
+    opdock::ProgramBuilder builder;
+    const Expr x = builder.load(OPDOCK_F64);
+    Expr sum = x;
+    std::vector<double> expected = input.read<double>();
+    for (int term = 0; term < terms; term++) {
+        sum = sum + lgamma(x + term);
+        expected = {expected[0] + std::lgamma(0.5 + term), expected[1] + std::lgamma(7.25 + term)};
+    }
+    builder.store(OPDOCK_F64, sum);
+    builder.finish().map(context, {input.get()}, {sums.get()});
+    builder.finish().reduce(context, OPDOCK_REDUCE_SUM, {0}, {input.get()}, {total.get()});
+    for (const int index : {0, 1}) CHECK(std::abs(sums.read<double>()[index] - expected[index]) < 1e-10);
+    CHECK(std::abs(total.read<double>()[0] - expected[0] - expected[1]) < 1e-10);
+}
+
 // The host would give right answers too.
-static void nothing_fell_back(const opdock::Device &device) {
-    const opdock_op *map = nullptr;
+static void nothing_fell_back(const char *name, const opdock::Device &device) {
+    const opdock_op *op = nullptr;
     opdock_route_info route = opdock::sized<opdock_route_info>();
-    opdock::check(opdock::api().opdock_op_find("map", &map));
-    opdock::check(opdock::api().opdock_op_route_describe(map, device.get(), &route));
+    opdock::check(opdock::api().opdock_op_find(name, &op));
+    opdock::check(opdock::api().opdock_op_route_describe(op, device.get(), &route));
     CHECK(route.fallback_calls == 0);
 }
 
@@ -142,6 +163,8 @@ int main(int, char **arguments) {
     const int count = std::atoi(arguments[4]);
     const bool single = is_accurate<float>(context, OPDOCK_F32, count);
     const bool wide = is_accurate<double>(context, OPDOCK_F64, count);
-    nothing_fell_back(device);
+    a_program_may_outgrow_the_limit(context);
+    nothing_fell_back("map", device);
+    nothing_fell_back("map_reduce", device);
     return single && wide ? 0 : 1;
 }

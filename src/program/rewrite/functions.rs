@@ -5,7 +5,7 @@ use super::float::{Wide, by_format, copy_sign, fraction_bits, has_sign, horner};
 use opdock_sdk::program::Expr;
 use std::f64::consts::{FRAC_PI_2, PI};
 
-/// Near 0, `exp(x) - 1` has the rounding error of `exp(x)`. Its logarithm has the same error, so Kahan's ratio has none.
+/// Near 0, `exp(x) - 1` keeps the rounding error of `exp(x)`. So does its logarithm, and Kahan's ratio cancels the two.
 pub fn expm1(x: Expr) -> Expr {
     let power = x.exp();
     let near_zero = power.equal(1.0).select(x, (power - 1.0) * (x / power.log()));
