@@ -9,24 +9,54 @@
 #else
 
 // The tests of `step` go the same way all through a launch, so they cost little, and one kernel serves every layout.
-#define DEFINE_ACCESS(type)                                                                       \
-    typedef struct __attribute__((packed)) {                                                      \
-        type##16 lanes;                                                                           \
-    } unaligned_##type;                                                                           \
-    static inline type##16 load_##type(__global const type *items, long step, int count) {        \
-        if (step == 1 && count == 16) return ((__global const unaligned_##type *)items)->lanes;   \
-        if (step == 0) return (type##16)(items[0]);                                               \
-        type##16 lanes = (type##16)(0);                                                           \
-        NO_UNROLL for (int lane = 0; lane < count; lane++) ((type *)&lanes)[lane] = items[lane * step]; \
-        return lanes;                                                                             \
-    }                                                                                             \
-    static inline void store_##type(__global type *items, long step, int count, type##16 lanes) { \
-        if (step == 1 && count == 16) {                                                           \
-            ((__global unaligned_##type *)items)->lanes = lanes;                                  \
-            return;                                                                               \
-        }                                                                                         \
-        const type##16 copy = lanes;                                                              \
-        NO_UNROLL for (int lane = 0; lane < count; lane++) items[lane * step] = ((const type *)&copy)[lane]; \
+// The other cases are functions, so that they are compiled once and not for each tensor. A short run is moved in
+// pieces of 8, 4, 2 and 1 elements, which stay in registers. `volatile` keeps the compiler from a CPU's gather and
+// scatter instructions, which are slower than single loads and stores.
+#define DEFINE_ACCESS(type)                                                                                            \
+    typedef struct __attribute__((packed)) { type##16 lanes; } type##_run16;                                           \
+    typedef struct __attribute__((packed)) { type##8 lanes; } type##_run8;                                             \
+    typedef struct __attribute__((packed)) { type##4 lanes; } type##_run4;                                             \
+    typedef struct __attribute__((packed)) { type##2 lanes; } type##_run2;                                             \
+    static __attribute__((noinline)) type##16 gather_##type(__global const type *items, long step, int count) {        \
+        type##16 lanes = (type##16)(items[(count - 1) * step]);                                                        \
+        if (step == 1) {                                                                                               \
+            if (count & 2) lanes.s01 = ((__global const type##_run2 *)(items + (count & 12)))->lanes;                  \
+            if (count & 4) lanes.lo = (type##8)(((__global const type##_run4 *)(items + (count & 8)))->lanes, lanes.s0123); \
+            if (count & 8) lanes = (type##16)(((__global const type##_run8 *)items)->lanes, lanes.lo);                 \
+            return lanes;                                                                                              \
+        }                                                                                                              \
+        volatile __global const type *singly = items;                                                                  \
+        NO_UNROLL for (int lane = (count - 1) & 12, last = count - 1; lane >= 0; lane -= 4) {                          \
+            const type##4 four = (type##4)(singly[lane * step], singly[AT_MOST(lane + 1, last) * step],                \
+                singly[AT_MOST(lane + 2, last) * step], singly[AT_MOST(lane + 3, last) * step]);                       \
+            lanes = (type##16)(four, lanes.lo, lanes.s89ab);                                                           \
+        }                                                                                                              \
+        return lanes;                                                                                                  \
+    }                                                                                                                  \
+    static __attribute__((noinline)) void scatter_##type(__global type *items, long step, int count, type##16 lanes) { \
+        if (step != 1) {                                                                                               \
+            const type##16 copy = lanes;                                                                               \
+            volatile __global type *singly = items;                                                                    \
+            NO_UNROLL for (int lane = 0; lane < count; lane++) singly[lane * step] = ((const type *)&copy)[lane];      \
+            return;                                                                                                    \
+        }                                                                                                              \
+        if (count & 8) ((__global type##_run8 *)items)->lanes = lanes.lo;                                              \
+        const type##8 eight = count & 8 ? lanes.hi : lanes.lo;                                                         \
+        if (count & 4) ((__global type##_run4 *)(items + (count & 8)))->lanes = eight.lo;                              \
+        const type##4 four = count & 4 ? eight.hi : eight.lo;                                                          \
+        if (count & 2) ((__global type##_run2 *)(items + (count & 12)))->lanes = four.lo;                              \
+        if (count & 1) items[count - 1] = count & 2 ? four.s2 : four.s0;                                               \
+    }                                                                                                                  \
+    static inline type##16 load_##type(__global const type *items, long step, int count) {                             \
+        if (LIKELY(step == 1 && count == 16)) return ((__global const type##_run16 *)items)->lanes;                    \
+        return LIKELY(step == 0) ? (type##16)(items[0]) : gather_##type(items, step, count);                           \
+    }                                                                                                                  \
+    static inline void store_##type(__global type *items, long step, int count, type##16 lanes) {                      \
+        if (LIKELY(step == 1 && count == 16)) {                                                                        \
+            ((__global type##_run16 *)items)->lanes = lanes;                                                           \
+        } else {                                                                                                       \
+            scatter_##type(items, step, count, lanes);                                                                 \
+        }                                                                                                              \
     }
 
 DEFINE_ACCESS(char)

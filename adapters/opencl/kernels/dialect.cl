@@ -17,11 +17,19 @@
 #else
 #define VECTOR(type) type##16
 #define LANE_NUMBERS ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
+#define OPDOCK_EXP_F32(a) vector_exp(a)
+#define OPDOCK_LOG_F32(a) vector_log(a)
+#define OPDOCK_TANH_F32(a) vector_tanh(a)
+#define OPDOCK_ERF_F32(a) vector_erf(a)
 #ifdef __clang__
 // The library's conversions split a vector into halves, which the optimiser does not always join again.
 #define OPDOCK_CONVERT(type, a) __builtin_convertvector(a, type)
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#define LIKELY(condition) __builtin_expect(condition, 1)
 #else
 #define OPDOCK_CONVERT(type, a) JOIN(convert_, type)(a)
+#define PREFETCH(address) prefetch(address, 1)
+#define LIKELY(condition) (condition)
 #endif
 #endif
 
@@ -37,6 +45,22 @@
 #define OPDOCK_U64 VECTOR(ulong)
 #define OPDOCK_MATH_F32(name) name
 #define OPDOCK_MATH_F64(name) name
+
+// Every driver has these conversions, even without f16 arithmetic, and most chips have an instruction for each.
+static inline OPDOCK_F32 widen_half(OPDOCK_U16 bits) { return VECTOR(vload_half)(0, (const half *)&bits); }
+static inline OPDOCK_U16 narrow_half(OPDOCK_F32 value) {
+#if LANES == 16 && defined(__F16C__)
+    // PoCL's own works lane by lane.
+    const ushort8 low = __builtin_astype(__builtin_ia32_vcvtps2ph256(value.lo, 0), ushort8);
+    return (ushort16)(low, __builtin_astype(__builtin_ia32_vcvtps2ph256(value.hi, 0), ushort8));
+#else
+    OPDOCK_U16 bits;
+    VECTOR(vstore_half)(value, 0, (half *)&bits);
+    return bits;
+#endif
+}
+#define OPDOCK_WIDEN_F16(a) widen_half(a)
+#define OPDOCK_NARROW_F16(a) narrow_half(a)
 
 // One element in memory.
 #define ITEM_BOOL uchar

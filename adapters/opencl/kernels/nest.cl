@@ -42,11 +42,11 @@ typedef struct {
 // Counters may wrap.
 static inline long moved(long offset, long step, long distance) { return (ulong)offset + (ulong)step * distance; }
 
-#define START(offsets) \
-    long offsets[OPERANDS]; \
+#define START(offsets)                                             \
+    long offsets[OPERANDS];                                        \
     EACH_OPERAND offsets[operand] = P.nest.operands[operand].start
-#define COPY(offsets, from) \
-    long offsets[OPERANDS]; \
+#define COPY(offsets, from)                       \
+    long offsets[OPERANDS];                       \
     EACH_OPERAND offsets[operand] = from[operand]
 #define MOVE(offsets, dim, distance) EACH_OPERAND offsets[operand] = moved(offsets[operand], STEP(operand, dim), distance)
 // Moves to the place that the variable `index` counts, in the dimensions `from` to `to`, which are at least 2.

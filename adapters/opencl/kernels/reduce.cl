@@ -48,13 +48,13 @@ static inline Totals identity(void) {
 #define BEATS(WIDE, a, b) OPDOCK_LESS_##WIDE(b, a)
 #endif
 // NaN beats every number, and of equals the first wins.
-#define MERGE(slot, TYPE, WIDE, COMBINE, IDENTITY)                                                           \
-    const OPDOCK_BOOL a_is_nan = !OPDOCK_EQUAL_##WIDE(a.value0, a.value0);                                   \
-    const OPDOCK_BOOL b_is_nan = !OPDOCK_EQUAL_##WIDE(b.value0, b.value0);                                   \
-    const OPDOCK_BOOL is_tie = OPDOCK_EQUAL_##WIDE(a.value0, b.value0) | (a_is_nan & b_is_nan);              \
-    const OPDOCK_BOOL b_is_better = BEATS(WIDE, b.value0, a.value0) | b_is_nan;                              \
+#define MERGE(slot, TYPE, WIDE, COMBINE, IDENTITY)                                                               \
+    const OPDOCK_BOOL a_is_nan = !OPDOCK_EQUAL_##WIDE(a.value0, a.value0);                                       \
+    const OPDOCK_BOOL b_is_nan = !OPDOCK_EQUAL_##WIDE(b.value0, b.value0);                                       \
+    const OPDOCK_BOOL is_tie = OPDOCK_EQUAL_##WIDE(a.value0, b.value0) | (a_is_nan & b_is_nan);                  \
+    const OPDOCK_BOOL b_is_better = BEATS(WIDE, b.value0, a.value0) | b_is_nan;                                  \
     const OPDOCK_BOOL b_wins = OPDOCK_SELECT_BOOL(is_tie, OPDOCK_LESS_I64(b.position, a.position), b_is_better); \
-    a.value0 = OPDOCK_SELECT_##WIDE(b_wins, b.value0, a.value0);                                             \
+    a.value0 = OPDOCK_SELECT_##WIDE(b_wins, b.value0, a.value0);                                                 \
     a.position = OPDOCK_SELECT_I64(b_wins, b.position, a.position);
 #define WITH_POSITIONS(statement) statement
 
@@ -79,9 +79,9 @@ static inline Totals merge(Totals a, Totals b) {
 #define POSITION(counted) (counted)
 #endif
 // Declares `values`, as the program computes them.
-#define COMPUTE(counted) \
-    Totals values;       \
-    PROGRAM              \
+#define COMPUTE(counted)                                 \
+    Totals values;                                       \
+    PROGRAM                                              \
     WITH_POSITIONS(values.position = POSITION(counted));
 
 // Writes `count` lanes of `totals`, along dimension 0 from `at`.
@@ -93,10 +93,10 @@ static inline Totals merge(Totals a, Totals b) {
     } else {                                              \
         WRITE_LANES(slot, TYPE, totals.value##slot);      \
     }
-#define WRITE_TOTALS          \
-    EACH_RESULT(WRITE_RESULT) \
+#define WRITE_TOTALS                                      \
+    EACH_RESULT(WRITE_RESULT)                             \
     WITH_POSITIONS(WRITE_LANES(1, I64, totals.position));
 
-#define DECLARE_RANGES                                                                                     \
-    const long first_unit = get_group_id(0) * P.share, end_unit = AT_MOST(first_unit + P.share, P.units); \
+#define DECLARE_RANGES                                                                                             \
+    const long first_unit = get_group_id(0) * P.share, end_unit = AT_MOST(first_unit + P.share, P.units);          \
     const long first_step = get_group_id(1) * P.steps_each, end_step = AT_MOST(first_step + P.steps_each, P.steps)

@@ -1,11 +1,14 @@
 // `map_reduce` on a CPU, with the lanes in dimension 0. A unit is a panel of results side by side, so that memory is
-// read in long runs, and a step is one row of it. `cut` is the number of panels across, and `order` their width.
+// read in long runs, and a step is a band of its rows.
+// `cut` is the number of panels across, and `order` their width.
 
 #define ALONG 0
+#define BAND 8
 #define EACH_VECTOR NO_UNROLL for (long vector = 0; vector < vectors; vector++)
 
 KERNEL(reduce_columns) {
     DECLARE_RANGES;
+    const long bands = (SIZE(1) + BAND - 1) / BAND;
     Totals top[PANEL], middle[PANEL], run[PANEL];
     NO_UNROLL for (long unit = first_unit; unit < end_unit; unit++) {
         long index = unit;
@@ -18,15 +21,22 @@ KERNEL(reduce_columns) {
         EACH_VECTOR top[vector] = middle[vector] = run[vector] = identity();
         NO_UNROLL for (long step = first_step; step < end_step; step++) {
             long index = step;
-            const long y = take_digit(&index, SIZE(1));
-            COPY(at, origin);
-            MOVE(at, 1, y);
-            MOVE_OUTER(at, index, P.kept_end, P.nest.rank);
+            const long first = take_digit(&index, bands) * BAND, end = AT_MOST(first + BAND, SIZE(1));
+            const long outer_position = index * SIZE(1);
+            COPY(corner, origin);
+            MOVE(corner, 1, first);
+            MOVE_OUTER(corner, index, P.kept_end, P.nest.rank);
             EACH_VECTOR {
                 const int count = AT_MOST(width - vector * LANES, LANES);
-                COMPUTE((OPDOCK_I64)(step))
-                run[vector] = merge(run[vector], values);
-                MOVE(at, 0, LANES);
+                Totals band = identity();
+                COPY(at, corner);
+                NO_UNROLL for (long y = first; y < end; y++) {
+                    COMPUTE((OPDOCK_I64)(outer_position + y))
+                    band = merge(band, values);
+                    MOVE(at, 1, 1);
+                }
+                run[vector] = merge(run[vector], band);
+                MOVE(corner, 0, LANES);
             }
             if ((step & (RUN - 1)) == RUN - 1) {
                 EACH_VECTOR {

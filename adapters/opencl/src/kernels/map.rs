@@ -12,7 +12,6 @@ use opdock_sdk::{Call, Result};
 const CPU_TILE: u64 = 1 << 14;
 /// Where lanes are strided, the lines of a row this wide are still in the cache for the next row.
 const STRIDED_WIDTH: u64 = 256;
-const TRANSPOSED_TILE: [u64; 2] = [64, 64];
 /// A smaller transposition would never repay the compilation of its kernel.
 const LEAST_TRANSPOSED: u64 = 1 << 14;
 /// On a GPU, a tile this wide reads and writes whole lines in both of its dimensions.
@@ -65,12 +64,17 @@ fn transposition(nest: &Nest) -> Option<(usize, u32)> {
     is_long(last).then_some((dim, inputs))
 }
 
+/// The buffers of all the inputs together stay in the second cache.
+fn transposed_tile(inputs: u32) -> [u64; 2] {
+    [1024 / u64::from(inputs.count_ones().next_power_of_two()), 64]
+}
+
 fn cpu_tiles(nest: &Nest) -> Tiles {
     let [last, before] = innermost(nest);
     if let Some((dim, transposed)) = transposition(nest)
         && nest.count(0..last + 1) >= LEAST_TRANSPOSED
     {
-        return Tiles { dims: [last, dim], size: TRANSPOSED_TILE, transposed };
+        return Tiles { dims: [last, dim], size: transposed_tile(transposed), transposed };
     }
     let mut along = last;
     if nest.size(last) < LANES as u64 && last > 0 {
@@ -94,12 +98,15 @@ fn finish(source: &mut Source, nest: &Nest, transposed: u32) {
         let mut squares = String::new();
         for load in nest.program.instructions().take(nest.inputs().len()) {
             let is_transposed = transposed >> load.slot & 1 == 1;
-            source.define(format!("LOAD_{}", load.slot), if is_transposed { "LOAD_TRANSPOSED" } else { "LOAD_INPUT" });
+            source.define(format!("LOAD_{}", load.slot), if is_transposed { "LOAD_TRANSPOSED" } else { "LOAD_DIRECTLY" });
             if is_transposed {
                 squares += &format!("X({}, {}) ", load.slot, type_name(load.element));
             }
         }
         source.define("EACH_TRANSPOSED(X)", squares);
+        let [width, height] = transposed_tile(transposed);
+        source.define("MOST_WIDTH", width);
+        source.define("MOST_HEIGHT", height);
     }
     source.append(include_str!("../../kernels/map.cl"));
 }

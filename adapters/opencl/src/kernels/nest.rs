@@ -120,12 +120,12 @@ impl<'a> Nest<'a> {
     /// Roughly the cycles that a CPU takes for an element, if lanes lie in `dim` and each row costs `row_cost` more.
     pub fn cost_along(&self, dim: usize, tensors: &[Operand], row_cost: f32) -> f32 {
         let size = self.size(dim);
-        let (vectors, rest) = (size.div_ceil(LANES as u64) as f32, (size % LANES as u64) as f32);
-        let one_by_one = |elements: f32| if elements > 0.0 { elements * 1.5 + 8.0 } else { 0.0 };
+        let vectors = size.div_ceil(LANES as u64) as f32;
+        let short_run = if size.is_multiple_of(LANES as u64) { 0.0 } else { 6.0 };
         let access = |tensor: &Operand| match tensor.steps[dim] {
             0 => vectors,
-            1 => vectors + one_by_one(rest),
-            _ => vectors * one_by_one(size as f32 / vectors),
+            1 => vectors + short_run,
+            _ => 4.0 * vectors + 2.0 * size as f32,
         };
         let compute = vectors * self.program.raw_instructions().len() as f32;
         (row_cost + compute + tensors.iter().map(access).sum::<f32>()) / size as f32
@@ -177,6 +177,9 @@ impl<'a> Nest<'a> {
     #[cold]
     fn source(&self, target: &Target, lanes: usize) -> Result<Source> {
         let mut source = Source::new(target, lanes)?;
+        if lanes > 1 {
+            source.append(include_str!("../../kernels/vector_math.cl"));
+        }
         let inputs = (0..self.inputs().len()).map(|slot| format!("__global const uchar *input{slot}, "));
         let outputs = (0..self.output_count).map(|slot| format!("__global uchar *output{slot}, "));
         source.define("TENSORS", String::from_iter(inputs.chain(outputs)));

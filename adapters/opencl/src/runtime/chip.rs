@@ -3,6 +3,7 @@
 use super::discovery::Properties;
 use super::faults::Faults;
 use super::kernel::Kernels;
+use super::mapper::Mapper;
 use super::pinned::Pinned;
 use super::pool::Pool;
 use super::program::Compiler;
@@ -71,15 +72,15 @@ impl Chip {
             Context::from_raw(cl_create!(clCreateContext(list.as_ptr(), 1, &properties.device.0, None, null_mut()))?)
         };
         let default_queue = QueueObject::new(&context, properties.device)?;
-        let mapping_queue = QueueObject::new(&context, properties.device)?;
+        let mapper = &*Box::leak(Box::new(Mapper::new(QueueObject::new(&context, properties.device)?)));
         let context = &*Box::leak(Box::new(context));
         Ok(Self {
             properties: properties.clone(),
             context,
             default_queue,
-            pool: Pool::new(context, properties),
-            pinned: Pinned::new(context, mapping_queue),
-            kernels: Kernels::new(Compiler::new(context, properties, settings)),
+            pool: Pool::new(context, properties, mapper),
+            pinned: Pinned::new(context, mapper),
+            kernels: Kernels::new(Compiler::new(context, properties, settings), properties.is_cpu),
             faults: Faults::new(context),
         })
     }

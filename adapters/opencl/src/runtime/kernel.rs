@@ -1,7 +1,7 @@
 //! Compiled kernels, which are kept for the life of the process, and their launches.
 
-use super::program::Compiler;
-use crate::driver::{KernelObject, ProgramObject, Queue, cl, cl_create};
+use super::program::{Compiler, Program};
+use crate::driver::{KernelObject, Queue, cl, cl_create};
 use crate::sync::lock;
 use opdock_sdk::{Result, c_text};
 use opencl_sys::cl_mem;
@@ -43,8 +43,15 @@ impl Grid {
 
 pub struct Kernel {
     /// OpenCL keeps the arguments in the kernel, so the lock is held from the first of them to the launch.
-    object: Mutex<KernelObject>,
-    _program: ProgramObject,
+    state: Mutex<State>,
+    /// A CPU's driver generates code on one of its own threads, as the kernel first runs.
+    compiles_at_launch: bool,
+}
+
+struct State {
+    object: KernelObject,
+    /// Until the first launch.
+    new_program: Option<Program>,
 }
 
 impl Kernel {
@@ -57,8 +64,8 @@ impl Kernel {
         grid: Grid,
     ) -> Result {
         let global: [usize; 3] = std::array::from_fn(|dim| grid.groups[dim] * grid.group[dim]);
-        let object = lock(&self.object);
-        let (kernel, global, local) = (object.raw(), global.as_ptr(), grid.group.as_ptr());
+        let mut state = lock(&self.state);
+        let (kernel, global, local) = (state.object.raw(), global.as_ptr(), grid.group.as_ptr());
         // SAFETY: the driver copies each value, whose size is its own, and the caller vouches for what the kernel does.
         unsafe {
             for (index, argument) in (0..).zip(arguments) {
@@ -70,8 +77,20 @@ impl Kernel {
             }
             cl!(clEnqueueNDRangeKernel(queue.raw(), kernel, 3, null(), global, local, 0, null(), null_mut()))?;
         }
-        drop(object);
-        queue.flush()
+        let new_program = state.new_program.take();
+        drop(state);
+        queue.flush()?;
+        new_program.map_or(Ok(()), |program| self.after_first_launch(queue, program))
+    }
+
+    #[cold]
+    fn after_first_launch(&self, queue: Queue, program: Program) -> Result {
+        // Only then does the binary hold that code. And a process that ended meanwhile would crash in the compiler.
+        if self.compiles_at_launch {
+            queue.finish()?;
+        }
+        program.save();
+        Ok(())
     }
 }
 
@@ -79,11 +98,12 @@ pub struct Kernels {
     compiled: Mutex<BTreeMap<Key, &'static Kernel>>,
     /// Its own lock, so that a compilation holds up no launch of another kernel.
     compiler: Mutex<Compiler>,
+    is_cpu: bool,
 }
 
 impl Kernels {
-    pub fn new(compiler: Compiler) -> Self {
-        Self { compiled: Mutex::default(), compiler: Mutex::new(compiler) }
+    pub fn new(compiler: Compiler, is_cpu: bool) -> Self {
+        Self { compiled: Mutex::default(), compiler: Mutex::new(compiler), is_cpu }
     }
 
     /// The kernel of that key. `source` is asked for only the first time.
@@ -108,8 +128,9 @@ impl Kernels {
         let program = compiler.program(key.name, source)?;
         // SAFETY: the name is C text, and success gives one reference.
         let object =
-            unsafe { KernelObject::from_raw(cl_create!(clCreateKernel(program.raw(), c_text(key.name).as_ptr()))?) };
-        let kernel = Box::leak(Box::new(Kernel { object: Mutex::new(object), _program: program }));
+            unsafe { KernelObject::from_raw(cl_create!(clCreateKernel(program.object.raw(), c_text(key.name).as_ptr()))?) };
+        let state = Mutex::new(State { object, new_program: Some(program) });
+        let kernel = Box::leak(Box::new(Kernel { state, compiles_at_launch: self.is_cpu }));
         lock(&self.compiled).insert(key, kernel);
         Ok(kernel)
     }

@@ -4,6 +4,7 @@ mod chip;
 mod discovery;
 mod faults;
 mod kernel;
+mod mapper;
 mod pinned;
 mod pool;
 mod program;

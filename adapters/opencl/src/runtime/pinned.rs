@@ -1,6 +1,7 @@
 //! Pinned memory: a buffer that the driver allocates on the host, and that stays mapped until it is freed.
 
-use crate::driver::{Buffer, Context, Handle, Queue, QueueObject, cl, cl_create};
+use super::mapper::Mapper;
+use crate::driver::{Buffer, Context, Handle, Queue, cl};
 use crate::sync::lock;
 use opdock_sdk::{Error, Native, Result};
 use opencl_sys::*;
@@ -10,25 +11,19 @@ use std::sync::Mutex;
 
 pub struct Pinned {
     context: &'static Context,
-    /// Always idle, so that mapping a buffer waits for nobody's work.
-    mapping_queue: QueueObject,
+    mapper: &'static Mapper,
     /// Each buffer and where it is mapped, by the aligned address that the caller has.
     mapped: Mutex<HashMap<Handle, (Buffer, Handle)>>,
 }
 
 impl Pinned {
-    pub fn new(context: &'static Context, mapping_queue: QueueObject) -> Self {
-        Self { context, mapping_queue, mapped: Mutex::default() }
+    pub fn new(context: &'static Context, mapper: &'static Mapper) -> Self {
+        Self { context, mapper, mapped: Mutex::default() }
     }
 
     pub fn allocate(&self, bytes: u64, alignment: u64) -> Result<Native> {
-        let size = bytes + alignment;
-        let buffer = Buffer::new(self.context, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, size)?;
-        let (queue, flags, size) = (self.mapping_queue.raw(), CL_MAP_READ | CL_MAP_WRITE, size as usize);
-        // SAFETY: the range is the whole of a live buffer.
-        let start = unsafe {
-            cl_create!(clEnqueueMapBuffer(queue, buffer.raw(), CL_BLOCKING, flags, 0, size, 0, null(), null_mut()))
-        }?;
+        let buffer = Buffer::new(self.context, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, bytes + alignment)?;
+        let start = self.mapper.map(&buffer)?;
         let aligned = start.map_addr(|address| address.next_multiple_of(alignment as usize));
         lock(&self.mapped).insert(Handle(aligned), (buffer, Handle(start)));
         Ok(aligned)

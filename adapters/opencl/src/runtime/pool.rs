@@ -4,6 +4,7 @@
 //! for. Giving it back to the driver is always safe: OpenCL delays that until the work is done.
 
 use super::discovery::Properties;
+use super::mapper::Mapper;
 use crate::driver::{Buffer, Context, Handle, Queue, QueueObject, cl};
 use crate::settings::Style;
 use crate::sync::lock;
@@ -16,6 +17,7 @@ use std::sync::Mutex;
 
 const SMALLEST_BUFFER: u64 = 512;
 const LARGEST_ROUNDING: u64 = 2 << 20;
+const LEAST_FOR_HUGE_PAGES: u64 = 4 << 20;
 /// The most that is kept, unless a quarter of the device's memory is less.
 const MOST_KEPT: u64 = 2 << 30;
 
@@ -25,6 +27,8 @@ pub struct Pool {
     largest_buffer: u64,
     /// A GPU's driver may put off an allocation, and its failure, until the buffer is used.
     allocates_lazily: bool,
+    /// Only on a CPU, whose buffers are host memory.
+    mapper: Option<&'static Mapper>,
     state: Mutex<State>,
 }
 
@@ -57,12 +61,13 @@ fn rounded(bytes: u64) -> u64 {
 }
 
 impl Pool {
-    pub fn new(context: &'static Context, properties: &Properties) -> Self {
+    pub fn new(context: &'static Context, properties: &Properties, mapper: &'static Mapper) -> Self {
         Self {
             context,
             total_bytes: properties.memory_bytes,
             largest_buffer: properties.largest_buffer,
             allocates_lazily: properties.style == Style::Gpu,
+            mapper: if properties.is_cpu { Some(mapper) } else { None },
             state: Mutex::default(),
         }
     }
@@ -94,6 +99,11 @@ impl Pool {
 
     fn create(&self, size: u64, queue: Queue) -> Result<Buffer> {
         let buffer = Buffer::new(self.context, CL_MEM_READ_WRITE, size)?;
+        if let Some(mapper) = self.mapper
+            && size >= LEAST_FOR_HUGE_PAGES
+        {
+            mapper.ask_for_huge_pages(&buffer)?;
+        }
         if self.allocates_lazily {
             let flags = CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED;
             // SAFETY: the list has one live buffer.

@@ -9,6 +9,7 @@ use opdock_sdk::{Error, Result, c_text, log};
 use opencl_sys::*;
 use std::ffi::CString;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub struct Compiler {
@@ -17,7 +18,23 @@ pub struct Compiler {
     options: CString,
     /// The start of every key in the cache.
     identity: String,
-    cache: Option<Cache>,
+    cache: Option<Arc<Cache>>,
+}
+
+pub struct Program {
+    pub object: ProgramObject,
+    /// The cache that lacks it, and its key there.
+    unsaved: Option<(Arc<Cache>, String)>,
+}
+
+impl Program {
+    pub fn save(self) {
+        if let Some((cache, key)) = self.unsaved
+            && let Ok(binary) = binary_of(&self.object)
+        {
+            cache.write(&key, &binary);
+        }
+    }
 }
 
 impl Compiler {
@@ -29,29 +46,24 @@ impl Compiler {
             device: properties.device,
             options: c_text(options.trim_end()),
             identity: format!("{}\n{options}\n", properties.identity),
-            cache: settings.cache_folder.clone().map(|folder| Cache::new(folder, settings.cache_bytes)),
+            cache: settings.cache_folder.clone().map(|folder| Arc::new(Cache::new(folder, settings.cache_bytes))),
         }
     }
 
     /// `name` is for messages.
-    pub fn program(&self, name: &str, source: &str) -> Result<ProgramObject> {
+    pub fn program(&self, name: &str, source: &str) -> Result<Program> {
         let start = Instant::now();
         let note = |action| log(OPDOCK_LOG_DEBUG, &format!("opencl: {action} {name} in {:.0?}", start.elapsed()));
         let key = format!("{}{source}", self.identity);
         let binary = self.cache.as_ref().and_then(|cache| cache.read(&key));
         // A driver may refuse its own binary, for example after an update that kept its version.
-        if let Some(Ok(program)) = binary.map(|binary| self.load(&binary)) {
+        if let Some(Ok(object)) = binary.map(|binary| self.load(&binary)) {
             note("loaded");
-            return Ok(program);
+            return Ok(Program { object, unsaved: None });
         }
-        let program = self.compile(source).map_err(|error| error.context(format_args!("compiling {name}")))?;
-        if let Some(cache) = &self.cache
-            && let Ok(binary) = binary_of(&program)
-        {
-            cache.write(&key, &binary);
-        }
+        let object = self.compile(source).map_err(|error| error.context(format_args!("compiling {name}")))?;
         note("compiled");
-        Ok(program)
+        Ok(Program { object, unsaved: self.cache.clone().map(|cache| (cache, key)) })
     }
 
     fn compile(&self, source: &str) -> Result<ProgramObject> {

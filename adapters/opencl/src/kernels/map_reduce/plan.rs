@@ -9,13 +9,15 @@ use crate::settings::Style;
 
 /// `PIECE` in kernels/reduce_rows.cl.
 const PIECE: u64 = 64 * LANES as u64;
+/// `BAND` in kernels/reduce_columns.cl.
+const BAND: u64 = 8;
 /// In cycles: finding a row, and merging the lanes of a result.
 const ROW_COST: f32 = 12.0;
 const RESULT_COST: f32 = 30.0;
 /// The vectors of totals in a panel, over all outputs. They stay in the first cache.
 const PANEL_VECTORS: u64 = 256;
 /// A split's part is written and read again, so it must stand for many more elements than that.
-const LEAST_ROWS_IN_A_SPLIT: u64 = 32;
+const LEAST_BANDS_IN_A_SPLIT: u64 = 4;
 /// On a GPU, this many neighbours read whole lines.
 const GPU_NEIGHBOURS: u64 = 32;
 const LEAST_STEPS_OF_A_MEMBER: u64 = 8;
@@ -120,11 +122,12 @@ fn columns(nest: &Nest, sizes: Sizes) -> Cut {
     let widest = if is_strided { lanes * lanes } else { panel_vectors(nest) * lanes };
     let width = row.div_ceil(row.div_ceil(widest)).next_multiple_of(lanes);
     let panels = row.div_ceil(width);
+    let height = nest.size(sizes.reduced_dim);
     Cut {
         method: Method::Columns,
         units: sizes.results / row * panels,
-        steps: sizes.length,
-        least_steps_in_a_split: LEAST_ROWS_IN_A_SPLIT,
+        steps: sizes.length / height * height.div_ceil(BAND),
+        least_steps_in_a_split: LEAST_BANDS_IN_A_SPLIT,
         cut: panels,
         order: width,
     }
