@@ -1,5 +1,6 @@
 // Usage: opdock run -n 2 -- digits LIBOPDOCK ADAPTER DIGITS_CSV DEVICE...
 
+#include <cmath>
 #include <cstdio>
 #include <fstream>
 
@@ -17,7 +18,7 @@ static Batch read_digits(const std::string &path) {
         if (field % (PIXELS + 1) < PIXELS) {
             all.pixels.push_back(static_cast<float>(value) / 16);
         } else if (value < CLASSES) {
-            all.labels.push_back(static_cast<float>(value));
+            all.labels.push_back(value);
         }
     }
     if (all.size() != SAMPLES) throw std::runtime_error(path + " does not hold the 1,797 digits");
@@ -69,8 +70,8 @@ static void print_routes(const opdock::Device &device) {
     std::printf("  %-28s %-10s %-10s %s\n", "operator", "route", "adapter", "calls that fell back");
     for (const char *name : {"sync_batch_norm_forward", "batch_norm_moments", "batch_norm_stats", "all_gather",
                              "batch_norm_merge_moments", "batch_norm_elemt", "sync_batch_norm_backward",
-                             "batch_norm_backward_reduce", "all_reduce", "batch_norm_backward_elemt", "digits::matmul",
-                             "digits::tanh", "digits::tanh_backward", "digits::cross_entropy", "digits::sgd"}) {
+                             "batch_norm_backward_reduce", "all_reduce", "batch_norm_backward_elemt", "matmul",
+                             "map", "map_reduce", "digits::sgd"}) {
         const opdock_route_info info = opdock::Op(name).route(device);
         std::printf("  %-28s %-10s %-10s %llu\n", name, routes[info.route], info.adapter,
                     static_cast<unsigned long long>(info.fallback_calls));

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <numeric>
 #include <random>
 
 #include "operators.hpp"
@@ -9,7 +10,8 @@
 constexpr int64_t PIXELS = 64, HIDDEN = 48, CLASSES = 10;
 
 struct Batch {
-    std::vector<float> pixels, labels;
+    std::vector<float> pixels;
+    std::vector<int64_t> labels;
     int64_t size() const { return static_cast<int64_t>(labels.size()); }
 };
 
@@ -45,18 +47,18 @@ public:
         const auto hidden = empty({batch.size(), HIDDEN}), active = empty({batch.size(), HIDDEN});
         const auto mean = empty({HIDDEN}), invstd = empty({HIDDEN});
         const opdock::Tensor count(context_, OPDOCK_I64, {1});
-        ops_.matmul(context_, input, first_.values, hidden);
+        multiply(input, first_.values, hidden);
         ops_.norm(context_, group_, hidden, gain_.values, shift_.values, running_mean_, running_var_, MOMENTUM, EPS,
                   active, mean, invstd, count);
         const auto grad_logits = empty({batch.size(), CLASSES}), grad = empty({batch.size(), HIDDEN});
         const Score score = classify(active, batch, 1.0 / static_cast<double>(whole_size), grad_logits);
 
-        ops_.matmul(context_, Transposed(active), grad_logits, second_.gradient);
-        ops_.matmul(context_, grad_logits, Transposed(second_.values), grad);
-        ops_.tanh_backward(context_, active, grad);
+        multiply(Transposed(active), grad_logits, second_.gradient);
+        multiply(grad_logits, Transposed(second_.values), grad);
+        ops_.activate_backward.map(context_, {active.get(), grad.get()}, {grad.get()});
         ops_.norm_backward(context_, group_, grad, hidden, gain_.values, mean, invstd, count, grad, gain_.gradient,
                            shift_.gradient);
-        ops_.matmul(context_, Transposed(input), grad, first_.gradient);
+        multiply(Transposed(input), grad, first_.gradient);
         for (const Parameter *parameter : {&first_, &gain_, &shift_, &second_}) {
             if (group_) ops_.all_reduce(context_, group_, parameter->gradient, parameter->gradient, OPDOCK_REDUCE_SUM);
             ops_.sgd(context_, parameter->values, parameter->gradient, RATE);
@@ -66,12 +68,11 @@ public:
 
     // Normalises with the running statistics.
     Score evaluate(const Batch &batch) {
-        std::vector<float> inverse = running_var_.read<float>();
-        for (float &value : inverse) value = static_cast<float>(1 / std::sqrt(value + EPS));
-        const opdock::Tensor invstd(context_, OPDOCK_F32, {HIDDEN}, inverse);
+        const auto invstd = empty({HIDDEN});
+        ops_.inverse_deviation.map(context_, {running_var_.get()}, {invstd.get()}, opdock::reals({EPS}));
         const opdock::Tensor input(context_, OPDOCK_F32, {batch.size(), PIXELS}, batch.pixels);
         const auto hidden = empty({batch.size(), HIDDEN});
-        ops_.matmul(context_, input, first_.values, hidden);
+        multiply(input, first_.values, hidden);
         ops_.normalize(context_, hidden, gain_.values, shift_.values, running_mean_, invstd, hidden);
         return classify(hidden, batch, 0, empty({batch.size(), CLASSES}));
     }
@@ -95,18 +96,22 @@ private:
     };
 
     Score classify(const opdock::Tensor &normalized, const Batch &batch, double scale, const opdock::Tensor &logits) {
-        const opdock::Tensor labels(context_, OPDOCK_F32, {batch.size()}, batch.labels),
-            scores = empty({batch.size(), 2});
-        ops_.tanh(context_, normalized);
-        ops_.matmul(context_, normalized, second_.values, logits);
-        ops_.cross_entropy(context_, logits, labels, scale, scores);
-        const std::vector<float> rows = scores.read<float>();
-        Score score;
-        for (size_t index = 0; index < rows.size(); index += 2) {
-            score.loss += rows[index];
-            score.correct += rows[index + 1];
-        }
-        return score;
+        const opdock::Tensor labels(context_, OPDOCK_I64, {batch.size(), 1}, batch.labels);
+        const auto losses = empty(labels.shape()), hits = empty(labels.shape());
+        ops_.activate.map(context_, {normalized.get()}, {normalized.get()});
+        multiply(normalized, second_.values, logits);
+        ops_.cross_entropy(context_, logits, labels, scale, losses, hits);
+        return {total(losses), total(hits)};
+    }
+
+    template <typename Left, typename Right>
+    void multiply(const Left &left, const Right &right, const opdock::Tensor &product) const {
+        ops_.matmul(context_, left, right, nullptr, 1.0, 0.0, product);
+    }
+
+    static double total(const opdock::Tensor &tensor) {
+        const std::vector<float> values = tensor.read<float>();
+        return std::accumulate(values.begin(), values.end(), 0.0);
     }
 
     opdock::Tensor empty(std::vector<int64_t> shape) const { return {context_, OPDOCK_F32, std::move(shape)}; }

@@ -1,122 +1,97 @@
-// What the network needs beyond opdock's built-in operators, defined at run time for f32 tensors of one or two
-// dimensions. They have only CPU kernels, so other devices run them by fallback.
+// What the network computes beyond opdock's built-in operators. Programs run on any device that has the primitives.
 
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <opdock.hpp>
 
-// A tensor argument as a matrix. One with a single dimension is a column.
-struct Matrix {
-    const opdock_tensor *tensor;
+using opdock::Expr;
 
-    int64_t rows() const { return tensor->shape[0]; }
-    int64_t columns() const { return tensor->ndim == 2 ? tensor->shape[1] : 1; }
-    float &operator()(int64_t row, int64_t column) const {
-        auto *first = reinterpret_cast<float *>(static_cast<char *>(tensor->data) + tensor->byte_offset);
-        return first[row * tensor->strides[0] + (tensor->ndim == 2 ? column * tensor->strides[1] : 0)];
+// The program of `formula`, which loads from its builder and returns what is stored.
+template <typename Formula>
+opdock::Program program_of(Formula formula) {
+    opdock::ProgramBuilder builder;
+    builder.store(OPDOCK_F32, formula(builder));
+    return builder.finish();
+}
+
+// Replaces the logits by the gradient of `scale` times the summed loss. Every other tensor is a column.
+class CrossEntropy {
+public:
+    // `hits` gets 1 for each row whose largest logit is the right one.
+    void operator()(const opdock::Context &context, const opdock::Tensor &logits, const opdock::Tensor &labels,
+                    double scale, const opdock::Tensor &losses, const opdock::Tensor &hits) const {
+        const opdock::Tensor largest(context, OPDOCK_F32, labels.shape()), sum(context, OPDOCK_F32, labels.shape());
+        logit_.reduce(context, OPDOCK_REDUCE_MAX, {1}, {logits.get()}, {largest.get()});
+        exponential_.reduce(context, OPDOCK_REDUCE_SUM, {1}, {logits.get(), largest.get()}, {sum.get()});
+        const opdock::Program::Tensors inputs{logits.get(), largest.get(), sum.get(), labels.get()};
+        const std::vector<int64_t> column{0, 0, 1};
+        scores_.reduce(context, OPDOCK_REDUCE_SUM, {1}, inputs, {losses.get(), hits.get()}, {{}, {}, column});
+        gradient_.map(context, inputs, {logits.get()}, {{}, {scale}, column});
     }
-    template <typename Visit>
-    void for_each(Visit visit) const {
-        for (int64_t row = 0; row < rows(); row++) {
-            for (int64_t column = 0; column < columns(); column++) visit(row, column);
-        }
+
+private:
+    // One logit, with what is known of its row. The fields are loaded in this order.
+    struct Logit {
+        opdock::ProgramBuilder &builder;
+        Expr value = builder.load(OPDOCK_F32), largest = builder.load(OPDOCK_F32), sum = builder.load(OPDOCK_F32);
+        Expr is_right = builder.load(OPDOCK_I64) == builder.counter();
+    };
+
+    static opdock::Program scoring() {
+        opdock::ProgramBuilder builder;
+        const Logit logit{builder};
+        builder.store(OPDOCK_F32, where(logit.is_right, log(logit.sum) + logit.largest - logit.value, 0));
+        builder.store(OPDOCK_F32, (logit.is_right & (logit.value == logit.largest)).cast(OPDOCK_F32));
+        return builder.finish();
     }
+
+    opdock::Program logit_ = program_of([](auto &builder) { return builder.load(OPDOCK_F32); });
+    opdock::Program exponential_ = program_of([](auto &builder) {
+        const Expr logit = builder.load(OPDOCK_F32), largest = builder.load(OPDOCK_F32);
+        return exp(logit - largest);
+    });
+    opdock::Program scores_ = scoring();
+    opdock::Program gradient_ = program_of([](auto &builder) {
+        const Logit logit{builder};
+        const Expr probability = exp(logit.value - logit.largest) / logit.sum;
+        return builder.scalar(OPDOCK_F32) * (probability - logit.is_right.cast(OPDOCK_F32));
+    });
 };
 
-// Each struct is an operator's arguments as they lie in memory: a size, and then one slot for each.
-
-struct Matmul {
-    static constexpr const char *schema = "digits::matmul(tensor left, tensor right, out tensor product)";
-    uint64_t size;
-    Matrix left, right, product;
-
-    void run() const {
-        product.for_each([&](int64_t row, int64_t column) {
-            double sum = 0;
-            for (int64_t inner = 0; inner < left.columns(); inner++) sum += left(row, inner) * right(inner, column);
-            product(row, column) = static_cast<float>(sum);
-        });
-    }
-};
-
-struct Tanh {
-    static constexpr const char *schema = "digits::tanh(inout tensor values)";
-    uint64_t size;
-    Matrix values;
-
-    void run() const {
-        values.for_each([&](int64_t row, int64_t column) { values(row, column) = std::tanh(values(row, column)); });
-    }
-};
-
-struct TanhBackward {
-    static constexpr const char *schema = "digits::tanh_backward(tensor output, inout tensor gradient)";
-    uint64_t size;
-    Matrix output, gradient;
-
-    void run() const {
-        output.for_each([&](int64_t row, int64_t column) {
-            gradient(row, column) *= 1 - output(row, column) * output(row, column);
-        });
-    }
-};
-
-// Replaces the logits by the gradient of `scale` times the summed loss. `scores` gets each row's loss, and 1 if its
-// largest logit is the right one.
-struct CrossEntropy {
-    static constexpr const char *schema =
-        "digits::cross_entropy(inout tensor logits, tensor labels, f64 scale, out tensor scores)";
-    uint64_t size;
-    Matrix logits, labels;
-    double scale;
-    Matrix scores;
-
-    void run() const {
-        for (int64_t row = 0; row < logits.rows(); row++) {
-            const auto label = static_cast<int64_t>(labels(row, 0));
-            float largest = logits(row, 0);
-            double sum = 0;
-            for (int64_t column = 0; column < logits.columns(); column++)
-                largest = std::max(largest, logits(row, column));
-            for (int64_t column = 0; column < logits.columns(); column++)
-                sum += std::exp(logits(row, column) - largest);
-            scores(row, 0) = static_cast<float>(std::log(sum) + largest - logits(row, label));
-            scores(row, 1) = logits(row, label) == largest;
-            for (int64_t column = 0; column < logits.columns(); column++) {
-                const double probability = std::exp(logits(row, column) - largest) / sum;
-                logits(row, column) = static_cast<float>(scale * (probability - (column == label)));
-            }
-        }
-    }
-};
-
+// An operator of the program's own, which a vendor could give a kernel. These are its arguments as they lie in memory.
 struct Sgd {
     static constexpr const char *schema = "digits::sgd(inout tensor values, tensor gradient, f64 rate)";
     uint64_t size;
-    Matrix values, gradient;
+    const opdock_tensor *values, *gradient;
     double rate;
-
-    void run() const {
-        values.for_each([&](int64_t row, int64_t column) {
-            values(row, column) -= static_cast<float>(rate * gradient(row, column));
-        });
-    }
 };
 
-template <typename Args>
-opdock::Op define() {
-    const auto op = opdock::Op::define(Args::schema);
-    op.register_kernel("cpu", sizeof(Args),
-                       [](const opdock_call &, const void *args) { static_cast<const Args *>(args)->run(); });
+inline opdock::Op define_sgd() {
+    const opdock::Program step = program_of([](auto &builder) {
+        const Expr value = builder.load(OPDOCK_F32), gradient = builder.load(OPDOCK_F32);
+        return value - builder.scalar(OPDOCK_F32) * gradient;
+    });
+    const auto op = opdock::Op::define(Sgd::schema);
+    op.register_kernel(nullptr, sizeof(Sgd), [step](const opdock_call &call, const void *arguments) {
+        const Sgd &args = *static_cast<const Sgd *>(arguments);
+        step.map(*call.context, {args.values, args.gradient}, {args.values}, opdock::reals({args.rate}));
+    });
     return op;
 }
 
-// Found once, so that no step looks up a name.
+// Found and built once, so that no step looks up a name.
 struct Operators {
-    opdock::Op matmul = define<Matmul>(), tanh = define<Tanh>(), tanh_backward = define<TanhBackward>();
-    opdock::Op cross_entropy = define<CrossEntropy>(), sgd = define<Sgd>();
+    opdock::Op matmul{"matmul"}, all_reduce{"all_reduce"}, sgd = define_sgd();
     opdock::Op norm{"sync_batch_norm_forward"}, norm_backward{"sync_batch_norm_backward"};
-    opdock::Op normalize{"batch_norm_elemt"}, all_reduce{"all_reduce"};
+    opdock::Op normalize{"batch_norm_elemt"};
+    CrossEntropy cross_entropy;
+    opdock::Program activate = program_of([](auto &builder) { return tanh(builder.load(OPDOCK_F32)); });
+    opdock::Program activate_backward = program_of([](auto &builder) {
+        const Expr output = builder.load(OPDOCK_F32), gradient = builder.load(OPDOCK_F32);
+        return gradient * (1 - output * output);
+    });
+    opdock::Program inverse_deviation = program_of([](auto &builder) {
+        const Expr variance = builder.load(OPDOCK_F32), eps = builder.scalar(OPDOCK_F32);
+        return 1 / sqrt(variance + eps);
+    });
 };
