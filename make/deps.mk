@@ -19,6 +19,8 @@ CONDA_onednn := onednn=3
 CONDA_openmpi := openmpi=5
 CONDA_mpich := mpich=5
 CONDA_buildtools := cmake pkg-config
+CONDA_pocl := pocl=7 ocl-icd
+CONDA_intel-opencl := intel-opencl-rt
 # Valgrind needs the symbols of the dynamic linker, which distributions strip. The sysroot's glibc has them.
 CONDA_valgrind := valgrind=3 sysroot_linux-64=2.39
 
@@ -26,6 +28,7 @@ CONDA_valgrind := valgrind=3 sysroot_linux-64=2.39
 .PHONY: deps
 deps: test-tools $(foreach name,venv openmpi mpich buildtools valgrind,$(DEPS)/$(name)/.ready)
 
-$(foreach name,onednn openmpi mpich buildtools valgrind,$(DEPS)/$(name)/.ready): $(DEPS)/%/.ready: | $(VENV)/.ready
+FROM_CONDA := onednn openmpi mpich buildtools valgrind pocl intel-opencl
+$(foreach name,$(FROM_CONDA),$(DEPS)/$(name)/.ready): $(DEPS)/%/.ready: | $(VENV)/.ready
 	$(PYTHON) make/conda_install.py $(DEPS)/$* $(CONDA_$*)
 	touch $@

@@ -9,4 +9,5 @@ mod install;
 mod loader;
 mod operators;
 mod runtime;
+mod source;
 mod support;

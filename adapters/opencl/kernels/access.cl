@@ -8,6 +8,9 @@
 
 #else
 
+// Adjacent elements as a vector, with no more alignment than one of them.
+#define RUN_OF(length, type, first) ((__global type##_run##length *)(first))->lanes
+
 // The tests of `step` go the same way all through a launch, so they cost little, and one kernel serves every layout.
 // The other cases are functions, so that they are compiled once and not for each tensor. A short run is moved in
 // pieces of 8, 4, 2 and 1 elements, which stay in registers. `volatile` keeps the compiler from a CPU's gather and
@@ -20,9 +23,9 @@
     static __attribute__((noinline)) type##16 gather_##type(__global const type *items, long step, int count) {        \
         type##16 lanes = (type##16)(items[(count - 1) * step]);                                                        \
         if (step == 1) {                                                                                               \
-            if (count & 2) lanes.s01 = ((__global const type##_run2 *)(items + (count & 12)))->lanes;                  \
-            if (count & 4) lanes.lo = (type##8)(((__global const type##_run4 *)(items + (count & 8)))->lanes, lanes.s0123); \
-            if (count & 8) lanes = (type##16)(((__global const type##_run8 *)items)->lanes, lanes.lo);                 \
+            if (count & 2) lanes.s01 = RUN_OF(2, type, items + (count & 12));                                          \
+            if (count & 4) lanes.lo = (type##8)(RUN_OF(4, type, items + (count & 8)), lanes.s0123);                    \
+            if (count & 8) lanes = (type##16)(RUN_OF(8, type, items), lanes.lo);                                       \
             return lanes;                                                                                              \
         }                                                                                                              \
         volatile __global const type *singly = items;                                                                  \
@@ -40,20 +43,20 @@
             NO_UNROLL for (int lane = 0; lane < count; lane++) singly[lane * step] = ((const type *)&copy)[lane];      \
             return;                                                                                                    \
         }                                                                                                              \
-        if (count & 8) ((__global type##_run8 *)items)->lanes = lanes.lo;                                              \
+        if (count & 8) RUN_OF(8, type, items) = lanes.lo;                                                              \
         const type##8 eight = count & 8 ? lanes.hi : lanes.lo;                                                         \
-        if (count & 4) ((__global type##_run4 *)(items + (count & 8)))->lanes = eight.lo;                              \
+        if (count & 4) RUN_OF(4, type, items + (count & 8)) = eight.lo;                                                \
         const type##4 four = count & 4 ? eight.hi : eight.lo;                                                          \
-        if (count & 2) ((__global type##_run2 *)(items + (count & 12)))->lanes = four.lo;                              \
+        if (count & 2) RUN_OF(2, type, items + (count & 12)) = four.lo;                                                \
         if (count & 1) items[count - 1] = count & 2 ? four.s2 : four.s0;                                               \
     }                                                                                                                  \
     static inline type##16 load_##type(__global const type *items, long step, int count) {                             \
-        if (LIKELY(step == 1 && count == 16)) return ((__global const type##_run16 *)items)->lanes;                    \
+        if (LIKELY(step == 1 && count == 16)) return RUN_OF(16, type, items);                                          \
         return LIKELY(step == 0) ? (type##16)(items[0]) : gather_##type(items, step, count);                           \
     }                                                                                                                  \
     static inline void store_##type(__global type *items, long step, int count, type##16 lanes) {                      \
         if (LIKELY(step == 1 && count == 16)) {                                                                        \
-            ((__global type##_run16 *)items)->lanes = lanes;                                                           \
+            RUN_OF(16, type, items) = lanes;                                                                           \
         } else {                                                                                                       \
             scatter_##type(items, step, count, lanes);                                                                 \
         }                                                                                                              \

@@ -56,11 +56,13 @@ typedef struct {
     }
 #define LOAD_TRANSPOSED(slot, TYPE) OPDOCK_WIDEN_##TYPE(tile##slot[(x - left) >> 4][y - top])
 // The rows of such a tile are too short for the CPU to see what comes next.
-#define LOOK_AHEAD(TYPE, buffer, operand) PREFETCH((__global const ITEM_##TYPE *)buffer + at[operand] + STEP(operand, 1))
+#define LOOK_AHEAD(TYPE, buffer, operand) \
+    PREFETCH((__global const ITEM_##TYPE *)buffer + at[operand] + STEP(operand, 1))
 #define LOAD_DIRECTLY(slot, TYPE) (LOOK_AHEAD(TYPE, input##slot, slot), LOAD_INPUT(slot, TYPE))
 // Each of LOAD_0, LOAD_1... is one of those two.
 #define OPDOCK_LOAD(slot, TYPE) LOAD_##slot(slot, TYPE)
-#define OPDOCK_STORE(slot, TYPE, value) (LOOK_AHEAD(TYPE, output##slot, INPUTS + slot), STORE_OUTPUT(slot, TYPE, value))
+#define OPDOCK_STORE(slot, TYPE, value) \
+    (LOOK_AHEAD(TYPE, output##slot, INPUTS + slot), STORE_OUTPUT(slot, TYPE, value))
 #else
 #define EACH_TRANSPOSED(X)
 #define OPDOCK_LOAD(slot, TYPE) LOAD_INPUT(slot, TYPE)

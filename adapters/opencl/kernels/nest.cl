@@ -48,7 +48,8 @@ static inline long moved(long offset, long step, long distance) { return (ulong)
 #define COPY(offsets, from)                       \
     long offsets[OPERANDS];                       \
     EACH_OPERAND offsets[operand] = from[operand]
-#define MOVE(offsets, dim, distance) EACH_OPERAND offsets[operand] = moved(offsets[operand], STEP(operand, dim), distance)
+#define MOVE(offsets, dim, distance) \
+    EACH_OPERAND offsets[operand] = moved(offsets[operand], STEP(operand, dim), distance)
 // Moves to the place that the variable `index` counts, in the dimensions `from` to `to`, which are at least 2.
 #define MOVE_OUTER(offsets, index, from, to)                 \
     EACH_DIM(from, to) {                                     \
@@ -60,5 +61,5 @@ static inline long moved(long offset, long step, long distance) { return (ulong)
 #define OPDOCK_INTEGER(slot, TYPE) OPDOCK_CONSTANT_##TYPE(P.nest.scalars[slot])
 #define OPDOCK_REAL(slot, TYPE) OPDOCK_CONSTANT_##TYPE(P.nest.scalars[INTEGERS + slot])
 #define COUNTER(operand) \
-    OPDOCK_CONVERT(OPDOCK_I64, (ulong)at[operand] + (ulong)STEP(operand, ALONG) * OPDOCK_CONVERT(OPDOCK_U64, LANE_NUMBERS))
+    OPDOCK_CONVERT(OPDOCK_I64, (ulong)at[operand] + (ulong)STEP(operand, ALONG) * OPDOCK_UNSIGNED_I64(LANE_NUMBERS))
 #define OPDOCK_COUNTER(slot) COUNTER(INPUTS + OUTPUTS + slot)

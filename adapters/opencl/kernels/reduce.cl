@@ -60,7 +60,8 @@ static inline Totals identity(void) {
 
 #else
 
-#define MERGE(slot, TYPE, WIDE, COMBINE, IDENTITY) a.value##slot = OPDOCK_##COMBINE##_##WIDE(a.value##slot, b.value##slot);
+#define MERGE(slot, TYPE, WIDE, COMBINE, IDENTITY) \
+    a.value##slot = OPDOCK_##COMBINE##_##WIDE(a.value##slot, b.value##slot);
 #define WITH_POSITIONS(statement)
 
 #endif

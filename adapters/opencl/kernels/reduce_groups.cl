@@ -1,4 +1,4 @@
-// `map_reduce` on a GPU. A unit is a few results, each of which a team of work items computes, and a step is an element.
+// `map_reduce` on a GPU. A unit is a few results, each of which a team of work items computes, and a step is a value.
 // `cut` is the size of a team, a power of two. If `order` is 1, the members of a team are neighbours, which suits
 // memory that is contiguous in dimension 1; if it is 0, neighbours work on neighbouring results.
 

@@ -21,7 +21,8 @@ static inline float16 vector_exp(float16 x) {
     const int16 exponent = as_int16(shifted) - 0x4b400000;
     // (exp(r) - 1 - r) / r^2, for |r| <= ln 2 / 2.
     const float16 r = (x - whole * LN2_HIGH) - whole * LN2_LOW;
-    const float16 p = (((0.00138144311f * r + 0.00836879667f) * r + 0.0416683964f) * r + 0.166665196f) * r + 0.49999994f;
+    float16 p = (0.00138144311f * r + 0.00836879667f) * r + 0.0416683964f;
+    p = (p * r + 0.166665196f) * r + 0.49999994f;
     // The power of two comes in halves, since it may be out of range where the result is not.
     const int16 first_half = exponent >> 1, second_half = exponent - first_half;
     const float16 scaled = (p * (r * r) + r + 1.0f) * as_float16((first_half + 127) << 23);
@@ -44,7 +45,8 @@ static inline float16 vector_log(float16 x) {
 static inline float16 vector_tanh(float16 x) {
     const float16 a = magnitude_of(x), s = a * a;
     // (tanh(a) / a - 1) / a^2, for a < 0.625.
-    const float16 p = (((-0.00571703678f * s + 0.0206505787f) * s - 0.0537434965f) * s + 0.133314908f) * s - 0.333332837f;
+    float16 p = (-0.00571703678f * s + 0.0206505787f) * s - 0.0537434965f;
+    p = (p * s + 0.133314908f) * s - 0.333332837f;
     const float16 large = 1.0f - 2.0f / (vector_exp(a > 10.0f ? 20.0f : a + a) + 1.0f);
     return with_sign_of(x, a < 0.625f ? p * s * a + a : large);
 }

@@ -98,7 +98,8 @@ fn finish(source: &mut Source, nest: &Nest, transposed: u32) {
         let mut squares = String::new();
         for load in nest.program.instructions().take(nest.inputs().len()) {
             let is_transposed = transposed >> load.slot & 1 == 1;
-            source.define(format!("LOAD_{}", load.slot), if is_transposed { "LOAD_TRANSPOSED" } else { "LOAD_DIRECTLY" });
+            source
+                .define(format!("LOAD_{}", load.slot), if is_transposed { "LOAD_TRANSPOSED" } else { "LOAD_DIRECTLY" });
             if is_transposed {
                 squares += &format!("X({}, {}) ", load.slot, type_name(load.element));
             }

@@ -127,8 +127,9 @@ impl Kernels {
         }
         let program = compiler.program(key.name, source)?;
         // SAFETY: the name is C text, and success gives one reference.
-        let object =
-            unsafe { KernelObject::from_raw(cl_create!(clCreateKernel(program.object.raw(), c_text(key.name).as_ptr()))?) };
+        let object = unsafe {
+            KernelObject::from_raw(cl_create!(clCreateKernel(program.object.raw(), c_text(key.name).as_ptr()))?)
+        };
         let state = Mutex::new(State { object, new_program: Some(program) });
         let kernel = Box::leak(Box::new(Kernel { state, compiles_at_launch: self.is_cpu }));
         lock(&self.compiled).insert(key, kernel);

@@ -20,7 +20,9 @@ impl Mapper {
     pub fn map(&self, buffer: &Buffer) -> Result<Native> {
         let (queue, flags, size) = (self.0.raw(), CL_MAP_READ | CL_MAP_WRITE, buffer.bytes()? as usize);
         // SAFETY: the range is the whole of a live buffer.
-        unsafe { cl_create!(clEnqueueMapBuffer(queue, buffer.raw(), CL_BLOCKING, flags, 0, size, 0, null(), null_mut())) }
+        unsafe {
+            cl_create!(clEnqueueMapBuffer(queue, buffer.raw(), CL_BLOCKING, flags, 0, size, 0, null(), null_mut()))
+        }
     }
 
     /// For a CPU's new buffer. With small pages, the first write to it and every strided walk take much longer.
