@@ -18,8 +18,11 @@ const WITHOUT_PRIMITIVES: &str = "-map*,-matmul,-gather,-scatter,-convolution*,-
 
 #[test]
 fn cpu_passes_with_nothing_on_another_route() {
-    let report = run(opdock(&["check", "cpu", "--json", "--require-native", "*"]).arg(QUICK), 0).json();
-    let listed = run(&mut opdock(&["check", "--list", QUICK]), 0).stdout;
+    // Each race takes a fixed time. Attention's stands for the other layers, which are made of the same kernels.
+    let races = "--case=-convolution*/threads,-*_pool*/threads,-softmax*/threads,-layer_norm*/threads,\
+        -rms_norm*/threads,-group_norm*/threads";
+    let report = run(opdock(&["check", "cpu", "--json", "--require-native", "*"]).args([QUICK, races]), 0).json();
+    let listed = run(&mut opdock(&["check", "--list", QUICK, races]), 0).stdout;
     assert_eq!(report["cases"].as_array().unwrap().len(), listed.lines().count());
     assert_eq!(case(&report, "transport/detects_mismatch")["result"], "native");
 }

@@ -113,6 +113,14 @@ impl RouteCounter {
         Ok(Self { device: device.clone(), at_start })
     }
 
+    /// Counts from now.
+    pub fn restart(&mut self) -> Result {
+        for (op, info) in &mut self.at_start {
+            *info = op.route_info(&self.device)?;
+        }
+        Ok(())
+    }
+
     /// For the calls since the start, whose collectives used `group`. A device's own transport counts as native.
     pub fn route_taken(&self, group: Option<&Group>) -> Result<RouteTaken> {
         let is_staged = group.is_some_and(|group| group.is_staged);

@@ -83,8 +83,7 @@ impl Session {
 
     /// Leaves the calls so far out of `route_taken`.
     pub fn forget_routes(&mut self) -> Result {
-        self.routes = RouteCounter::start(self.device())?;
-        Ok(())
+        self.routes.restart()
     }
 
     pub fn route_taken(&self) -> Result<RouteTaken> {
