@@ -7,7 +7,7 @@
 
 #include "random.h"
 
-enum { MAX_DIMS = 5, MAX_ELEMENTS = 512, MAX_ITEMS = 6 };
+enum { MAX_DIMS = 5, MAX_ELEMENTS = 512, MAX_ITEMS = 6, MAX_SCRATCH_BYTES = 1 << 28 };
 
 // Describes an argument of any type, which takes the fields that it needs.
 typedef struct choice {
@@ -160,6 +160,33 @@ static uint64_t slot_of(const opdock_argument_info *info, const choice *drawn, o
     return SLOT(list);
 }
 
+// Tensors are tiny, so a call that asks for much scratch memory has let a scalar decide how much.
+static opdock_status scratch_allocate(void *user, uint64_t bytes, uint64_t alignment, void **out) {
+    (void)user;
+    if (bytes > MAX_SCRATCH_BYTES) return opdock_fail(OPDOCK_OUT_OF_MEMORY, "the scratch memory is out of proportion");
+    CHECK(posix_memalign(out, alignment ? alignment : 256, bytes) == 0);
+    return OPDOCK_OK;
+}
+
+static opdock_status scratch_free(void *user, void *base) {
+    (void)user;
+    free(base);
+    return OPDOCK_OK;
+}
+
+static const char *describe(const call *walk) {
+    static char text[4096];
+    char *end = text;
+    for (int64_t at = 0; at < walk->count; at++) {
+        const choice *drawn = &walk->choices[at];
+        end += sprintf(end, "\n%s: absent if optional %d, length %d, integer %lld, real %g, bits %d, shape",
+                       walk->infos[at].name, drawn->is_absent, (int)drawn->list_length, (long long)drawn->integer,
+                       drawn->real, drawn->dtype.bits);
+        for (int dim = 0; dim < drawn->ndim; dim++) end += sprintf(end, " %d", (int)drawn->shape[dim]);
+    }
+    return text;
+}
+
 // How far a call got: the index of the argument that its message blames, or past all of them if it ran.
 static int64_t try_call(const call *walk) {
     static opdock_group *group;
@@ -169,6 +196,8 @@ static int64_t try_call(const call *walk) {
     }
     opdock_context cpu = context_on("cpu");
     cpu.output_allocate = new_tensor;
+    cpu.scratch_allocate = scratch_allocate;
+    cpu.scratch_free = scratch_free;
     uint64_t args[1 + OPDOCK_MAX_ARGUMENTS] = {8 + 8 * (uint64_t)walk->count}, items[OPDOCK_MAX_ARGUMENTS][MAX_ITEMS];
     opdock_list lists[OPDOCK_MAX_ARGUMENTS];
     for (int64_t at = 0; at < walk->count; at++) {
@@ -176,7 +205,8 @@ static int64_t try_call(const call *walk) {
     }
     const opdock_status status = opdock_dispatch(walk->op, &cpu, args);
     CHECK(status == OPDOCK_OK || status == OPDOCK_INVALID_ARGUMENT || status == OPDOCK_UNSUPPORTED ||
-          status == OPDOCK_OUT_OF_RANGE || status == OPDOCK_MISMATCH);
+              status == OPDOCK_OUT_OF_RANGE || status == OPDOCK_MISMATCH,
+          "%s", describe(walk));
     while (pool_used > 0) {
         pool_used--;
         const void *data = pool[pool_used].tensor.data;
