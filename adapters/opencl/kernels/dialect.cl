@@ -21,6 +21,9 @@
 #define OPDOCK_LOG_F32(a) vector_log(a)
 #define OPDOCK_TANH_F32(a) vector_tanh(a)
 #define OPDOCK_ERF_F32(a) vector_erf(a)
+#define OPDOCK_SIN_F32(a) vector_sin(a)
+#define OPDOCK_COS_F32(a) vector_cos(a)
+#define OPDOCK_TAN_F32(a) vector_tan(a)
 #ifdef __clang__
 // The library's conversions split a vector into halves, which the optimiser does not always join again.
 #define OPDOCK_CONVERT(type, a) __builtin_convertvector(a, type)

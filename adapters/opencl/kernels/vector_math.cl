@@ -63,3 +63,15 @@ static inline float16 vector_erf(float16 x) {
 }
 
 #pragma OPENCL FP_CONTRACT OFF
+
+// If any lane is huge, PoCL reduces the angles of all by a method that is wrong for small ones.
+#define DEFINE_PERIODIC(name)                                                            \
+    static inline float16 vector_##name(float16 x) {                                     \
+        if (all(magnitude_of(x) < 0x1p22f)) return name(x);                              \
+        float *lanes = (float *)&x;                                                      \
+        NO_UNROLL for (int lane = 0; lane < 16; lane++) lanes[lane] = name(lanes[lane]); \
+        return x;                                                                        \
+    }
+DEFINE_PERIODIC(sin)
+DEFINE_PERIODIC(cos)
+DEFINE_PERIODIC(tan)
