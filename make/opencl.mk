@@ -1,5 +1,5 @@
 # The OpenCL adapter, which cargo builds, and the drivers that test it.
-.PHONY: opencl test-opencl test-opencl-full test-opencl-intel test-opencl-oclgrind test-demo
+.PHONY: opencl test-opencl test-opencl-full test-opencl-intel test-opencl-oclgrind test-primitives-opencl test-demo
 
 all: opencl
 opencl: rust
@@ -26,6 +26,7 @@ $(OUT)/opencl-client: tests/opencl/client.cpp tests/support/assertions.h $(HEADE
 	$(CXX) -std=c++17 $(WARNINGS) -Iinclude $< -pthread -ldl -o $@
 
 CHECK_OPENCL := $(OUT)/opdock check opencl --require-native '*'
+PRIMITIVES_ON_OPENCL = OPDOCK_TEST_KINDS=opencl $(PYTEST) tests/operators/test_primitives_*.py
 # $(call in_both_styles,COMMAND)
 in_both_styles = OPDOCK_OPENCL_STYLE=cpu $(1) && OPDOCK_OPENCL_STYLE=gpu $(1)
 # Patterns for --case, from a file that has one on each line.
@@ -35,7 +36,11 @@ test: test-opencl
 test-opencl: opencl $(POCL) $(OUT)/opencl-client
 	$(PYTEST) tests/opencl
 	OPDOCK_OPENCL_STYLE=gpu $(PYTEST) tests/opencl/test_opencl_kernels.py
+	OPDOCK_OPENCL_STYLE=gpu $(PRIMITIVES_ON_OPENCL) -k 'every_transpose or any_strides or test_gather or gives_the_bits'
 	$(CHECK_OPENCL) --case $(call cases_in,sample)
+
+test-primitives-opencl: opencl $(POCL)
+	$(call in_both_styles,$(PRIMITIVES_ON_OPENCL))
 
 test-opencl-full: opencl $(POCL)
 	$(call in_both_styles,$(CHECK_OPENCL) --timeout 600)

@@ -9,15 +9,6 @@
 // A CPU's lane sums this many terms before it starts afresh, which slows the growth of the error.
 #define TERMS 256
 
-// A CPU does not foresee the jump from one short row to the next. OpenCL's own `prefetch` does nothing there.
-#define ROWS_AHEAD 8
-#undef PREFETCH
-#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))
-#else
-#define PREFETCH(address)
-#endif
-
 typedef JOIN(ITEM_, REAL) Real;
 typedef JOIN(OPDOCK_, REAL) Lanes;
 

@@ -8,6 +8,8 @@
 
 #define SLAB_ROWS (SLAB_VECTORS * 16)
 #define BLOCK_VECTORS (MOST_COLUMNS / 16)
+// A CPU does not foresee the jump from one short row to the next.
+#define ROWS_AHEAD 8
 
 // One for each work group. src/kernels/matmul/plan.rs has its size.
 typedef struct {

@@ -187,12 +187,10 @@ mod tests {
     use super::*;
     use crate::simd::for_each_isa;
 
-    /// `OPDOCK_TEST_EVERY_FLOAT=1` tries all 2^32, which takes minutes in a release build.
     fn check<F: Function>(exact: fn(f64) -> f64) {
-        let step = if std::env::var_os("OPDOCK_TEST_EVERY_FLOAT").is_some() { 1 } else { 65_521 };
         let edges = [0.0, 1.0, 88.72283, 88.72284, 103.9, 80.0, SINE_LIMIT, f32::MAX, f32::INFINITY, f32::NAN];
         let edges = edges.into_iter().flat_map(|x| [x, -x]);
-        let mut all = edges.chain((0..=u32::MAX).step_by(step).map(f32::from_bits)).peekable();
+        let mut all = edges.chain((0..=u32::MAX).step_by(65_521).map(f32::from_bits)).peekable();
         while all.peek().is_some() {
             let inputs = Vec::from_iter(all.by_ref().take(1 << 12));
             let expected = Vec::from_iter(inputs.iter().map(|&x| exact(x.into())));
