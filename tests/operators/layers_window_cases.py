@@ -69,6 +69,7 @@ def test_the_shapes_of_real_networks(device, layout):
     check_convolution(case, [2, 3, 32, 32], [4, 3, 7, 7], stride=[2, 2], padding=[3, 3])
     check_convolution(case, [2, 4, 14, 18], [4, 4, 3, 3], padding=[1, 1])
     check_convolution(case, [3, 16, 3, 3], [8, 16, 3, 3], padding=[1, 1])
+    check_convolution(case, [2, 4, 2, 1], [8, 4, 3, 3], padding=[1, 1])
     check_convolution(case, [2, 4, 24, 24], [5, 4, 1, 1])
     check_convolution(case, [2, 4, 6, 6], [5, 4, 1, 1], stride=[2, 2])
     check_convolution(case, [2, 3, 9, 8], [4, 3, 4, 4], stride=[4, 4])

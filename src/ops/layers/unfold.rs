@@ -3,7 +3,7 @@
 //! An input `[lead..., size...]` has the windows `[lead..., taps..., count...]`.
 
 use super::scratch::product;
-use super::window::{Axis, combinations};
+use super::window::{Axis, Piece, combinations};
 use opdock_sdk::compose::{Array, Buffer, Dims, copy, fill};
 use opdock_sdk::{Call, DType, Result};
 
@@ -17,6 +17,16 @@ pub fn view<'a>(input: &Array<'a>, axes: &[Axis]) -> Option<Array<'a>> {
         let place = lead + 2 * dim;
         slide(&array.narrow(place, -axis.padding, axis.reach()), place, axis).move_dim(place, lead + dim)
     }))
+}
+
+/// With a piece of each axis: that part of some windows, and the input's elements that it stands for.
+pub fn pieces_of<'a>(windows: &Array<'a>, input: &Array<'a>, pieces: &[Piece]) -> [Array<'a>; 2] {
+    let first_tap = input.ndim() - pieces.len();
+    let part = (first_tap..).zip(pieces).fold(windows.clone(), |part, (dim, piece)| {
+        let taps = part.narrow(dim, piece.first_tap, piece.axis.taps);
+        taps.narrow(dim + pieces.len(), piece.first_window, piece.axis.count)
+    });
+    [part, view(input, &Vec::from_iter(pieces.iter().map(|piece| piece.axis))).expect("a piece is inside")]
 }
 
 fn slide<'a>(array: &Array<'a>, dim: usize, axis: &Axis) -> Array<'a> {
@@ -70,13 +80,8 @@ impl<'a> Padder<'a> {
         }
         let (first_tap, first_window) = (lead, lead + axes.len());
         for pieces in combinations(&Vec::from_iter(copied.iter().map(Axis::inside_pieces))) {
-            let mut target = windows.clone();
-            for (dim, piece) in pieces.iter().enumerate() {
-                target = target.narrow(first_tap + dim, piece.first_tap, piece.axis.taps);
-                target = target.narrow(first_window + dim, piece.first_window, piece.axis.count);
-            }
-            let source = view(input, &Vec::from_iter(pieces.iter().map(|piece| piece.axis)));
-            copy(self.call, &target, &source.expect("a piece is inside"))?;
+            let [target, source] = pieces_of(&windows, input, &pieces);
+            copy(self.call, &target, &source)?;
         }
         for (dim, axis) in axes.iter().enumerate().filter(|&(dim, axis)| copied[dim] != *axis) {
             let line = first_window + dim - 1;

@@ -3,7 +3,7 @@
 //! Positions of the input that lie a stride apart are read by the same taps. Each such phase is a convolution with a
 //! stride of 1 and those taps reversed, so nothing is multiplied by an inserted zero, and each result is stored once.
 
-use super::forward;
+use super::{fold, forward};
 use super::problem::{CHANNEL, Problem, SPATIAL};
 use crate::ops::layers::window::{Axis, combinations, greatest_common_divisor};
 use opdock_sdk::compose::{Array, parts};
@@ -43,6 +43,10 @@ fn phases(axis: &Axis) -> Vec<Phase> {
 pub fn run<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>) -> Result {
     if problem.input.is_empty() || problem.weight.is_empty() {
         return forward::store_bias(call, &problem.input, bias);
+    }
+    let problem = &problem.without_idle_taps();
+    if fold::try_run(call, problem, bias)? {
+        return Ok(());
     }
     let phases = Vec::from_iter(problem.axes.iter().map(phases));
     let covered = phases.iter().map(|phases| phases.iter().map(|phase| phase.axis.count).sum::<i64>());

@@ -1,6 +1,6 @@
 //! `grad_weight = grad_output @ transpose(columns)`, summed over the tiles.
 
-use super::columns::{Columns, Layout, Matrices};
+use super::columns::{Columns, Layout, Matrices, arrange_weight};
 use super::problem::{BATCH, Problem};
 use crate::ops::layers::accumulator::Accumulator;
 use crate::ops::layers::scratch::wide;
@@ -14,7 +14,11 @@ pub fn run<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
     if problem.output.is_empty() || problem.weight.is_empty() {
         return fill(call, &problem.weight, 0.0);
     }
-    if problem.is_direct() { sum_windows(call, problem) } else { multiply(call, problem) }
+    let busy = &problem.without_idle_taps();
+    if busy.weight.len() < problem.weight.len() {
+        fill(call, &problem.weight, 0.0)?;
+    }
+    if busy.is_direct() { sum_windows(call, busy) } else { multiply(call, busy) }
 }
 
 fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
@@ -37,7 +41,7 @@ fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
 fn multiply<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
     let mut columns = Columns::new(call, problem, false);
     let gradients = Matrices { layout: Layout::of(&problem.output), taps: 0, per_image: false };
-    let (weight, shape) = columns.arrange_weight(problem);
+    let (weight, shape) = arrange_weight(problem, columns.matrices.layout);
     let mut total = Accumulator::new(call, &weight, &shape, &mut Buffer::new(call, wide(&weight)))?;
     let sums = total.sums().clone();
 

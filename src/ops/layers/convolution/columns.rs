@@ -5,8 +5,8 @@ use crate::ops::layers::unfold::{self, Padder};
 use opdock_sdk::compose::{Array, Buffer, Dims, copy};
 use opdock_sdk::{Call, Result};
 
-/// A copy is slow unless it moves runs of at least this many neighbours.
-const SHORTEST_GOOD_RUN: i64 = 16;
+/// A copy that moves runs of more neighbours than this is about as fast as any.
+const LONG_RUN: i64 = 32;
 
 /// How copies of data lie in memory, and with that the order of the terms in a column.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,17 +20,24 @@ impl Layout {
         if is_channels_last(data) { Self::ChannelsLast } else { Self::Planes }
     }
 
-    /// The input's own layout, unless the other one gives the copy of the windows much longer runs.
+    /// The one whose columns have their terms in the weight's order.
+    pub fn of_weight(weight: &Array) -> Self {
+        let innermost = weight.memory_order().iter().copied().rfind(|&dim| weight.size(dim) > 1);
+        if innermost >= Some(SPATIAL) { Self::Planes } else { Self::ChannelsLast }
+    }
+
+    /// The one that makes the largest copy fast, or spares it.
     fn for_columns(problem: &Problem) -> Self {
         let last = problem.axes.last().expect("there is a spatial dimension");
-        let row = last.count;
-        let channels = problem.input.size(CHANNEL) * if problem.groups() == 1 { last.taps } else { 1 };
-        match Self::of(&problem.input) {
-            own if problem.is_direct() || problem.is_pointwise() => own,
-            Self::Planes if row < SHORTEST_GOOD_RUN && channels > row => Self::ChannelsLast,
-            Self::ChannelsLast if channels < SHORTEST_GOOD_RUN && row > channels => Self::Planes,
-            own => own,
+        if problem.is_direct() || problem.axes.iter().all(|axis| axis.taps == 1) {
+            return Self::of(&problem.input);
         }
+        if problem.is_mostly_weight() {
+            return Self::of_weight(&problem.weight);
+        }
+        let channel_run = problem.input.size(CHANNEL) * if problem.groups() == 1 { last.taps } else { 1 };
+        let row_run = if last.stride == 1 { last.count } else { 1 };
+        if channel_run > row_run.min(LONG_RUN) { Self::ChannelsLast } else { Self::Planes }
     }
 
     /// The dimensions that a column runs over, in windows or in a weight with `taps` dimensions of taps.
@@ -62,13 +69,9 @@ pub struct Matrices {
 }
 
 impl Matrices {
-    fn counts(&self, array: &Array) -> usize {
-        array.ndim() - SPATIAL - self.taps
-    }
-
     /// The order of the dimensions that merge into the shape, and the shape.
     fn arrangement(&self, array: &Array) -> (Dims<usize>, Dims) {
-        let mut order = Layout::Planes.memory_order(self.taps, self.counts(array));
+        let mut order = Layout::Planes.memory_order(self.taps, array.ndim() - SPATIAL - self.taps);
         order[1..2 + self.taps].copy_from_slice(&self.layout.terms(self.taps));
         let (rows, pixels) = array.shape()[CHANNEL..].split_at(1 + self.taps);
         let mut shape = Dims::from_iter([array.size(GROUP), rows.iter().product(), pixels.iter().product()]);
@@ -85,16 +88,16 @@ impl Matrices {
         array.permute(&order).view(&shape)
     }
 
-    /// Room in the buffer for an array like this one, of which there is a view.
-    pub fn take<'a>(&self, array: &Array<'a>, buffer: &mut Buffer<'a>) -> Result<Array<'a>> {
-        buffer.take_in_order(array.shape(), &self.layout.memory_order(self.taps, self.counts(array)))
+    /// An array in the buffer, of which there is a view.
+    pub fn take<'a>(&self, shape: &[i64], buffer: &mut Buffer<'a>) -> Result<Array<'a>> {
+        buffer.take_in_order(shape, &self.layout.memory_order(self.taps, shape.len() - SPATIAL - self.taps))
     }
 
     pub fn view_or_copy<'a>(&self, call: &'a Call, array: &Array<'a>, buffer: &mut Buffer<'a>) -> Result<Array<'a>> {
         if let Some(view) = self.view(array) {
             return Ok(view);
         }
-        let dense = self.take(array, buffer)?;
+        let dense = self.take(array.shape(), buffer)?;
         copy(call, &dense, array)?;
         Ok(self.view(&dense).expect("the layout keeps rows and columns apart"))
     }
@@ -137,11 +140,10 @@ impl<'a> Columns<'a> {
         let windows = self.windows(tile)?;
         self.matrices.view_or_copy(self.call, &windows, &mut self.buffer)
     }
+}
 
-    /// The weight with its last dimensions in the order of a column's terms, and its shape as matrices.
-    pub fn arrange_weight(&self, problem: &Problem<'a>) -> (Array<'a>, [i64; 3]) {
-        let terms = self.matrices.layout.terms(problem.axes.len());
-        let order = Dims::from_iter([0, 1].into_iter().chain(terms.iter().copied()));
-        (problem.weight.permute(&order), [problem.groups(), problem.outputs(), problem.depth()])
-    }
+/// The weight with its last dimensions in the order of a column's terms, and its shape as matrices.
+pub fn arrange_weight<'a>(problem: &Problem<'a>, layout: Layout) -> (Array<'a>, [i64; 3]) {
+    let order = Dims::from_iter([0, 1].into_iter().chain(layout.terms(problem.axes.len()).iter().copied()));
+    (problem.weight.permute(&order), [problem.groups(), problem.outputs(), problem.depth()])
 }

@@ -1,6 +1,6 @@
 //! `output = weight @ columns`, tile by tile.
 
-use super::columns::{Columns, Layout, Matrices};
+use super::columns::{Columns, Layout, Matrices, arrange_weight};
 use super::problem::{BATCH, CHANNEL, Problem, SPATIAL};
 use opdock_sdk::compose::{Array, Buffer, Combine, Dims, Pass, copy, fill, matmul};
 use opdock_sdk::{Call, Result};
@@ -13,6 +13,7 @@ pub fn run<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>) 
     if problem.output.is_empty() || problem.weight.is_empty() {
         return store_bias(call, &problem.output, bias);
     }
+    let problem = &problem.without_idle_taps();
     if problem.is_direct() { sum_windows(call, problem, bias) } else { multiply(call, problem, bias) }
 }
 
@@ -26,11 +27,15 @@ pub fn store_bias<'a>(call: &'a Call, output: &Array<'a>, bias: Option<&Array<'a
 
 fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>) -> Result {
     let mut columns = Columns::new(call, problem, false);
-    let terms = Dims::from_iter(SPATIAL..=SPATIAL + problem.axes.len());
+    let last_tap = SPATIAL + problem.axes.len();
+    let terms = Dims::from_iter(SPATIAL..=last_tap);
     for tile in problem.tiles(0, i64::MAX)? {
         let [windows, weight, output] = tile.broadcast(&columns.windows(&tile)?);
         let pass = Pass::new(call);
-        let mut term = pass.load(&windows) * pass.load(&weight);
+        let taps = weight.size(last_tap);
+        let mut term = if std::env::var_os("NN_UNROLL").is_some() && taps <= 7 {
+            (0..taps).map(|tap| pass.load(&windows.narrow(last_tap, tap, 1)) * pass.load(&weight.narrow(last_tap, tap, 1))).reduce(|a, b| a + b).unwrap()
+        } else { pass.load(&windows) * pass.load(&weight) };
         if let Some(bias) = bias {
             // The first term carries the bias, so that the result is rounded once.
             let steps = Dims::from_iter((0..output.ndim()).map(|dim| i64::from(terms.contains(&dim))));
@@ -48,7 +53,7 @@ fn multiply<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>)
     let per_image = layout == Layout::Planes && problem.pixels() >= LEAST_PIXELS_PER_PRODUCT;
     let results = Matrices { layout, taps: 0, per_image };
     let mut columns = Columns::new(call, problem, per_image);
-    let weight = weight_matrices(call, &columns, problem)?;
+    let weight = weight_matrices(call, problem, columns.matrices.layout)?;
     let bias = bias.map(|bias| bias.unsqueeze(2));
     let product = |result: &Array<'a>, columns: &Array<'a>| {
         let [result, columns] = [result, columns].map(|it| if per_image { it.move_dim(2, BATCH) } else { it.clone() });
@@ -69,7 +74,7 @@ fn multiply<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>)
             product(&result, &columns)?;
             continue;
         }
-        let dense = results.take(&tile.output, &mut buffer)?;
+        let dense = results.take(tile.output.shape(), &mut buffer)?;
         product(&results.view(&dense).expect("it was made for that"), &columns)?;
         copy(call, &tile.output, &dense)?;
     }
@@ -77,8 +82,8 @@ fn multiply<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>)
 }
 
 /// `[G, outputs, depth]`.
-fn weight_matrices<'a>(call: &'a Call, columns: &Columns<'a>, problem: &Problem<'a>) -> Result<Array<'a>> {
-    let (weight, shape) = columns.arrange_weight(problem);
+fn weight_matrices<'a>(call: &'a Call, problem: &Problem<'a>, layout: Layout) -> Result<Array<'a>> {
+    let (weight, shape) = arrange_weight(problem, layout);
     let mut order = Dims::from_iter(0..weight.ndim());
     // For an input's gradient the outputs and channels have changed places. A copy need not transpose them.
     if problem.weight.strides()[1].abs() < problem.weight.strides()[CHANNEL].abs() {

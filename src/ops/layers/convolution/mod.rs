@@ -6,6 +6,7 @@
 mod backward_input;
 mod backward_weight;
 mod columns;
+mod fold;
 mod forward;
 mod problem;
 mod validate;

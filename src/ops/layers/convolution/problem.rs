@@ -52,6 +52,24 @@ impl<'a> Problem<'a> {
         product(self.axes.iter().map(|axis| axis.count))
     }
 
+    /// Without the first and last taps that read nothing but padding, as most do in a very small image.
+    pub fn without_idle_taps(&self) -> Self {
+        let mut problem = self.clone();
+        for (dim, axis) in (SPATIAL..).zip(&mut problem.axes) {
+            let pieces = axis.inside_pieces();
+            let (Some(first), Some(last)) = (pieces.first(), pieces.last()) else { continue };
+            axis.taps = last.first_tap + last.axis.taps - first.first_tap;
+            axis.padding -= first.first_tap * axis.dilation;
+            problem.weight = problem.weight.narrow(dim, first.first_tap, axis.taps);
+        }
+        problem
+    }
+
+    /// Whether the weight is larger than all of the windows, and so the worse thing to copy.
+    pub fn is_mostly_weight(&self) -> bool {
+        self.outputs() > product([self.images(), self.pixels()])
+    }
+
     pub fn is_pointwise(&self) -> bool {
         self.axes.iter().all(|axis| (axis.taps, axis.stride) == (1, 1))
     }
