@@ -201,6 +201,7 @@ void bind_device(py::module_ &module) {
         .def("forbidden_among", switched_on_among<OPDOCK_DEBUG_FORBID_FALLBACK>)
         .def("run_empty_backward", run_empty_backward, py::call_guard<py::gil_scoped_release>())
         .def("default_generator", default_generator_object)
+        .def("wait_count", wait_count)
         .def("in_forked_child", in_forked_child);
     bind_debug(module.attr("device"));
 }

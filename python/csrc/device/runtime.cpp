@@ -38,6 +38,7 @@ struct DeviceState {
 
 // Never destroyed, since tensors are still freed while the process exits.
 std::vector<DeviceState *> &device_states = *new std::vector<DeviceState *>;
+std::atomic<uint64_t> waits = 0;
 thread_local c10::DeviceIndex current_index = 0;
 thread_local std::array<uint8_t, MAX_DEVICES> current_stream_ids{};
 
@@ -149,6 +150,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
     void synchronizeEvent(void *event) const override {
         if (event) {
+            ++waits;
             check(api().opdock_event_synchronize(static_cast<opdock_event *>(event)));
         }
     }
@@ -210,6 +212,7 @@ opdock_context context_of(c10::Stream stream) {
 void synchronize(c10::Stream stream) {
     const opdock_context context = idle_context_of(stream);
     state_of(stream).used = false;
+    ++waits;
     check(api().opdock_context_synchronize(&context));
 }
 
@@ -220,6 +223,8 @@ void synchronize_all_streams(c10::Device device) {
         synchronize(stream_at(resolved(device), id));
     }
 }
+
+uint64_t wait_count() { return waits; }
 
 opdock::Event record_event(c10::Stream stream) {
     opdock::Event event(state_of(stream.device()).device);

@@ -27,6 +27,9 @@ opdock_context context_of(c10::Stream stream);
 void synchronize(c10::Stream stream);
 void synchronize_all_streams(c10::Device device);
 
+// How often torch has waited for a stream or an event of the device.
+uint64_t wait_count();
+
 // An event that completes with the work queued on the stream so far.
 opdock::Event record_event(c10::Stream stream);
 

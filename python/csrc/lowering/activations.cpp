@@ -123,12 +123,13 @@ const PointwiseRow ROWS[] = {
     {"hardsigmoid", FLOATS | SAME_TYPE, hard_sigmoid},
     {"hardsigmoid_backward", FLOATS, [](Expr g, Expr x) { return where(abs(x) < 3, g / 6, 0); }},
     {"hardswish", FLOATS | SAME_TYPE, [](Expr x) { return x * hard_sigmoid(x); }},
-    {"hardswish_backward", FLOATS, [](Expr g, Expr x) { return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)); }},
+    {"hardswish_backward", FLOATS,
+     [](Expr g, Expr x) { return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)); }},
     {"hardshrink", FLOATS | SAME_TYPE, [](Terms &t) { return zero_within(t[0], t.stored(1), t[0]); }},
     {"hardshrink_backward", FLOATS, [](Terms &t) { return zero_within(t[1], t.stored(2), t[0]); }},
     {"softshrink", FLOATS | SAME_TYPE, soft_shrink},
     {"softshrink_backward", FLOATS, [](Terms &t) { return zero_within(t[1], t.stored(2), t[0]); }},
-    {"native_dropout_backward", FLOATS, [](Expr g, Expr mask, Expr scale) { return g * mask.cast(g.dtype()) * scale; }},
+    {"native_dropout_backward", TO_FLOAT, [](Expr g, Expr mask, Expr scale) { return g * where(mask, scale, 0); }},
 };
 
 // The second result is what the CPU's gradient reads, should that run on the host.

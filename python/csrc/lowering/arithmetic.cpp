@@ -103,6 +103,12 @@ Expr round_to_decimals(Terms &t) {
     return decimals < 0 ? rint(t[0] / scale) * scale : rint(t[0] * scale) / scale;
 }
 
+// For `clamp_min` and `clamp_max`, which take bools only between tensors.
+Expr only_bound(Terms &t) {
+    require(t.type != c10::kBool || t.value(1).isTensor());
+    return t.stored(1);
+}
+
 Expr clamp_between(Terms &t) {
     require(t.has(1) || t.has(2));
     const Expr raised = t.has(1) ? maximum(t[0], t.stored(1)) : t[0];
@@ -136,7 +142,8 @@ Expr replace_non_finite(Terms &t) {
         return t.number(t.has(index) ? t.value(index).toDouble() : otherwise);
     };
     const double largest = largest_float(t.type);
-    return where(is_nan(x), given_or(1, 0), where(x == INF, given_or(2, largest), where(x == -INF, given_or(3, -largest), x)));
+    const Expr bounded = where(x == INF, given_or(2, largest), where(x == -INF, given_or(3, -largest), x));
+    return where(is_nan(x), given_or(1, 0), bounded);
 }
 
 Expr next_after(Terms &t) {
@@ -202,9 +209,9 @@ const PointwiseRow ROWS[] = {
     {"fmax", ANY_TYPE, [](Expr a, Expr b) { return where(is_nan(a) | (a < b), b, a); }},
     {"fmin", ANY_TYPE, [](Expr a, Expr b) { return where(is_nan(a) | (b < a), b, a); }},
     {"clamp", NUMBERS | SAME_OUT, clamp_between},
-    {"clamp_min", NUMBERS | SAME_OUT, [](Terms &t) { return maximum(t[0], t.stored(1)); }},
-    {"clamp_max", NUMBERS | SAME_OUT, [](Terms &t) { return minimum(t[0], t.stored(1)); }},
-    {"heaviside", ANY_TYPE | SAME_TYPE, [](Expr x, Expr at_zero) { return where(x == 0, at_zero, (x > 0).cast(x.dtype())); }},
+    {"clamp_min", ANY_TYPE | SAME_OUT, [](Terms &t) { return maximum(t[0], only_bound(t)); }},
+    {"clamp_max", ANY_TYPE | SAME_OUT, [](Terms &t) { return minimum(t[0], only_bound(t)); }},
+    {"heaviside", ANY_TYPE | SAME_TYPE, [](Expr x, Expr y) { return where(x == 0, y, (x > 0).cast(x.dtype())); }},
     {"where", ANY_TYPE | SAME_OUT, [](Expr condition, Expr a, Expr b) { return where(condition, a, b); }},
     {"masked_fill", ANY_TYPE | SAME_OUT | CONTIGUOUS, fill_masked},
 

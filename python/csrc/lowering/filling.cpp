@@ -45,8 +45,8 @@ Tensor fill_with(const Tensor &self, const Scalar &value) {
     Pass pass;
     const Expr first = pass.scalar(words[0], target.scalar_type());
     const bool has_two_words = self.itemsize() > 8;
-    pass.store(target, has_two_words ? where(pass.position(self.dim(), target.dim()) == 0, first, pass.integer(words[1]))
-                                     : first);
+    const auto is_second = [&] { return pass.position(self.dim(), target.dim()) == 1; };
+    pass.store(target, has_two_words ? where(is_second(), pass.integer(words[1]), first) : first);
     pass.map();
     return self;
 }
@@ -104,6 +104,7 @@ Tensor count_from(const Scalar &start, const Scalar &step, int64_t count, const 
         if (out.is_floating_point()) {
             return progression(pass, index, start.toDouble(), step.toDouble(), count, out.scalar_type());
         }
+        require(step.toLong() != 0);
         const Expr first = pass.integer(start.toLong());
         return first + index * pass.integer(step.toLong());
     });
@@ -111,11 +112,9 @@ Tensor count_from(const Scalar &start, const Scalar &step, int64_t count, const 
 
 Tensor arange(const Scalar &start, const Scalar &end, const Scalar &step, const Tensor &out) {
     const double steps = steps_between(start, end, step);
-    if (out.scalar_type() != c10::kLong) {
+    if (out.scalar_type() != c10::kLong || start.isFloatingPoint() || end.isFloatingPoint() || step.isFloatingPoint()) {
         return count_from(start, step, static_cast<int64_t>(std::ceil(steps)), out);
     }
-    const auto is_whole = [](const Scalar &number) { return std::trunc(number.toDouble()) == number.toDouble(); };
-    require(is_whole(start) && is_whole(end) && is_whole(step));
     const __int128 stride = step.toLong();
     const __int128 span = __int128{end.toLong()} - start.toLong();
     return count_from(start, step, static_cast<int64_t>((span + stride - (stride > 0 ? 1 : -1)) / stride), out);
@@ -148,7 +147,6 @@ Tensor linspace(const Scalar &start, const Scalar &end, int64_t steps, const Ten
 }
 
 Tensor logspace(const Scalar &start, const Scalar &end, int64_t steps, double base, const Tensor &out) {
-    require_floats(out);
     return generate(out, steps, [&](Pass &pass, Expr index) {
         const Expr exponent = evenly_spaced(pass, index, start.toDouble(), end.toDouble(), steps, out.scalar_type());
         return pow(pass.scalar(base, exponent), exponent);

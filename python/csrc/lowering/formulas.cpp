@@ -28,7 +28,8 @@ Split split_exponent(Expr x) {
     const Expr exponent = ((bits >> shift) & (2 * bias + 1)) - (bias - 1);
     const Expr mantissa = (bits - (exponent << shift)).bitcast(x.dtype());
     const Expr splits = is_finite(x) & (x != 0);
-    return {where(splits, mantissa, x), where(splits, where(is_subnormal, exponent - shift, exponent).cast(x.dtype()), 0)};
+    const Expr unscaled = where(is_subnormal, exponent - shift, exponent);
+    return {where(splits, mantissa, x), where(splits, unscaled.cast(x.dtype()), 0)};
 }
 
 Expr times_power_of_two(Expr x, Expr n) {

@@ -29,7 +29,9 @@ class Options {
         }
     }
 
-    const Tensor &item(std::string_view list, size_t index) const { return (*this)[list].toListRef()[index].toTensor(); }
+    const Tensor &item(std::string_view list, size_t index) const {
+        return (*this)[list].toListRef()[index].toTensor();
+    }
 
   private:
     const c10::FunctionSchema &schema_;
@@ -142,7 +144,8 @@ std::pair<Tensor, Tensor> adam_factors(const Options &options, size_t index) {
         return -expm1(step * pass.scalar(std::log(options[beta].toDouble()), type));
     };
     const c10::IValue &rate = options["lr"];
-    const Expr lr = rate.isTensor() ? pass.load(without_dimensions(rate.toTensor()), type) : pass.scalar(rate.toDouble(), type);
+    const Expr lr =
+        rate.isTensor() ? pass.load(without_dimensions(rate.toTensor()), type) : pass.scalar(rate.toDouble(), type);
     pass.store(step_size, lr / correction("beta1"));
     pass.store(root, sqrt(correction("beta2")));
     pass.map();
@@ -174,7 +177,8 @@ template <bool DECOUPLES_DECAY> void adam(const Operator &op, Stack &stack) {
         }
         const auto [step_size, root] = adam_factors(options, index);
         const Expr divisor = sqrt(second_moment) / update.load(root) + update.option("eps");
-        const Expr decayed = DECOUPLES_DECAY ? parameter * (1 - update.option("lr") * update.option("weight_decay")) : parameter;
+        const Expr decayed =
+            DECOUPLES_DECAY ? parameter * (1 - update.option("lr") * update.option("weight_decay")) : parameter;
         update.write("self", parameter, decayed - update.load(step_size) * first_moment / divisor);
     });
     finish(op, stack, {});

@@ -144,7 +144,8 @@ Expr Terms::load(size_t index) {
     const bool stays_wide = (traits_ & WIDE_FACTOR) && index == 1 && is_single && c10::isFloatingType(type);
     const c10::ScalarType as = stays_wide ? wide_float(type) : type;
     const bool is_on_device = argument.isTensor() && !argument.toTensor().is_cpu();
-    const Expr element = argument.isTensor() ? pass.load(argument.toTensor(), as) : pass.scalar(argument.toScalar(), as);
+    const Expr element =
+        argument.isTensor() ? pass.load(argument.toTensor(), as) : pass.scalar(argument.toScalar(), as);
     const Expr rounded = is_on_device ? element : element.cast(element_of(as));
     return type == c10::kBool ? rounded.cast(OPDOCK_I32) : rounded;
 }

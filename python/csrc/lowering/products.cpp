@@ -64,7 +64,8 @@ Tensor addmv(const Tensor &self, const Tensor &matrix, const Tensor &vector, con
 }
 
 Tensor addr(const Tensor &self, const Tensor &a, const Tensor &b, const Scalar &beta, const Scalar &alpha) {
-    const c10::ScalarType type = c10::promoteTypes(self.scalar_type(), c10::promoteTypes(a.scalar_type(), b.scalar_type()));
+    const c10::ScalarType type_of_product = c10::promoteTypes(a.scalar_type(), b.scalar_type());
+    const c10::ScalarType type = c10::promoteTypes(self.scalar_type(), type_of_product);
     for (const Scalar &factor : {beta, alpha}) {
         require(factor.isBoolean() ? type == c10::kBool : factor.isIntegral(false) || c10::isFloatingType(type));
     }
@@ -74,7 +75,7 @@ Tensor addr(const Tensor &self, const Tensor &a, const Tensor &b, const Scalar &
     Pass pass;
     const auto load = [&](const Tensor &tensor) { return pass.load(tensor, computed); };
     const Expr product = pass.scalar(alpha, computed) * load(a.unsqueeze(1)) * load(b);
-    pass.store(result, beta.equal(0) || beta.equal(false) ? product : pass.scalar(beta, computed) * load(self) + product);
+    pass.store(result, !beta.toBool() ? product : pass.scalar(beta, computed) * load(self) + product);
     pass.map();
     return result;
 }

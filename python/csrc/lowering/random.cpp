@@ -35,7 +35,8 @@ class Draw : public Pass {
     // Above 0 and below 1, and as near to 0 as the bits allow, for the tails of distributions.
     Expr positive(Expr word) {
         const int count = is_double_ ? 62 : 40;
-        return minimum(fraction(word, 24 * !is_double_, count) + std::ldexp(0.5, -count), 1 - (is_double_ ? 0x1p-53 : 0x1p-24));
+        const Expr centered = fraction(word, 64 - count, count) + std::ldexp(0.5, -count);
+        return minimum(centered, 1 - (is_double_ ? 0x1p-53 : 0x1p-24));
     }
 
     // By Box and Muller's transform.

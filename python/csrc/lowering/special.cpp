@@ -58,12 +58,25 @@ Expr zeta(Expr s, Expr q) {
 }
 
 Expr polygamma(Terms &t) {
-    const int64_t order = t.value(0).toInt();
+    // The in-place form has its arguments the other way round.
+    const size_t self = t.value(0).isTensor() ? 0 : 1;
+    const int64_t order = t.value(1 - self).toInt();
     require(order >= 0);
     if (order == 0) {
-        return digamma(t[1]);
+        return digamma(t[self]);
     }
-    return t.number((order % 2 ? 1 : -1) * std::tgamma(order + 1.0)) * zeta(t.number(order + 1.0), t[1]);
+    return t.number((order % 2 ? 1 : -1) * std::tgamma(order + 1.0)) * zeta(t.number(order + 1.0), t[self]);
+}
+
+Expr multivariate_log_gamma(Terms &t) {
+    constexpr int64_t MOST_TERMS = 256;
+    const int64_t dimension = t.value(1).toInt();
+    require(dimension >= 1 && dimension <= MOST_TERMS && t.type_of(0) != c10::kBool);
+    Expr sum = t[0].like(dimension * (dimension - 1) * std::log(PI) / 4);
+    for (int64_t term = 0; term < dimension; ++term) {
+        sum = sum + lgamma(t[0] - term / 2.0);
+    }
+    return sum;
 }
 
 // `exp(x * x) * erfc(x)`, from Laplace's continued fraction where the factors would leave the range.
@@ -76,7 +89,7 @@ Expr erfcx(Expr x) {
 }
 
 // The `x` at which `erf(x)` is `y` and `erfc(x)` is `rest`, for `y` from 0 to 1. Both are given, since only the smaller
-// is known to full precision. Newton's method starts from Winitzki's approximation, and follows a logarithm in the tail.
+// is known to full precision. Newton's method starts from Winitzki's approximation, and uses logarithms in the tail.
 Expr inverse_erf(Expr y, Expr rest) {
     constexpr double WINITZKI = 0.147;
     const Expr logarithm = log(rest * (1 + y));
@@ -149,6 +162,7 @@ const PointwiseRow ROWS[] = {
     {"special_log_ndtr", TO_FLOAT, log_normal_distribution},
     {"special_entr", TO_FLOAT, [](Expr x) { return where(x < 0, -INF, where(x == 0, 0, -x * log(x))); }},
     {"lgamma", TO_FLOAT, [](Expr x) { return lgamma(x); }},
+    {"mvlgamma", TO_FLOAT, multivariate_log_gamma},
     {"digamma", TO_FLOAT, digamma},
     {"polygamma", TO_FLOAT, polygamma},
     {"special_zeta", TO_FLOAT, zeta},

@@ -34,8 +34,10 @@ bool is_other_form(const Operator &form, const Operator &functional) {
 }
 
 // Many of the CPU's kernels refuse an output that overlaps an input, and the others give what only they can say.
-void require_apart(std::span<const c10::IValue> arguments, size_t written) {
-    for (size_t index = 0; index < arguments.size(); ++index) {
+void require_apart(std::span<const c10::IValue> arguments, size_t written, bool has_in_place_form) {
+    // Then `out=self` is that form, and torch's composites call it so.
+    const bool is_in_place = has_in_place_form && arguments[0].isTensor() && arguments[0].is(arguments[written]);
+    for (size_t index = is_in_place ? 1 : 0; index < arguments.size(); ++index) {
         for_each_tensor(arguments[index], [&](const at::Tensor &tensor) {
             const at::MemOverlapStatus overlap = at::get_overlap_status(arguments[written].toTensor(), tensor);
             require(index == written || tensor.numel() == 0 || overlap == at::MemOverlapStatus::No ||
@@ -44,7 +46,7 @@ void require_apart(std::span<const c10::IValue> arguments, size_t written) {
     }
 }
 
-void lower_through_functional(const Operator &functional, const Operator &op, Stack &stack) {
+void lower_through_functional(const Operator &functional, bool has_in_place_form, const Operator &op, Stack &stack) {
     const std::span<const c10::IValue> arguments = arguments_of(op, stack);
     const std::span<const c10::IValue> inputs = arguments.first(functional.schema().arguments().size());
     const bool is_in_place = inputs.size() == arguments.size();
@@ -56,7 +58,7 @@ void lower_through_functional(const Operator &functional, const Operator &op, St
         const at::Tensor &result = results[index].toTensor();
         require(result.defined() && out.dtype() == result.dtype() && out.device() == result.device());
         require(!is_in_place || out.sizes() == result.sizes());
-        require_apart(arguments, written);
+        require_apart(arguments, written, has_in_place_form);
     }
     for (size_t index = 0; index < results.size(); ++index) {
         const at::Tensor &out = arguments[*argument_returned(op, index)].toTensor();
@@ -105,11 +107,14 @@ void Table::add_other_forms() {
         if (row.schema().is_mutable()) {
             continue;
         }
-        for (const Operator &form : family(std::string(family_of(row)))) {
+        const std::vector<Operator> forms = family(std::string(family_of(row)));
+        const bool has_in_place_form =
+            std::ranges::any_of(forms, [](const Operator &form) { return form.schema().name().ends_with('_'); });
+        for (const Operator &form : forms) {
             // Torch's own in-place form of a structured operator would only call `out=` with an overlap.
             const bool has_composite = form.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
             if (!has_lowering(form) && !has_composite && is_other_form(form, row)) {
-                add_lowering(form, std::bind_front(lower_through_functional, row));
+                add_lowering(form, std::bind_front(lower_through_functional, row, has_in_place_form));
             }
         }
     }

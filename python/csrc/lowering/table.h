@@ -17,7 +17,7 @@ class Table {
     // its `out=` and in-place forms, through a copy, unless they have rows of their own.
     void add(const std::string &name, Lowering lowering);
 
-    // The same for a function with the operator's C++ signature: `int64_t` for `SymInt`, and `at::IntArrayRef` for lists.
+    // The same for a function with the operator's C++ signature: `int64_t` for `SymInt`, `at::IntArrayRef` for lists.
     template <class Result, class... Parameters> void add(const std::string &name, Result (*function)(Parameters...)) {
         check_argument_count(name, sizeof...(Parameters));
         add(name, Lowering([function](const Operator &, Stack &stack) {
@@ -41,7 +41,8 @@ class Table {
         // From copies, since unboxing moves from a value and the function may yet decline.
         c10::IValue copies[] = {arguments[INDEX]...};
         const auto call = [&]() -> Result {
-            return function(ivalue_to_arg<typename decay_if_not_tensor<Parameters>::type, true>::call(copies[INDEX])...);
+            return function(
+                ivalue_to_arg<typename decay_if_not_tensor<Parameters>::type, true>::call(copies[INDEX])...);
         };
         if constexpr (std::is_void_v<Result>) {
             call();
