@@ -2,33 +2,56 @@
 
 pytest tests/pytorch/device
 pytest tests/pytorch/device --adapter=bare
+pytest tests/pytorch/device --adapter=sim-without-primitives -m without_primitives
 pytest tests/pytorch/device/takeover
 """
+
+import os
 
 import bare_adapter
 import opdock
 import pytest
 
+MARKERS = {
+    "sim_only": "needs sim's kernels, or would show nothing new on another adapter",
+    "with_primitives": "needs an adapter that has the five",
+    "without_primitives": "is about what runs on the host if the adapter lacks them",
+}
+# The markers whose tests each adapter runs.
+SUITS = {
+    "sim": {"sim_only", "with_primitives"},
+    "sim-without-primitives": {"sim_only", "without_primitives"},
+    "bare": {"without_primitives"},
+    "fixed": {"with_primitives"},
+    "opencl": {"with_primitives"},
+}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--adapter", choices=["sim", "bare"], default="sim", help="the adapter that becomes the device")
+    parser.addoption("--adapter", choices=list(SUITS), default="sim", help="the adapter that becomes the device")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("adapter") != "sim":
-        items[:] = [item for item in items if not item.get_closest_marker("sim_only")]
+    unsuited = MARKERS.keys() - SUITS[config.getoption("adapter")]
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, unsuited))]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sim_only: needs sim's kernels, or would show nothing new on another adapter")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("adapter") == "sim-without-primitives":
+        os.environ["OPDOCK_SIM_PRIMITIVES"] = "0"
 
 
 @pytest.fixture(scope="session")
 def adapter(request, tmp_path_factory):
     """What to give `register_device`."""
-    if request.config.getoption("adapter") == "sim":
-        return "sim"
-    return bare_adapter.compile_into(tmp_path_factory.mktemp("adapter"))
+    name = request.config.getoption("adapter")
+    if name == "bare":
+        return bare_adapter.compile_into(tmp_path_factory.mktemp("adapter"))
+    if name == "fixed":
+        return os.path.join(os.environ["OPDOCK_BUILD"], "libopdock_fixed.so")
+    return name.removesuffix("-without-primitives")
 
 
 @pytest.fixture(scope="session")
