@@ -1,5 +1,5 @@
 # The PyTorch binding. It is not part of `all`, which needs no Python.
-.PHONY: python python-package test-pytorch test-torch-device test-torch-operators bench-pytorch
+.PHONY: python python-package test-pytorch test-torch-device test-torch-operators test-models test-models-quick bench-pytorch
 
 PYTHON_ENV := PATH="$(VENV)/bin:$$PATH" OPDOCK_PROFILE=$(PROFILE) CFLAGS="$(WARNINGS)" CXXFLAGS="$(WARNINGS)"
 PYTHON_PACKAGE := $(abspath $(OUT))/python
@@ -14,8 +14,8 @@ python-package: all $(VENV)/.ready
 	$(PYTHON_ENV) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(OUT)/wheel ./python
 	$(PYTHON) -m pip install --quiet --no-deps --target $(PYTHON_PACKAGE) $(OUT)/wheel/*.whl
 
-test-python: test-pytorch test-torch-device
-test-pytorch test-torch-device test-torch-operators: export PYTHONPATH := $(PYTHON_PACKAGE)
+test-python: test-pytorch test-torch-device test-models-quick
+test-pytorch test-torch-device test-torch-operators test-models test-models-quick: export PYTHONPATH := $(PYTHON_PACKAGE)
 test-pytorch: python-package
 	$(PYTEST) tests/pytorch $(if $(filter two_hosts,$(LEFT_OUT)),-k 'not two_hosts')
 
@@ -25,9 +25,23 @@ test-torch-device: python-package
 	$(PYTEST) tests/pytorch/device --adapter=bare
 	$(PYTEST) tests/pytorch/device/takeover
 
+FIXED_ADAPTER := $(abspath $(OUT))/libopdock_fixed.so
+
+# PoCL is slow to compile, so OpenCL gets the fewest.
+test-models-quick: python-package
+	$(PYTEST) tests/pytorch/models -m quick --adapter=sim
+	$(PYTEST) tests/pytorch/models/test_architectures.py -k 'test_training and (resnet or gpt2)' --adapter=$(FIXED_ADAPTER)
+	$(PYTEST) tests/pytorch/models/test_architectures.py -k 'test_training and resnet' --adapter=opencl
+
+# Not part of `make test`: every model, and on OpenCL the pretrained ones, which it downloads.
+test-models: python-package
+	$(PYTEST) tests/pytorch/models -m 'not large' --adapter=sim
+	$(PYTEST) tests/pytorch/models -m 'not large' --adapter=$(FIXED_ADAPTER)
+	$(PYTEST) tests/pytorch/models --adapter=opencl
+
 # Not part of `make test`: every sample of every torch operator, and altered calls of a kernel for each.
 test-torch-operators: python-package
-	$(PYTHON) tests/pytorch/device/op_samples.py sim --gradients
+	$(PYTHON) tests/pytorch/device/op_samples.py sim --checks=all --fallbacks
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) tests/pytorch/device/takeover/altered_calls.py
 
 # FILTER=all_reduce runs one table.

@@ -13,12 +13,17 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: part of `make test`")
-    config.addinivalue_line("markers", "pretrained: downloads a model from Hugging Face")
+    config.addinivalue_line("markers", "large: too slow for an interpreter, and may download a model")
 
 
 @pytest.fixture(scope="session")
-def registered_device(request):
-    return opdock.register_device(request.config.getoption("adapter"))
+def adapter(request):
+    return request.config.getoption("adapter")
+
+
+@pytest.fixture(scope="session")
+def registered_device(adapter):
+    return opdock.register_device(adapter)
 
 
 @pytest.fixture

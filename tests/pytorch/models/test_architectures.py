@@ -28,6 +28,33 @@ def test_inference(device, name):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("name", ["resnet", "unet", "dlrm", "transformer", "vit", "gpt2", "llama"])
+def test_a_steady_step_never_waits(device, name):
+    """An index out of range is reported by the next wait, so one that is planted shows where that is."""
+    model, batch, loss = zoo.task(name)
+    # The library itself reads a padding mask back.
+    batch.pop("attention_mask", None)
+    model, batch = model.to(device), moved(batch, device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+    step()
+    try:
+        torch.zeros(1, device=device)[torch.ones(1, dtype=torch.int64, device=device)]
+    except IndexError:
+        # The adapter is synchronous, and has nothing to wait for.
+        return
+    step()
+    with pytest.raises(IndexError):
+        torch.opdock.synchronize()
+
+
+@pytest.mark.quick
 def test_dlrm_with_our_embeddings(device):
     torch.manual_seed(0)
     rate, samples = 0.1, 4

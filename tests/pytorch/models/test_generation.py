@@ -41,7 +41,7 @@ def test_small_models(device, name):
     assert_generates_as_on_the_cpu(model.eval(), prompt, device, STRATEGIES, count=4)
 
 
-@pytest.mark.pretrained
+@pytest.mark.large
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_pretrained_language_models(device, name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,7 +51,7 @@ def test_pretrained_language_models(device, name):
     assert_generates_as_on_the_cpu(model, prompt, device, ["greedy", "beams"], count=10)
 
 
-@pytest.mark.pretrained
+@pytest.mark.large
 def test_pretrained_sentence_encoder(device):
     from transformers import AutoModel, AutoTokenizer
 
@@ -65,7 +65,7 @@ def test_pretrained_sentence_encoder(device):
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.pretrained
+@pytest.mark.large
 def test_pretrained_image_classifier(device):
     import timm
 

@@ -49,6 +49,15 @@ def test_attention_of_any_rank_with_a_learnt_mask(device, query, key, mask):
     assert_as_on_the_cpu(attend, device, *map(torch.randn, (query, key, (*key[:-1], 3), mask)))
 
 
+def test_attention_never_holds_all_the_scores(device):
+    length = 4096
+    data = torch.randn(1, 1, length, 2, device=device, requires_grad=True)
+    torch.opdock.reset_peak_memory_stats()
+    before = torch.opdock.memory_allocated()
+    F.scaled_dot_product_attention(data, data, data, is_causal=True).sum().backward()
+    assert torch.opdock.max_memory_allocated() - before < length * length * data.itemsize / 2
+
+
 def test_attention_can_be_asked_for_the_plain_formula(device):
     data = torch.randn(1, 2, 3, 4, device=device, requires_grad=True)
     with sdpa_kernel(SDPBackend.MATH):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from ranks.small_resnet import small_resnet
 from torch import nn
 
 VOCABULARY, BATCH, LENGTH = 50, 2, 9
@@ -55,12 +56,7 @@ def from_timm(name, size=32, **settings):
 
 
 def resnet():
-    from torchvision.models import resnet
-
-    stages = [resnet.BasicBlock(8, 8), resnet.BasicBlock(8, 16, 2, nn.Conv2d(8, 16, 1, 2))]
-    stem = [nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-    model = nn.Sequential(*stem, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2))
-    return Task(model, pictures(), classification_loss)
+    return Task(small_resnet(num_classes=2), pictures(), classification_loss)
 
 
 def recurrent(kind):

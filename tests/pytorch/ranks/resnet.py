@@ -1,6 +1,7 @@
 """ResNet-18 with sync batch norm under DDP, on uneven batches, against torch's batch norm on the whole batch."""
 
 import copy
+import sys
 
 import job
 import opdock
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
+from small_resnet import small_resnet
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -19,10 +21,10 @@ def train(model, batches, scale):
         optimizer.step()
 
 
-def compare(device, dtype, splits, tolerance):
+def compare(make_model, device, dtype, splits, tolerance):
     rank, total = dist.get_rank(), sum(splits[0])
     torch.manual_seed(0)
-    reference = torchvision.models.resnet18(num_classes=10).to(dtype)
+    reference = make_model(num_classes=10).to(dtype)
     initial = copy.deepcopy(reference.state_dict())
     batches = [(torch.randn(total, 3, 40, 40, dtype=dtype), torch.randint(10, (total,))) for _ in splits]
 
@@ -36,7 +38,9 @@ def compare(device, dtype, splits, tolerance):
 
 
 device = job.start()
-compare(device, torch.float64, [(3, 5), (7, 1)], 1e-8)
+make_model = small_resnet if "--small" in sys.argv else torchvision.models.resnet18
+if "--no-f64" not in sys.argv:
+    compare(make_model, device, torch.float64, [(3, 5), (7, 1)], 1e-8)
 # One step only: in f32, an input of a ReLU may round to the other side of zero, and later steps amplify that.
-compare(device, torch.float32, [(3, 5)], 5e-2)
+compare(make_model, device, torch.float32, [(3, 5)], 5e-2)
 dist.destroy_process_group()

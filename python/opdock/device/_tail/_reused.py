@@ -6,7 +6,7 @@ from torch._decomp import decomposition_table
 from ._table import KERNELS
 
 _OPERATORS = """
-    _addmm_activation _weight_norm_interface channel_shuffle col2im im2col linalg_cross multi_margin_loss
+    _weight_norm_interface channel_shuffle col2im im2col linalg_cross multi_margin_loss
     multilabel_margin_loss_forward renorm trace unfold_backward
 """
 

@@ -1,7 +1,5 @@
 """Random choices, from the device's uniform numbers."""
 
-from typing import Any
-
 import torch
 from torch import Generator, Tensor
 
@@ -32,22 +30,3 @@ def _multinomial(
 def _randperm(count: int, *, generator: Generator | None = None, out: Tensor) -> Tensor:
     keys = out.new_empty(count, dtype=torch.int64).random_(generator=generator)
     return out.resize_(count).copy_(keys.argsort())
-
-
-@lowers("rrelu_with_noise")
-def _rrelu_with_noise(
-    input: Tensor,
-    noise: Tensor,
-    lower: float = 1 / 8,
-    upper: float = 1 / 3,
-    training: bool = False,
-    generator: Generator | None = None,
-) -> Tensor:
-    if not training:
-        return torch.nn.functional.leaky_relu(input, (lower + upper) / 2)
-    return input * noise.uniform_(lower, upper, generator=generator).masked_fill_(input > 0, 1)
-
-
-@lowers("rrelu_with_noise_")
-def _rrelu_with_noise_(input: Tensor, *arguments: Any) -> Tensor:
-    return input.copy_(_rrelu_with_noise(input, *arguments))

@@ -110,9 +110,11 @@ def _histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Te
 
 
 def _triangle_indices(rows: int, columns: int, offset: int, upper: bool, options: dict[str, Any]) -> Tensor:
+    # How many of each row are on or below the diagonal, or for the upper triangle, strictly below it.
+    below = int((torch.arange(rows) + offset + (not upper)).clamp(0, columns).sum())
     everything = torch.ones(rows, columns, dtype=torch.bool, device=options["device"])
-    triangle = everything.triu(offset) if upper else everything.tril(offset)
-    return triangle.nonzero().t().contiguous().to(options.get("dtype") or torch.int64)
+    triangle, count = (everything.triu(offset), rows * columns - below) if upper else (everything.tril(offset), below)
+    return triangle.nonzero_static(size=count).t().contiguous().to(options.get("dtype") or torch.int64)
 
 
 @lowers("tril_indices")
