@@ -1,7 +1,6 @@
 #include "layers/named.h"
 
 #include "core/arguments.h"
-#include "core/context.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -14,12 +13,7 @@ void launch(const opdock::Op &op, std::initializer_list<c10::IValue> arguments) 
         for_each_tensor(value, require_on_device);
         packed.push(op.argument(index++).value_type, value);
     }
-    const Context context(arguments.begin()->toTensor().device());
-    const opdock_status status = api().opdock_dispatch(op.get(), context, packed.data());
-    if (status == OPDOCK_INVALID_ARGUMENT) {
-        decline(api().opdock_last_error());
-    }
-    check(status);
+    dispatch(op, arguments.begin()->toTensor().device(), packed.data());
 }
 
 Tensor along(const Tensor &vector, int64_t dim, int64_t ndim) {

@@ -1,6 +1,5 @@
 """The ways in which `op_samples.py` calls one of torch's operators, and how it compares the device with the CPU."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,68 +19,64 @@ class Call(NamedTuple):
     kwargs: dict
 
 
-def plain_calls(op, dtype, requires_grad=False):
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=requires_grad):
-        yield Call(op, (sample.input, *sample.args), sample.kwargs)
+def plain_samples(op, dtype):
+    return op.sample_inputs("cpu", dtype)
 
 
-def calls_with_gradients(op, dtype):
-    return plain_calls(op, dtype, requires_grad=True) if op.supports_autograd else ()
+def samples_with_gradients(op, dtype):
+    return op.sample_inputs("cpu", dtype, requires_grad=True) if op.supports_autograd else ()
 
 
-def calls_in_place(op, dtype):
-    if op.inplace_variant:
-        yield from (call._replace(function=op.inplace_variant) for call in plain_calls(op, dtype))
+def samples_to_stride(op, dtype):
+    """With gradients, since those operators get strided tensors too. A few operators expose the layout."""
+    exposes_layout = op.name.startswith(("as_strided", "resize_", "sparse."))
+    return () if exposes_layout else op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd)
 
 
-def with_gaps(tensor):
-    return tensor.new_zeros(*tensor.shape, 2)[..., 1]
+def invalid_samples(op, _dtype):
+    return [error.sample_input for error in op.error_inputs("cpu")] if op.error_inputs_func else ()
 
 
-def calls_with_out(op, dtype):
+def plain_call(op, sample, _position):
+    return Call(op, (sample.input, *sample.args), sample.kwargs)
+
+
+def call_in_place(op, sample, position):
+    return plain_call(op.inplace_variant, sample, position)
+
+
+def strided_call(op, sample, position):
+    return plain_call(op, sample.noncontiguous(), position)
+
+
+def call_with_out(op, sample, position):
     """By turns, `out` is empty, or has the right shape and gaps between its elements."""
-    makers = itertools.cycle([lambda result: result.new_empty(0), with_gaps])
-    for call, make_out in zip(plain_calls(op, dtype) if op.supports_out else (), makers, strict=False):
-        try:
-            results = op(*call.args, **call.kwargs)
-            out = make_out(results) if isinstance(results, torch.Tensor) else tuple(map(make_out, results))
-        except Exception:
-            continue
-        yield call._replace(kwargs=call.kwargs | {"out": out})
 
+    def out_for(result):
+        return result.new_zeros((*result.shape, 2))[..., 1] if position % 2 else result.new_empty(0)
 
-def strided_calls(op, dtype):
-    """With gradients, since those operators get strided tensors too."""
-    if op.name.startswith(("as_strided", "resize_")):
-        # They expose the layout.
-        return
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd):
-        if all(it.layout == torch.strided for it in tensors_in((sample.input, sample.args))):
-            sample = sample.noncontiguous()
-            yield Call(op, (sample.input, *sample.args), sample.kwargs)
-
-
-def invalid_calls(op, _dtype):
-    for error in op.error_inputs("cpu") if op.error_inputs_func else ():
-        sample = error.sample_input
-        yield Call(op, (sample.input, *sample.args), sample.kwargs)
+    call = plain_call(op, sample, position)
+    results = op(*call.args, **call.kwargs)
+    out = out_for(results) if isinstance(results, torch.Tensor) else tuple(map(out_for, results))
+    return call._replace(kwargs=call.kwargs | {"out": out})
 
 
 class Check(NamedTuple):
-    calls: Callable
-    dtype: torch.dtype
+    samples: Callable = plain_samples
+    call: Callable = plain_call
+    dtype: torch.dtype = torch.float32
 
 
 CHECKS = {
-    "f32": Check(plain_calls, torch.float32),
-    "gradients": Check(calls_with_gradients, torch.float32),
-    "out": Check(calls_with_out, torch.float32),
-    "inplace": Check(calls_in_place, torch.float32),
-    "strided": Check(strided_calls, torch.float32),
-    "errors": Check(invalid_calls, torch.float32),
-    "bf16": Check(plain_calls, torch.bfloat16),
-    "i64": Check(plain_calls, torch.int64),
-    "bool": Check(plain_calls, torch.bool),
+    "f32": Check(),
+    "gradients": Check(samples_with_gradients),
+    "out": Check(lambda op, dtype: plain_samples(op, dtype) if op.supports_out else (), call_with_out),
+    "inplace": Check(lambda op, dtype: plain_samples(op, dtype) if op.inplace_variant else (), call_in_place),
+    "strided": Check(samples_to_stride, strided_call),
+    "errors": Check(invalid_samples),
+    "bf16": Check(dtype=torch.bfloat16),
+    "i64": Check(dtype=torch.int64),
+    "bool": Check(dtype=torch.bool),
 }
 
 
@@ -147,17 +142,41 @@ def evaluate(op, call, device):
     return [leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf for leaf in numbers]
 
 
-def assert_close(actual, expected, dtype):
+def is_floats(value):
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def in_f64(call):
+    def widened(value):
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.detach().double().requires_grad_(value.requires_grad)
+        return value
+
+    return Call(call.function, *tree_map(widened, (call.args, call.kwargs)))
+
+
+def is_as_accurate(found, wanted, exact):
+    """Whether the device's greatest error is within four times the CPU's own, as in an ill-conditioned sample."""
+    finite = wanted.isfinite()
+    if not torch.equal(found.isfinite(), finite) or not torch.allclose(found[~finite], wanted[~finite], equal_nan=True):
+        return False
+    return (found - exact)[finite].abs().max() <= 4 * (wanted - exact)[finite].abs().max()
+
+
+def assert_close(actual, expected, dtype, find_exact):
     assert len(actual) == len(expected), f"{len(actual)} values, where the CPU gives {len(expected)}"
-    for found, wanted in zip(actual, expected, strict=True):
-        rtol = atol = 1e-4
-        if isinstance(wanted, torch.Tensor) and not (wanted.is_floating_point() or wanted.is_complex()):
-            rtol = atol = 0
-        elif dtype == torch.bfloat16 and isinstance(wanted, torch.Tensor) and wanted.layout == torch.strided:
-            # The CPU rounds its intermediate values too, so a small result has the error of the large ones.
-            magnitudes = wanted.abs().float().nan_to_num(0, 0).flatten()
-            rtol, atol = 2e-2, 1e-2 * max([1, *magnitudes.topk(min(1, len(magnitudes))).values.tolist()])
-        torch.testing.assert_close(found, wanted, rtol=rtol, atol=atol, equal_nan=True)
+    for position, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        tolerance = 2e-2 if dtype == torch.bfloat16 else 1e-4
+        if isinstance(wanted, torch.Tensor):
+            assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), shapes_and_dtypes([found, wanted])
+            tolerance *= is_floats(wanted)
+            if wanted.layout == torch.strided and not wanted.is_complex() and torch.equal(found, wanted):
+                continue
+        try:
+            torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+        except AssertionError:
+            if not is_floats(wanted) or not is_as_accurate(found, wanted, find_exact()[position]):
+                raise
 
 
 def assert_raises_alike(op, call, device, expected):
@@ -180,19 +199,21 @@ class Comparer:
         torch.opdock.manual_seed_all(0)
         self.draws_as_the_cpu = torch.equal(torch.rand(8), torch.rand(8, device=device).cpu())
 
-    def compare(self, op, call, check):
-        """Raises if the device differs. Gives False for a call that was not compared, since the CPU refuses it."""
+    def compare(self, op, sample, position, check):
+        """Raises if the device differs. Gives False for a sample that was not compared, since the CPU refuses it."""
+        is_invalid = check.samples is invalid_samples
         try:
+            call = check.call(op, sample, position)
             expected = evaluate(op, call, "cpu")
         except Exception as error:
-            if check.calls is invalid_calls:
+            if is_invalid:
                 assert_raises_alike(op, call, self.device, error)
-            return check.calls is invalid_calls
+            return is_invalid
         is_random = not torch.equal(torch.default_generator.get_state(), self.fresh_state)
         actual = evaluate(op, call, self.device)
         if is_random and not self.draws_as_the_cpu:
             assert shapes_and_dtypes(actual) == shapes_and_dtypes(expected), "shapes or dtypes differ"
             # The same seed must give the same numbers.
             expected = evaluate(op, call, self.device)
-        assert_close(actual, expected, check.dtype)
+        assert_close(actual, expected, check.dtype, lambda: expected if is_random else evaluate(op, in_f64(call), "cpu"))
         return True

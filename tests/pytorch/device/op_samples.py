@@ -42,24 +42,20 @@ def chosen_operators(options):
 
 def run_check(comparer, op, check, options):
     torch.manual_seed(options.seed)
-    calls = list(check.calls(op, check.dtype))
-    if options.samples and len(calls) > options.samples:
-        calls = random.Random(options.seed).sample(calls, options.samples)
+    samples = list(check.samples(op, check.dtype))
+    if options.samples and len(samples) > options.samples:
+        samples = random.Random(options.seed).sample(samples, options.samples)
     opdock.device.reset_fallbacks()
     compared, failures = 0, []
-    for call in calls:
+    for position, sample in enumerate(samples):
         try:
-            compared += comparer.compare(op, call, check)
+            compared += comparer.compare(op, sample, position, check)
         except Exception as error:
             compared += 1
             failures.append(" ".join(f"{type(error).__name__}: {error}".split())[:200])
             if options.verbose:
-                print(f"{op.full_name}{summary_of(call.args)} {summary_of(call.kwargs)}: {error}")
+                print(f"{op.full_name}: {sample.summary()}: {error}")
     return Outcome(compared, failures, opdock.device.fallbacks())
-
-
-def summary_of(tree):
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda it: f"{it.dtype}{list(it.shape)}", tree)
 
 
 def run(comparer, operators, name, options):
