@@ -4,12 +4,13 @@ VENV := $(DEPS)/venv
 PYTHON := $(VENV)/bin/python
 
 # Keyed by content, so that a fresh checkout does not count as a change.
-REQUIREMENTS_STAMP := $(VENV)/.requirements-$(firstword $(shell cksum tests/requirements.txt))
+REQUIREMENTS_STAMP := $(VENV)/.requirements-$(firstword $(shell cat tests/requirements.txt tests/overrides.txt | cksum))
 
 $(REQUIREMENTS_STAMP):
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet uv
-	$(PYTHON) -m uv pip install --quiet --compile-bytecode --python $(PYTHON) -r tests/requirements.txt
+	$(PYTHON) -m uv pip install --quiet --compile-bytecode --python $(PYTHON) \
+		-r tests/requirements.txt --overrides tests/overrides.txt
 	touch $@
 
 $(VENV)/.ready: $(REQUIREMENTS_STAMP)
