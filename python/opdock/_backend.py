@@ -2,7 +2,6 @@
 
 import atexit
 
-import torch
 import torch.distributed as dist
 
 from . import _C
@@ -11,10 +10,15 @@ NAME = "opdock"
 
 atexit.register(_C.close_communicators)
 
+_device_types = ["cpu", "cuda"]
+
+
+def serve(device_type: str) -> None:
+    """Adds the registered device, by its name in torch, to those of the backend."""
+    _device_types.append(device_type)
+    register()
+
 
 def register() -> None:
-    """Makes the backend known. Call it again after the PrivateUse1 device gets its name."""
-    devices = ["cpu", "cuda"]
-    if torch._C._get_privateuse1_backend_name() == NAME:
-        devices.append(NAME)
-    dist.Backend.register_backend(NAME, _C.make_backend, devices=devices)
+    """Makes the backend known."""
+    dist.Backend.register_backend(NAME, _C.make_backend, devices=list(_device_types))

@@ -1,4 +1,7 @@
-"""opdock for PyTorch Lightning. Importing this registers the names `opdock`, `opdock_ddp` and `opdock_single`."""
+"""opdock for PyTorch Lightning. Importing this registers the names `opdock`, `opdock_ddp` and `opdock_single`.
+
+A device with a name of its own, such as `acme`, also gets `acme`, `acme_ddp` and `acme_single`.
+"""
 
 from typing import Any
 
@@ -67,11 +70,11 @@ class OpdockAccelerator(Accelerator):
 
     @staticmethod
     def get_parallel_devices(devices: list[int]) -> list[torch.device]:
-        return [torch.device("opdock", index) for index in devices]
+        return [torch.device(_catalog.device_type(), index) for index in devices]
 
     def setup_device(self, device: torch.device) -> None:
         # Lightning's default strategy for one device of an accelerator that it does not know is the CPU.
-        if device.type != "opdock":
+        if device.type != _catalog.device_type():
             raise ValueError(f"the strategy would run on {device}; {_USE_OUR_STRATEGY}")
         torch.accelerator.set_device_index(device)
 
@@ -81,9 +84,9 @@ class OpdockAccelerator(Accelerator):
         # Lightning points mixed precision at CUDA, where it would do nothing.
         precision = trainer.precision_plugin
         if isinstance(precision, MixedPrecision) and precision.device == "cuda":
-            precision.device = "opdock"
+            precision.device = _catalog.device_type()
             if precision.scaler is not None:
-                precision.scaler = torch.amp.GradScaler("opdock")
+                precision.scaler = torch.amp.GradScaler(precision.device)
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
         return torch.accelerator.memory_stats(device)
@@ -125,6 +128,12 @@ class OpdockDDPStrategy(DDPStrategy):
         _register_ddp_comm_hook(self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper)
 
 
-AcceleratorRegistry.register(OpdockAccelerator.name(), OpdockAccelerator, description="Any opdock adapter's devices")
-StrategyRegistry.register(OpdockSingleDeviceStrategy.strategy_name, OpdockSingleDeviceStrategy, "One opdock device")
-StrategyRegistry.register(OpdockDDPStrategy.strategy_name, OpdockDDPStrategy, "DDP over opdock's collectives")
+def _register(name: str) -> None:
+    if name not in AcceleratorRegistry:
+        AcceleratorRegistry.register(name, OpdockAccelerator, description="An opdock adapter's devices")
+        StrategyRegistry.register(f"{name}_single", OpdockSingleDeviceStrategy, "One opdock device")
+        StrategyRegistry.register(f"{name}_ddp", OpdockDDPStrategy, "DDP over opdock's collectives")
+
+
+_register(OpdockAccelerator.name())
+_catalog.when_registered(lambda: _register(_catalog.device_type()))

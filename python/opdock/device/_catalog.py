@@ -1,7 +1,10 @@
 """What libopdock has loaded, and which of its devices torch uses."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
 
 from .. import _C
 
@@ -40,6 +43,23 @@ _ACCESSES = dict(enumerate(["in", "out", "inout", "new"], 1))
 
 # The devices behind opdock:0, opdock:1 and so on; empty until they are registered.
 registered: list[Device] = []
+# What to call once they are.
+after_registration: list[Callable[[], None]] = []
+
+DEFAULT_TYPE = "opdock"
+
+
+def device_type() -> str:
+    """The device's name in torch: the `acme` of `acme:0`. It is the default until a device is registered."""
+    return torch._C._get_privateuse1_backend_name() if registered else DEFAULT_TYPE
+
+
+def when_registered(action: Callable[[], None]) -> None:
+    """Calls `action` once the device is registered, which may be now."""
+    if registered:
+        action()
+    else:
+        after_registration.append(action)
 
 
 def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:

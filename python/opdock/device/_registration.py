@@ -8,37 +8,48 @@ from typing import Any
 import torch
 
 from .. import _C, _aten, _backend
-from . import _autocast, _catalog, _decompositions, _dispatch, _fallbacks, _lowerings, _takeover, _torch_module
+from . import _autocast, _catalog, _decompositions, _dispatch, _fallbacks, _lowerings, _names, _takeover, _torch_module
 
-NAME = "opdock"
+# Among the functions with which `torch.load` places a storage: after torch's own.
+_LOAD_PRIORITY = 93
 
 
-def register_device(adapter: str | os.PathLike[str]) -> torch.device:
+def register_device(adapter: str | os.PathLike[str], name: str | None = None) -> torch.device:
     """Makes an adapter's devices `opdock:0`, `opdock:1` and so on, and returns the first.
 
     `adapter` is the name of a loaded adapter or of its kind of device, or the path of an adapter. Torch has room for
     one such device type, so a process registers one adapter, for good; repeating the call is harmless.
+
+    With `name="acme"` the devices are `acme:0` and so on, and their module is `torch.acme`.
     """
     devices = _catalog.find_devices(adapter)
     if not _catalog.registered:
-        _install(devices)
+        _install(devices, _catalog.DEFAULT_TYPE if name is None else name)
     elif devices != _catalog.registered:
         raise RuntimeError(
-            f"cannot register {devices[0].kind!r}: {_catalog.registered[0].kind!r} is already the opdock device, "
+            f"cannot register {devices[0].kind!r}: {_catalog.registered[0].kind!r} is already the "
+            f"{_catalog.device_type()} device, and torch has room for only one"
+        )
+    elif name not in (None, _catalog.device_type()):
+        raise RuntimeError(f"cannot name the device {name!r}: it is already named {_catalog.device_type()!r}")
+    return torch.device(_catalog.device_type(), 0)
+
+
+def _install(devices: list[_catalog.Device], name: str) -> None:
+    # What can be refused comes first, since nothing that torch is told can be taken back.
+    if (other := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise RuntimeError(
+            f"cannot register {devices[0].kind!r}: another package has added the device {other!r}, "
             "and torch has room for only one"
         )
-    return torch.device(NAME, 0)
-
-
-def _install(devices: list[_catalog.Device]) -> None:
-    # What can be refused comes first, since nothing that torch is told can be taken back.
+    _names.check(name)
     defined = _catalog.operators(devices[0])
     takeover = _takeover.plan(defined)
-    torch.utils.backend_registration.rename_privateuse1_backend(NAME)
+    torch.utils.backend_registration.rename_privateuse1_backend(name)
 
     _C.device.install([device.name for device in devices])
     _catalog.registered.extend(devices)
-    torch._register_device_module(NAME, _torch_module)
+    torch._register_device_module(name, _torch_module)
     torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     takeover.install()
     _dispatch.register(takeover.operators())
@@ -47,14 +58,25 @@ def _install(devices: list[_catalog.Device]) -> None:
     _decompositions.register([*lowered, *takeover.operators()])
     _autocast.register()
     _aten.register("PrivateUse1")
-    _backend.register()
+    _backend.serve(name)
     copyreg.pickle(torch.Generator, _reduce_generator)
+    torch.serialization.register_package(_LOAD_PRIORITY, lambda _: None, _restore_under_name)
     _ensure_backward_works()
+    for action in _catalog.after_registration:
+        action()
+
+
+def _restore_under_name(storage: Any, location: str) -> Any:
+    """Loads what was saved from `opdock:1` onto `acme:1`, so checkpoints outlive a vendor's choice of a name."""
+    device_type, colon, index = location.partition(":")
+    if device_type != _catalog.DEFAULT_TYPE:
+        return None
+    return torch.serialization.default_restore_location(storage, _catalog.device_type() + colon + index)
 
 
 def _reduce_generator(generator: torch.Generator) -> Any:
     """To pickle or copy a generator that is not the CPU's, torch asks for an offset, which the device's lacks."""
-    if generator.device.type != NAME:
+    if generator.device.type != _catalog.device_type():
         return generator.__reduce__()
     offset = None
     return torch.Generator, (generator.device,), (generator.initial_seed(), offset, generator.get_state())

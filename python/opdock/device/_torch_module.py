@@ -47,9 +47,9 @@ def _lazy_init() -> None:
 def _index(device: _Device) -> int:
     if device is None:
         return current_device()
-    parsed = torch.device("opdock", device) if isinstance(device, int) else torch.device(device)
-    if parsed.type != "opdock":
-        raise ValueError(f"expected an opdock device, got {parsed}")
+    parsed = torch.device(_catalog.device_type(), device) if isinstance(device, int) else torch.device(device)
+    if parsed.type != _catalog.device_type():
+        raise ValueError(f"expected an {_catalog.device_type()} device, got {parsed}")
     index = current_device() if parsed.index is None else parsed.index
     if index >= device_count():
         raise ValueError(f"there is no device {parsed}; the adapter has {device_count()}")
