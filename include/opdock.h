@@ -426,6 +426,10 @@ opdock_status opdock_group_abort(opdock_group *group, const char *reason);
 // Returns the failure that has ended the group, if any. It does not block, and may be called from any thread.
 opdock_status opdock_group_check(const opdock_group *group);
 
+// Since 1.1. Changes how long this rank's later calls wait for another rank. It does not block, and may be called from
+// any thread. If one of the group's transports cannot do that, it gives `OPDOCK_UNSUPPORTED` and changes nothing.
+opdock_status opdock_group_set_timeout(opdock_group *group, double seconds);
+
 // Fills in `out`, whose `struct_size` the caller sets.
 opdock_status opdock_group_describe(const opdock_group *group, struct opdock_group_info *out);
 
@@ -794,6 +798,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_group_shrink) \
     X(opdock_group_abort) \
     X(opdock_group_check) \
+    X(opdock_group_set_timeout) \
     X(opdock_group_describe) \
     X(opdock_group_rank) \
     X(opdock_group_size) \

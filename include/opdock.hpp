@@ -364,6 +364,7 @@ public:
         return Group(detail::fetch<opdock_group *>({}, api().opdock_group_shrink, get(), wait_seconds));
     }
     void abort(const std::string &reason) { opdock::check(api().opdock_group_abort(get(), reason.c_str())); }
+    void set_timeout(double seconds) { opdock::check(api().opdock_group_set_timeout(get(), seconds)); }
     // Throws the failure that has ended the group, if any.
     void check() const { opdock::check(api().opdock_group_check(get())); }
 

@@ -42,6 +42,7 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
         .check = engine_check,
         .disconnect = engine_disconnect,
         .meet = engine_meet,
+        .set_timeout = engine_set_timeout,
     };
     return host->transport_register(registrar, &desc);
 }

@@ -12,7 +12,7 @@
     do {                                                                           \
         MPI_Request request;                                                       \
         TRY_MPI(call);                                                             \
-        TRY(engine_wait(connection, &request, (connection)->timeout_seconds, -1)); \
+        TRY(engine_wait(connection, &request, engine_timeout(connection), -1));    \
     } while (0)
 
 static void copy_in(char *to, const opdock_collective *call, size_t offset, size_t bytes) {

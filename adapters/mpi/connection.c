@@ -147,6 +147,21 @@ static opdock_status report_failure(engine_connection *connection, bool may_call
 
 opdock_status engine_check(void *connection) { return report_failure(connection, engine_is_free_to_call()); }
 
+opdock_status engine_set_timeout(void *handle, double seconds) {
+    engine_connection *connection = handle;
+    pthread_mutex_lock(&connection->lock);
+    connection->timeout_seconds = seconds;
+    pthread_mutex_unlock(&connection->lock);
+    return OPDOCK_OK;
+}
+
+double engine_timeout(engine_connection *connection) {
+    pthread_mutex_lock(&connection->lock);
+    double seconds = connection->timeout_seconds;
+    pthread_mutex_unlock(&connection->lock);
+    return seconds;
+}
+
 opdock_status engine_abort(void *handle, opdock_status status, const char *reason) {
     engine_connection *connection = handle;
     engine_failure *failure = &connection->failure, *notice = &connection->notice_out;

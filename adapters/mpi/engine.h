@@ -33,7 +33,6 @@ typedef struct engine_connection {
     MPI_Comm comm;
     int rank, size;
     int64_t *group_ranks;
-    double timeout_seconds;
     // The framework's, if it wants to be able to end a wait.
     opdock_status (*poll)(void *user);
     void *poll_user;
@@ -42,8 +41,9 @@ typedef struct engine_connection {
     // One for each rank.
     int *send_counts, *receive_counts, *displacements;
 
-    // Guards the fields below, which `abort` and `check` use from other threads.
+    // Guards the fields below, which `abort`, `check` and `set_timeout` use from other threads.
     pthread_mutex_t lock;
+    double timeout_seconds;
     engine_failure failure;
     // A rank that fails sends every other one a notice.
     engine_failure notice_in, notice_out;
@@ -85,7 +85,10 @@ int engine_notice_tag(void);
 opdock_status engine_connect(void *user, const opdock_transport_setup *setup, void **out);
 opdock_status engine_abort(void *connection, opdock_status status, const char *reason);
 opdock_status engine_check(void *connection);
+opdock_status engine_set_timeout(void *connection, double seconds);
 opdock_status engine_disconnect(void *connection);
+
+double engine_timeout(engine_connection *connection);
 
 // Waits for a request until the timeout, or until `connection` fails. `connection` is optional.
 // `peer` is the group's number for the rank at the other end, or -1 for a collective.

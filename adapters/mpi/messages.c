@@ -63,7 +63,7 @@ static opdock_status check_header(const header *got, const opdock_message *messa
 static opdock_status complete(engine_connection *self, const opdock_message *message, transfer *in) {
     int64_t peer = self->group_ranks[message->peer];
     for (size_t piece = 0; piece < in->pieces; piece++) {
-        TRY(engine_wait(self, &in->requests[piece], self->timeout_seconds, peer));
+        TRY(engine_wait(self, &in->requests[piece], engine_timeout(self), peer));
         if (piece == 0) TRY(check_header((const header *)in->bytes, message, peer));
     }
     if (message->direction == OPDOCK_MESSAGE_RECEIVE && message->count != 0) {

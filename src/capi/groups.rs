@@ -1,6 +1,6 @@
 use crate::ffi::abi::*;
 use crate::ffi::{Handle, give, guard, text, write_struct};
-use crate::group::{Description, Group, Options};
+use crate::group::{Description, Group, Options, duration};
 use crate::host;
 use crate::loader;
 use crate::runtime::Device;
@@ -88,6 +88,14 @@ pub unsafe extern "C" fn opdock_group_check(group: *const opdock_group) -> opdoc
     guard(|| unsafe { Group::from_handle(group, "group") }?.check())
 }
 
+/// Since 1.1. Changes how long this rank's later calls wait for another rank. It does not block, and may be called from
+/// any thread. If one of the group's transports cannot do that, it gives `OPDOCK_UNSUPPORTED` and changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_group_set_timeout(group: *mut opdock_group, seconds: f64) -> opdock_status {
+    // SAFETY: the caller keeps the header's rules.
+    guard(|| unsafe { Group::from_handle(group, "group") }?.set_timeout(duration("seconds", seconds)?))
+}
+
 /// Fills in `out`, whose `struct_size` the caller sets.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opdock_group_describe(
@@ -107,7 +115,7 @@ pub unsafe extern "C" fn opdock_group_describe(
             host: host as i64,
             hosts: hosts.count() as i64,
             parent_ranks: group.parent_ranks.as_ptr(),
-            timeout_seconds: group.settings.timeout.as_secs_f64(),
+            timeout_seconds: group.timeout().as_secs_f64(),
             transport: group.host_link.name.as_ptr(),
             transport_flags: group.guarantees(&group.host_link),
             device: group.device().map_or(null(), Device::handle),

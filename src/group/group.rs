@@ -15,7 +15,7 @@ use crate::runtime::Device;
 use opdock_sdk::abi::*;
 use opdock_sdk::fork::Generation;
 use opdock_sdk::{Address, Collective, Connection, Counts, DType, Error, MemoryKind, Message, Operation, Result};
-use opdock_sdk::{StreamHandle, ensure};
+use opdock_sdk::{StreamHandle, Timeout, ensure};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -31,6 +31,8 @@ pub struct Group {
     pub host_link: Link,
     attached: OnceLock<Attached>,
     stager: Stager,
+    /// It starts as that of `settings`.
+    timeout: Timeout,
     busy: AtomicBool,
     failure: OnceLock<Error>,
     /// How many threads are telling the links of a failure.
@@ -99,6 +101,7 @@ impl Group {
             host_link,
             attached: attached.map_or_else(OnceLock::new, OnceLock::from),
             stager: Stager::new(MemoryKind::Pinned),
+            timeout: Timeout::new(settings.timeout),
             busy: false.into(),
             failure: OnceLock::new(),
             failing: 0.into(),
@@ -141,6 +144,27 @@ impl Group {
 
     pub(super) fn links(&self) -> impl Iterator<Item = &Link> {
         std::iter::once(&self.host_link).chain(self.device_link())
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout.get()
+    }
+
+    /// If a transport refuses, all keep the old timeout.
+    pub fn set_timeout(&self, timeout: Duration) -> Result {
+        self.check_process()?;
+        if let Err(refusal) = self.links().try_for_each(|link| link.connection.set_timeout(timeout)) {
+            // This stops at the same transport, so it reaches all that were changed.
+            _ = self.links().try_for_each(|link| link.connection.set_timeout(self.timeout()));
+            return Err(refusal);
+        }
+        self.timeout.set(timeout);
+        Ok(())
+    }
+
+    /// The settings for a new connection, or for a group that is made from this one.
+    pub(super) fn current_settings(&self) -> Settings {
+        Settings { timeout: self.timeout(), ..self.settings.clone() }
     }
 
     /// The `OPDOCK_TRANSPORT_*` flags that hold for calls on `link`.

@@ -12,4 +12,4 @@ mod transport;
 
 pub use group::Group;
 pub use metrics::Metrics;
-pub use rendezvous::{Description, Options};
+pub use rendezvous::{Description, Options, duration};

@@ -21,4 +21,4 @@ mod tests;
 mod wait;
 mod wire;
 
-pub use options::{Description, Options};
+pub use options::{Description, Options, duration};

@@ -32,7 +32,7 @@ impl Group {
         self.check_process()?;
         let membership = self.membership()?;
         let store = self.settings.store.as_deref();
-        let wait = if wait_seconds == 0.0 { self.settings.timeout } else { duration("wait_seconds", wait_seconds)? };
+        let wait = if wait_seconds == 0.0 { self.timeout() } else { duration("wait_seconds", wait_seconds)? };
         if self.hosts.count() > 1 && store.is_none() {
             return Err(Error::unsupported("ranks on several hosts need a store to find each other again"));
         }
@@ -169,7 +169,7 @@ impl Shrink<'_> {
         };
         let rank = survivors.partition_point(|&other| other < self.parent.rank);
         let size = survivors.len();
-        let settings = &self.parent.settings;
+        let settings = &self.parent.current_settings();
         let key = format!("{}/{survivors:?}", self.membership.session);
         let attendee = Attendee { rank, size, timeout: self.wait.max(MIN_RENDEZVOUS_TIME), watch: &watch };
         let mut channel = channel::open(settings.store.as_deref(), &key, attendee)?;

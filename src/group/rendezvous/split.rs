@@ -53,7 +53,8 @@ impl Group {
         // A rank that joins no group must still attend every round, so it makes a group of one and drops it.
         let joins = color >= 0;
         let device = if joins { self.device() } else { None };
-        let group = Blueprint { settings: &self.settings, device, parent_ranks: members }.assemble(&mut rendezvous)?;
+        let settings = &self.current_settings();
+        let group = Blueprint { settings, device, parent_ranks: members }.assemble(&mut rendezvous)?;
         Ok(joins.then_some(group))
     }
 
@@ -69,7 +70,7 @@ impl Group {
         };
         let mut channel = GroupChannel(&guard);
         let rendezvous = &mut Rendezvous::new(&mut channel, self.rank, self.size);
-        let mut connector = Connector { rendezvous, settings: &self.settings, membership };
+        let mut connector = Connector { rendezvous, settings: &self.current_settings(), membership };
         let link = connect_device(&mut connector, new_device, &self.hosts)?;
         self.set_attached(Attached { device, link })
     }

@@ -11,6 +11,7 @@ use opdock_sdk::abi::*;
 use opdock_sdk::{Address, Collective, CollectiveKind, Connection, Counts, DType, Error, Message, Operation};
 use opdock_sdk::{Reducible, Reduction, Result, StreamHandle};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The leader's rank among those of its host.
 const LEADER: usize = 0;
@@ -242,5 +243,9 @@ impl Connection for Hierarchy {
 
     fn check(&self) -> Result {
         self.connections().try_for_each(|connection| connection.check())
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result {
+        self.connections().try_for_each(|connection| connection.set_timeout(timeout))
     }
 }

@@ -7,6 +7,7 @@ use opdock_sdk::abi::*;
 use opdock_sdk::{Collective, Connection, Error, Message, Result, StreamHandle};
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
+use std::time::Duration;
 
 impl Transport {
     /// The link must be dropped before the transport.
@@ -76,6 +77,15 @@ impl Connection for Connected {
     fn check(&self) -> Result {
         // SAFETY: the connection is live.
         self.desc.check.map_or(Ok(()), |check| callback_result(unsafe { check(self.handle) }))
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result {
+        let outcome = match self.desc.set_timeout {
+            // SAFETY: the connection is live.
+            Some(set) => callback_result(unsafe { set(self.handle, timeout.as_secs_f64()) }),
+            None => Err(Error::unsupported("its timeout cannot be changed")),
+        };
+        outcome.map_err(|error| error.context(format_args!("transport {}", self.name)))
     }
 }
 

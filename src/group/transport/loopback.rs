@@ -92,4 +92,8 @@ impl Connection for Loopback {
     fn check(&self) -> Result {
         Ok(())
     }
+
+    fn set_timeout(&self, _: std::time::Duration) -> Result {
+        Ok(())
+    }
 }

@@ -9,6 +9,7 @@ use opdock_sdk::{Address, Collective, CollectiveKind, Connection, Counts, DType,
 use opdock_sdk::{Message, MessageDirection, Native, Operation, Result, StreamHandle, Transfer};
 use opdock_sdk::{try_collect, try_reserve};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// A buffer up to this size is kept for the next call, since pinning memory costs more than copying it.
 const KEPT_BYTES: usize = 64 << 20;
@@ -215,5 +216,9 @@ impl Connection for ThroughDevice {
 
     fn check(&self) -> Result {
         self.connection.check()
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result {
+        self.connection.set_timeout(timeout)
     }
 }

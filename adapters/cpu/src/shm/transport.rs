@@ -5,9 +5,11 @@ use super::state::State;
 use super::wait::Waiter;
 use super::{collectives, handover, messages};
 use opdock_sdk::abi::*;
-use opdock_sdk::{Collective, Connection, Error, Message, Registrar, Result, Setup, StreamHandle, Transport};
+use opdock_sdk::{Collective, Connection, Error, Message, Registrar, Result, Setup, StreamHandle, Timeout, Transport};
 use std::cell::UnsafeCell;
 use std::ffi::CStr;
+use std::sync::Arc;
+use std::time::Duration;
 
 pub fn register(registrar: &mut Registrar) -> Result {
     registrar.transport(SharedMemory)
@@ -29,20 +31,23 @@ impl Transport for SharedMemory {
     fn connect(&self, setup: &Setup) -> Result<Endpoint> {
         let (segment, liveness) = handover::share_segment(setup)?;
         let member = Member::new(setup.rank(), setup.group_ranks(), segment, liveness);
+        let timeout = Arc::new(Timeout::new(setup.timeout()));
         // SAFETY: the waiter is part of the connection.
-        let waiter = Waiter::new(setup.timeout(), unsafe { setup.poll() });
-        Ok(Endpoint { member, state: UnsafeCell::new(State::new(setup.size(), waiter)) })
+        let waiter = Waiter::new(timeout.clone(), unsafe { setup.poll() });
+        Ok(Endpoint { member, timeout, state: UnsafeCell::new(State::new(setup.size(), waiter)) })
     }
 }
 
 struct Endpoint {
     member: Member,
+    /// Shared with the waiter in `state`.
+    timeout: Arc<Timeout>,
     state: UnsafeCell<State>,
 }
 
 // SAFETY: the pointers in `State` are used only during the call that stored them.
 unsafe impl Send for Endpoint {}
-// SAFETY: one call at a time uses `state`; `abort` and `check` use only `member`, which is `Sync`.
+// SAFETY: one call at a time uses `state`; the other methods use only the other fields, which are `Sync`.
 unsafe impl Sync for Endpoint {}
 
 impl Connection for Endpoint {
@@ -66,5 +71,10 @@ impl Connection for Endpoint {
 
     fn check(&self) -> Result {
         self.member.check_peers()
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result {
+        self.timeout.set(timeout);
+        Ok(())
     }
 }

@@ -3,7 +3,8 @@
 use super::event_count::Events;
 use super::member::Member;
 use opdock_sdk::abi::OPDOCK_TIMEOUT;
-use opdock_sdk::{Error, Poll, Result};
+use opdock_sdk::{Error, Poll, Result, Timeout};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -40,7 +41,7 @@ pub trait Condition {
 }
 
 pub struct Waiter {
-    timeout: Duration,
+    timeout: Arc<Timeout>,
     framework_poll: Option<Poll>,
     /// As last stored in this rank's `Status`.
     processor: i32,
@@ -50,7 +51,7 @@ pub struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(timeout: Duration, framework_poll: Option<Poll>) -> Self {
+    pub fn new(timeout: Arc<Timeout>, framework_poll: Option<Poll>) -> Self {
         Self { timeout, framework_poll, processor: 0, shares_processor: false, yield_again_at: Instant::now() }
     }
 
@@ -116,7 +117,7 @@ impl Waiter {
     }
 
     fn sleep(&self, member: &Member, condition: &mut dyn Condition) -> Result {
-        let interval = WATCH_INTERVAL.min(self.timeout);
+        let interval = WATCH_INTERVAL.min(self.timeout.get());
         let mut peers_in_turn = (1..member.size).map(|distance| (member.rank + distance) % member.size).cycle();
         let mut watched_at = Instant::now();
         let mut waited = Duration::ZERO;
@@ -164,7 +165,7 @@ impl Waiter {
         let first_late = late.first().copied();
         publish_awaited(member, first_late);
         let blocked = first_late.into_iter().chain(watched).find_map(|peer| condition.blocked_by(peer));
-        if blocked.is_none() && waited >= self.timeout {
+        if blocked.is_none() && waited >= self.timeout.get() {
             return Some(self.timed_out(member, condition, &late));
         }
         blocked
@@ -177,7 +178,7 @@ impl Waiter {
             names.push(format!("{} more", late.len() - NAMED));
         }
         let names = names.join(" and ");
-        let seconds = self.timeout.as_secs_f64();
+        let seconds = self.timeout.get().as_secs_f64();
         let name = member.name(member.rank);
         let call = condition.describe();
         Error::new(OPDOCK_TIMEOUT, format!("timed out after {seconds} s waiting for {names}; rank {name} is in {call}"))

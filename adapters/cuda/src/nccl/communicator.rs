@@ -9,6 +9,7 @@ use crate::sync::lock;
 use opdock_sdk::{Collective, Connection, Error, Message, Result, Setup, StreamHandle, ensure};
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: usize = 2;
@@ -48,7 +49,7 @@ impl Communicator {
 
     /// Queues the calls that `add` makes as one NCCL group.
     fn enqueue(&self, name: &'static str, stream: StreamHandle, add: impl FnOnce(&Batch) -> Result) -> Result {
-        let Shared { gpu, nccl, timeout, .. } = *self.shared;
+        let Shared { gpu, nccl, .. } = *self.shared;
         self.abort_on_failure(|| {
             ensure!(
                 stream.raw().addr() != PER_THREAD_STREAM,
@@ -59,7 +60,7 @@ impl Communicator {
             let launch = |comm| unsafe {
                 Batch::run(nccl, comm, stream, add)?;
                 // NCCL launches from another thread, and later work must come after it on the stream.
-                self.shared.settle(comm, name, timeout)
+                self.shared.settle(comm, name, self.shared.timeout.get())
             };
             self.shared.watch(name, stream, launch)
         })
@@ -85,5 +86,10 @@ impl Connection for Communicator {
     /// Asks NCCL itself. A send can leave its stream and fail later, and the watchdog may not have looked since.
     fn check(&self) -> Result {
         self.shared.poll().inspect_err(|_| self.watchdog.wake())
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result {
+        self.shared.timeout.set(timeout);
+        Ok(())
     }
 }

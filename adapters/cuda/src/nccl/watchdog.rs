@@ -12,7 +12,7 @@ use crate::gpu::Gpu;
 use crate::marks::Mark;
 use crate::sync::lock;
 use opdock_sdk::abi::*;
-use opdock_sdk::{Error, Result, StreamHandle, catch_panic, log};
+use opdock_sdk::{Error, Result, StreamHandle, Timeout, catch_panic, log};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
@@ -48,7 +48,7 @@ struct Calls {
 pub struct Shared {
     pub gpu: &'static Gpu,
     pub nccl: &'static Nccl,
-    pub timeout: Duration,
+    pub timeout: Timeout,
     /// NCCL lets one thread at a time use a communicator. Once it is `None` again, `failure` is set.
     pub comm: Mutex<Option<Handle<Comm>>>,
     pub failure: OnceLock<Error>,
@@ -63,7 +63,7 @@ impl Shared {
         Self {
             gpu,
             nccl,
-            timeout,
+            timeout: Timeout::new(timeout),
             comm: Mutex::new(None),
             failure: OnceLock::new(),
             polling: Mutex::new(()),
@@ -150,8 +150,8 @@ impl Shared {
         while let Some(oldest) = calls.queued.front_mut() {
             match oldest.mark.read() {
                 COMPLETE => {}
-                RUNNING if oldest.running_since.get_or_insert_with(Instant::now).elapsed() > self.timeout => {
-                    return Err(timed_out(oldest.name, self.timeout));
+                RUNNING if oldest.running_since.get_or_insert_with(Instant::now).elapsed() > self.timeout.get() => {
+                    return Err(timed_out(oldest.name, self.timeout.get()));
                 }
                 _ => return Ok(false),
             }
@@ -208,7 +208,7 @@ impl Shared {
         // SAFETY: no other thread can use the communicator.
         unsafe {
             self.nccl.check((self.nccl.finalize)(comm))?;
-            self.settle(comm, "closing", self.timeout)
+            self.settle(comm, "closing", self.timeout.get())
         }
     }
 }

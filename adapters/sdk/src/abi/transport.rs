@@ -113,8 +113,8 @@ pub struct opdock_transport_setup {
 }
 
 /// A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
-/// it on `stream`. A connection serves one call at a time, except for `abort` and `check`. A call may come, on any
-/// stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
+/// it on `stream`. A connection serves one call at a time, except for those that say "from any thread". A call
+/// may come, on any stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
 ///
 /// One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
 /// all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
@@ -183,4 +183,6 @@ pub struct opdock_transport_desc {
             bytes: u64,
         ) -> opdock_status,
     >,
+    /// Since 1.1. Optional, from any thread, without blocking: replaces the setup's `timeout_seconds` for later calls.
+    pub set_timeout: Option<unsafe extern "C" fn(connection: *mut c_void, seconds: f64) -> opdock_status>,
 }

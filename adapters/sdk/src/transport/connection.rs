@@ -10,6 +10,7 @@ use crate::handles::StreamHandle;
 use crate::host::guard;
 use crate::memory::Native;
 use std::ffi::{CStr, c_char, c_void};
+use std::time::Duration;
 
 /// [`opdock_transport_desc`] states what each method must do.
 pub trait Transport: Send + Sync + 'static {
@@ -25,7 +26,7 @@ pub trait Transport: Send + Sync + 'static {
 /// One rank's end of a transport. Dropping it disconnects.
 ///
 /// Whoever makes a [`Collective`] or a [`Message`] vouches that it suits the connection that gets it, and that the
-/// connection serves one call at a time. `abort` and `check` may come from any thread at any time.
+/// connection serves one call at a time. `abort`, `check` and `set_timeout` may come from any thread at any time.
 pub trait Connection: Send + Sync + 'static {
     fn collective(&self, call: Collective, stream: StreamHandle) -> Result;
 
@@ -34,6 +35,10 @@ pub trait Connection: Send + Sync + 'static {
     fn abort(&self, reason: Error);
 
     fn check(&self) -> Result;
+
+    fn set_timeout(&self, _timeout: Duration) -> Result {
+        Err(Error::unsupported("its timeout cannot be changed"))
+    }
 }
 
 /// What the host holds as a connection.
@@ -64,6 +69,7 @@ pub fn transport_desc<T: Transport>(transport: T) -> opdock_transport_desc {
         check: Some(check::<T::Connection>),
         disconnect: Some(disconnect::<T::Connection>),
         meet: None,
+        set_timeout: Some(set_timeout::<T::Connection>),
     }
 }
 
@@ -108,6 +114,11 @@ unsafe extern "C" fn abort<C: Connection>(
 unsafe extern "C" fn check<C: Connection>(user: *mut c_void) -> opdock_status {
     // SAFETY: the host passes what `connect` gave it.
     guard(|| unsafe { &*user.cast::<Connected<C>>() }.connection.check())
+}
+
+unsafe extern "C" fn set_timeout<C: Connection>(user: *mut c_void, seconds: f64) -> opdock_status {
+    // SAFETY: the host passes what `connect` gave it.
+    guard(|| unsafe { &*user.cast::<Connected<C>>() }.connection.set_timeout(Duration::from_secs_f64(seconds)))
 }
 
 unsafe extern "C" fn disconnect<C>(user: *mut c_void) -> opdock_status {

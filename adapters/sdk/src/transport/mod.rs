@@ -6,6 +6,7 @@ mod counts;
 mod message;
 mod reduction;
 mod setup;
+mod timeout;
 
 pub use collective::{Collective, CollectiveKind, Operation};
 pub use connection::{Connection, Transport, transport_desc};
@@ -13,3 +14,4 @@ pub use counts::{Counts, Part};
 pub use message::{Message, MessageDirection};
 pub use reduction::{Reducible, Reduction};
 pub use setup::{Poll, Setup};
+pub use timeout::Timeout;
