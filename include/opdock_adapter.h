@@ -607,8 +607,8 @@ typedef struct opdock_transport_setup {
 } opdock_transport_setup;
 
 // A way to move memory between ranks. One on host memory blocks until its work is done; one on device memory queues
-// it on `stream`. A connection serves one call at a time, except for `abort` and `check`. A call may come, on any
-// stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
+// it on `stream`. A connection serves one call at a time, except for those that say "from any thread". A call
+// may come, on any stream, while earlier ones are still queued; the transport keeps them in the order of the calls.
 //
 // One on host memory that connects hosts is an engine, and is asked for less. It is connected among all ranks, for
 // all-gather, all-to-all and messages, and among one rank of each host, for all-reduce, reduce, broadcast and barrier;
@@ -653,6 +653,8 @@ typedef struct opdock_transport_desc {
                           const void *send,
                           void *receive,
                           uint64_t bytes);
+    // Since 1.1. Optional, from any thread, without blocking: replaces the setup's `timeout_seconds` for later calls.
+    opdock_status (*set_timeout)(void *connection, double seconds);
 } opdock_transport_desc;
 
 // ---- 6. The entry point and the host --------------------------------------------------------------------------------
@@ -945,7 +947,8 @@ typedef struct opdock_sync_batch_norm_backward_args {
 
 // `all_reduce`: every rank gets the reduction of all ranks' inputs.
 //
-// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
+// In every collective only element counts must agree, not shapes. Since 1.1 a caller's tensors may have any strides,
+// and stand for their elements in row-major order. A kernel always gets contiguous ones: the library makes copies.
 // Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
 typedef struct opdock_all_reduce_args {
     uint64_t struct_size;

@@ -13,6 +13,6 @@ mod tests;
 pub mod validate;
 
 pub use call::ValidCall;
-pub use kernel::run_validators;
+pub use kernel::{raw_call, run_validators};
 pub use on_device::Route;
 pub use route::{direct_kernel, first_choice, run, run_direct};

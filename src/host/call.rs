@@ -3,6 +3,7 @@
 use crate::debug;
 use crate::dispatch::validate::Request;
 use crate::dispatch::{self, ValidCall};
+use crate::ops;
 use opdock_sdk::Result;
 
 /// Only what most calls do is inlined, so that the fast path keeps all in registers.
@@ -19,7 +20,9 @@ fn check_and_run(request: Request) -> Result {
 
 #[inline(always)]
 fn run(call: ValidCall) -> Result {
-    dispatch::run_validators(call)?;
+    if let Err(refusal) = dispatch::run_validators(call) {
+        return call.out_of_line(|call| ops::run_packed(call, refusal, route_and_run));
+    }
     match dispatch::direct_kernel(call) {
         Some(kernel) => dispatch::run_direct(kernel, call),
         None => call.out_of_line(route_and_run),

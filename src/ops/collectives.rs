@@ -1,4 +1,6 @@
 //! The collective operators: what makes a call valid, and the composites that hand it to the group.
+//!
+//! The validators require contiguous tensors. `packed_collectives` makes such a call from one that has others.
 
 use crate::ffi::Handle;
 use crate::group::Group;

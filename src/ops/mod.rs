@@ -7,10 +7,13 @@ mod embedding;
 mod expect;
 mod layers;
 mod order;
+mod packed_collectives;
 mod primitives;
 
 use crate::dispatch::fallback::Fallback;
 use opdock_sdk::{Registrar, Result, composite, ops};
+
+pub use packed_collectives::run_packed;
 
 /// The operators for which copying every tensor to the host would cost too much.
 pub const OWN_FALLBACKS: &[Fallback] = embedding::FALLBACKS;

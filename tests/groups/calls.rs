@@ -21,6 +21,40 @@ fn a_device_transport_runs_what_it_can_and_the_rest_is_staged() {
 }
 
 #[test]
+fn strided_tensors_work_on_every_route() {
+    assert_eq!(Job::new("aaa", "strided").run(), reports("aaa", "shm"));
+    assert_eq!(Job::new("aa", "strided device=sim").run(), reports("aa", "shm and staging"));
+    assert_eq!(Job::new("aa", "strided device=sim device_transport=1").run(), reports("aa", "shm and relay"));
+}
+
+#[test]
+fn strided_tensors_need_neither_map_nor_fallback() {
+    let on_host = Job::new("aa", "strided device=sim").with("OPDOCK_FORCE_FALLBACK=map OPDOCK_LOG=off");
+    assert_eq!(on_host.run(), reports("aa", "shm and staging"));
+    let by_copies = Job::new("aa", "strided device=sim").with("OPDOCK_FORCE_FALLBACK=map OPDOCK_FORBID_FALLBACK=1");
+    assert_eq!(by_copies.run(), reports("aa", "shm and staging"));
+}
+
+#[test]
+fn an_adapters_collective_kernel_gets_only_contiguous_tensors() {
+    assert_eq!(Job::new("a", "dense_kernel device=sim").run(), reports("a", "none and staging"));
+}
+
+#[test]
+fn a_new_timeout_reaches_every_transport() {
+    for (hosts, extra) in [("aa", ""), ("aab", "engine=1"), ("aa", "device=sim device_transport=1")] {
+        let lines = Job::new(hosts, &format!("timeout victim=1 {extra}")).run();
+        assert_all_say(&lines, &["timed out after 0.25 s"]);
+    }
+}
+
+#[test]
+fn a_transport_that_cannot_change_its_timeout_leaves_all_as_they_were() {
+    let lines = Job::new("aab", "timeout victim=1 engine=1 basic=1").run();
+    assert_all_say(&lines, &["OPDOCK_UNSUPPORTED", "transport relay: its timeout cannot be changed"]);
+}
+
+#[test]
 fn all_ranks_are_staged_if_one_declines_its_device_transport() {
     let job = Job::new("aaa", "join device=sim device_transport=1 declines=1").with("OPDOCK_LOG=off");
     assert_eq!(job.run(), reports("aaa", "shm and staging"));

@@ -25,7 +25,7 @@ pub fn build_rank(name: &str, flags: &[&str]) -> PathBuf {
 
 /// `scenarios` is the source that has `run_scenario`.
 pub fn build_rank_with(scenarios: &str, name: &str, flags: &[&str]) -> PathBuf {
-    let sources = [scenarios, "values", "refusals", "mocks"].map(|name| format!("tests/groups/{name}.c"));
+    let sources = [scenarios, "values", "strided", "refusals", "mocks"].map(|name| format!("tests/groups/{name}.c"));
     support::link(
         "tests/groups/rank.c",
         name,

@@ -172,6 +172,10 @@ static opdock_status relay_abort(void *handle, opdock_status status, const char 
 
 static opdock_status relay_check(void *handle) { return opdock_group_check(((connection *)handle)->inner); }
 
+static opdock_status relay_set_timeout(void *handle, double seconds) {
+    return opdock_group_set_timeout(((connection *)handle)->inner, seconds);
+}
+
 static opdock_status relay_disconnect(void *handle) {
     CHECK(!((connection *)handle)->aborting);
     OK(opdock_group_destroy(((connection *)handle)->inner));
@@ -194,6 +198,7 @@ opdock_transport_desc relay(const char *device_kind) {
         .abort = relay_abort,
         .check = relay_check,
         .disconnect = relay_disconnect,
+        .set_timeout = option("basic") ? NULL : relay_set_timeout,
     };
 }
 

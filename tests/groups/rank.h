@@ -44,6 +44,12 @@ opdock_status sum_of(opdock_group *group, int64_t *value);
 void check_all_values(opdock_group *group);
 void check_huge_counts(opdock_group *group);
 
+// strided.c
+
+void check_strided_values(opdock_group *group);
+// Registers a kernel for `all_reduce` on the kind of device that the option `device` names.
+void check_a_kernel_gets_no_strides(void);
+
 // refusals.c
 
 void check_refusals(void);

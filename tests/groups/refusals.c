@@ -38,6 +38,8 @@ static void check_descriptions(void) {
     REFUSED(opdock_barrier(&context, (opdock_group *)context.device), "not an opdock_group");
     OK(opdock_group_create(DESC(.timeout_seconds = INFINITY), &group));
     REFUSED(opdock_group_shrink(group, -1, &group), "wait_seconds");
+    REFUSED(opdock_group_set_timeout(group, 0), "seconds must be a positive number");
+    REFUSED(opdock_group_set_timeout(group, NAN), "seconds must be a positive number");
     OK(opdock_group_check(group));
     OK(opdock_group_destroy(group));
 }
@@ -79,7 +81,8 @@ static void check_calls(void) {
             "reduction 'xor' takes i8, u8, i32, i64 or bool");
     REFUSED(CALL(all_reduce, integers, integers, OPDOCK_REDUCE_AVERAGE), "reduction 'average' takes f16");
     REFUSED(CALL(all_reduce, shorts, shorts, 1), "got i16");
-    REFUSED(CALL(all_reduce, VIEW(0, OPDOCK_F32, 4, 2), F32(8, 4), 1), "'input': expected a contiguous tensor");
+    REFUSED(CALL(all_reduce, VIEW(0, OPDOCK_F32, 4, 2), F32(8, 3), 1), "expected 4 elements of f32, got f32[3]");
+    REFUSED(CALL(all_reduce, VIEW(0, OPDOCK_F32, 4, 2), F32(0, 4), 1), "overlap");
     REFUSED(CALL(reduce, F32(0, 4), NULL, 1, 0), "NULL on the root");
     REFUSED(CALL(broadcast, F32(0, 4), 2), "'root': expected a rank from 0 to 1, got 2");
     REFUSED(CALL(all_gather, F32(0, 4), F32(8, 4), NULL), "expected 8 elements");

@@ -305,6 +305,34 @@ static void resize(opdock_group *group) {
     for (;;) pause();
 }
 
+// A longer timeout outlasts the victim's delay, and a shorter one ends the wait for it. A new group inherits it.
+static void change_timeout(opdock_group *group) {
+    int64_t one = 1;
+    opdock_group *child;
+    const double original = describe(group).timeout_seconds;
+    opdock_status status = opdock_group_set_timeout(group, 0.1);
+    if (status != OPDOCK_OK) {
+        report_failure(status);
+        CHECK(describe(group).timeout_seconds == original);
+    } else {
+        OK(opdock_group_set_timeout(group, 200));
+    }
+    if (is_victim(group)) usleep(400000);
+    OK(sum_of(group, &one));
+    if (status != OPDOCK_OK) return;
+
+    OK(opdock_group_split(group, 0, 0, &child));
+    CHECK(describe(child).timeout_seconds == 200);
+    if (is_victim(group)) {
+        while (opdock_group_check(child) == OPDOCK_OK) usleep(10000);
+        report_failure(opdock_group_check(child));
+    } else {
+        OK(opdock_group_set_timeout(child, 0.25));
+        report_failure(sum_of(child, &one));
+    }
+    OK(opdock_group_destroy(child));
+}
+
 void run_scenario(const char *name, opdock_group **handle) {
     opdock_group *group = *handle;
 #define IS(text) (strcmp(name, text) == 0)
@@ -324,11 +352,17 @@ void run_scenario(const char *name, opdock_group **handle) {
         threads(group);
     } else if (IS("watchdog")) {
         watchdog(handle);
+    } else if (IS("timeout")) {
+        change_timeout(group);
     } else if (IS("attach")) {
         attach(group);
     } else {
         if (IS("values")) {
             values(group);
+        } else if (IS("strided")) {
+            check_strided_values(group);
+        } else if (IS("dense_kernel")) {
+            check_a_kernel_gets_no_strides();
         } else if (IS("huge")) {
             check_huge_counts(group);
         } else if (IS("fork")) {

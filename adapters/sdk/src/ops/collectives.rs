@@ -5,7 +5,8 @@ use crate::tensor::{Output, Tensor};
 
 /// `all_reduce`: every rank gets the reduction of all ranks' inputs.
 ///
-/// In every collective, tensors are contiguous, and only element counts must agree, not shapes.
+/// In every collective only element counts must agree, not shapes. Since 1.1 a caller's tensors may have any strides,
+/// and stand for their elements in row-major order. A kernel always gets contiguous ones: the library makes copies.
 /// Reductions take f16, bf16, f32, f64, i8, u8, i32, i64 and bool. The others move any dtype.
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 //! Positions of the input that lie a stride apart are read by the same taps. Each such phase is a convolution with a
 //! stride of 1 and those taps reversed, so nothing is multiplied by an inserted zero, and each result is stored once.
 
-use super::{fold, forward};
 use super::problem::{CHANNEL, Problem, SPATIAL};
+use super::{fold, forward};
 use crate::ops::layers::window::{Axis, combinations, greatest_common_divisor};
 use opdock_sdk::compose::{Array, parts};
 use opdock_sdk::{Call, Result};

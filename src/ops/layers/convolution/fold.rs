@@ -35,7 +35,8 @@ pub fn try_run<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a
     let [mut column_buffer, mut sum_buffer] = [(); 2].map(|()| Buffer::new(call, wide(&weight)));
     for tile in tiles(&[problem.images()], &[BATCH], |shape| shape[BATCH] <= most_images) {
         let (grad_input, grad_output) = (tile.of(&problem.input), tile.of(&problem.output));
-        let sizes = [&grad_input.shape()[..SPATIAL], &problem.weight.shape()[SPATIAL..], &grad_output.shape()[SPATIAL..]];
+        let sizes =
+            [&grad_input.shape()[..SPATIAL], &problem.weight.shape()[SPATIAL..], &grad_output.shape()[SPATIAL..]];
         let windows = columns.take(&Dims::from_iter(sizes.into_iter().flatten().copied()), &mut column_buffer)?;
         let grad_output = gradients.view_or_copy(call, &grad_output, &mut gradient_buffer)?;
         matmul(call, &columns.view(&windows).expect("it was made for that"), 1.0, &weight, &grad_output, None)?;

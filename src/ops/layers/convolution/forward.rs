@@ -34,8 +34,13 @@ fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a
         let pass = Pass::new(call);
         let taps = weight.size(last_tap);
         let mut term = if std::env::var_os("NN_UNROLL").is_some() && taps <= 7 {
-            (0..taps).map(|tap| pass.load(&windows.narrow(last_tap, tap, 1)) * pass.load(&weight.narrow(last_tap, tap, 1))).reduce(|a, b| a + b).unwrap()
-        } else { pass.load(&windows) * pass.load(&weight) };
+            (0..taps)
+                .map(|tap| pass.load(&windows.narrow(last_tap, tap, 1)) * pass.load(&weight.narrow(last_tap, tap, 1)))
+                .reduce(|a, b| a + b)
+                .unwrap()
+        } else {
+            pass.load(&windows) * pass.load(&weight)
+        };
         if let Some(bias) = bias {
             // The first term carries the bias, so that the result is rounded once.
             let steps = Dims::from_iter((0..output.ndim()).map(|dim| i64::from(terms.contains(&dim))));
