@@ -26,6 +26,10 @@ pub struct Arguments {
     #[arg(long)]
     primitives: bool,
 
+    /// Add the Python package torch_NAME, whose wheel gives `import torch` the device NAME:0
+    #[arg(long)]
+    torch: bool,
+
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -52,9 +56,20 @@ fn parse_name(name: &str) -> Result<String, String> {
     }
 }
 
-pub fn main(Arguments { name, lang, primitives, json }: Arguments) -> Outcome {
+/// Torch takes no digit in a device's name, and pip no underscore at the end of a package's.
+fn suits_torch(name: &str) -> bool {
+    !name.contains(|it: char| it.is_ascii_digit()) && name.trim_matches('_') == name
+}
+
+pub fn main(Arguments { name, lang, primitives, torch, json }: Arguments) -> Outcome {
+    if torch && !suits_torch(&name) {
+        return Err(format!("with --torch, a name has no digit and no underscore at either end, got {name}").into());
+    }
     let folder = Path::new(&name);
-    let files = files(&name, lang, primitives);
+    let mut files = files(&name, lang, primitives);
+    if torch {
+        add_torch_package(&mut files, &name);
+    }
     fs::create_dir(folder).map_err(|cause| format!("cannot make the folder {name}: {cause}"))?;
     if let Err(cause) = files.iter().try_for_each(|(path, contents)| write(&folder.join(path), contents)) {
         let _ = fs::remove_dir_all(folder);
@@ -64,7 +79,9 @@ pub fn main(Arguments { name, lang, primitives, json }: Arguments) -> Outcome {
     let paths = Vec::from_iter(files.iter().map(|(path, _)| path));
     Printer::new(json)?.print(&json!({ "folder": name, "library": library, "files": paths }), || {
         let source = folder.join(paths[0]);
-        format!("Wrote {} and its build. Next:\n\n  cd {name}\n  make\n  opdock check ./{library}\n", source.display())
+        let install = if torch { "  pip install .\n" } else { "" };
+        let steps = format!("  cd {name}\n  make\n  opdock check ./{library}\n{install}");
+        format!("Wrote {} and its build. Next:\n\n{steps}", source.display())
     })?;
     Ok(ExitCode::SUCCESS)
 }
@@ -126,12 +143,34 @@ fn files(name: &str, language: Language, has_primitives: bool) -> Vec<(PathBuf, 
         copied("docs/primitives.md", include_str!("../../docs/primitives.md")),
         copied("docs/debugging.md", include_str!("../../docs/debugging.md")),
         copied("docs/tool.md", include_str!("../../docs/tool.md")),
+        copied("docs/pytorch-vendors.md", include_str!("../../docs/pytorch-vendors.md")),
         copied("docs/requirements.md", include_str!("../../docs/requirements.md")),
     ]);
     if let Language::Rust = language {
         add_folder(&mut files, "opdock_sdk/src", &SDK);
     }
     files
+}
+
+fn add_torch_package(files: &mut Vec<(PathBuf, Vec<u8>)>, name: &str) {
+    let templates = [
+        ("pyproject.toml", include_str!("../templates/torch/pyproject.toml")),
+        ("setup.py", include_str!("../templates/torch/setup.py")),
+        ("MANIFEST.in", include_str!("../templates/torch/MANIFEST.in")),
+        ("torch_acme/__init__.py", include_str!("../templates/torch/__init__.py")),
+        ("torch_acme/operators.py", include_str!("../templates/torch/operators.py")),
+        // These two go at the end of the adapter's own.
+        ("README.md", include_str!("../templates/torch/README.md")),
+        (".gitignore", include_str!("../templates/torch/gitignore")),
+    ];
+    for (path, template) in templates {
+        let path = PathBuf::from(path.replace(PLACEHOLDER, name));
+        let contents = template.replace(PLACEHOLDER, name).into_bytes();
+        match files.iter_mut().find(|(other, _)| *other == path) {
+            Some((_, start)) => start.extend(contents),
+            None => files.push((path, contents)),
+        }
+    }
 }
 
 fn add_folder(files: &mut Vec<(PathBuf, Vec<u8>)>, to: &str, folder: &Dir) {

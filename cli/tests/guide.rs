@@ -189,6 +189,9 @@ fn a_bad_name_or_an_existing_folder_is_refused_and_nothing_is_written() {
     for name in ["", "Acme", "a/b", "../up", "a\"b", "cpu", &"x".repeat(33)] {
         assert!(run(opdock(&["new", name]).current_dir(&folder), 2).stderr.contains("name"));
     }
+    for name in ["chip2", "chip_"] {
+        assert!(run(opdock(&["new", name, "--torch"]).current_dir(&folder), 2).stderr.contains("with --torch"));
+    }
     fs::create_dir(folder.path().join("mine")).unwrap();
     assert!(run(opdock(&["new", "mine"]).current_dir(&folder), 2).stderr.contains("File exists"));
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);

@@ -1,5 +1,8 @@
 """opdock for PyTorch. Importing it adds the `opdock` backend to torch.distributed."""
 
+# First and alone, since it may load a vendor's package, which imports the modules below.
+import torch  # noqa: F401
+
 from . import _aten, _backend, device, nn
 from ._metrics import Metric, Metrics
 from .device._registration import register_device

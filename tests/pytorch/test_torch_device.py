@@ -88,6 +88,7 @@ def test_recommender_matches_one_process(adapters, name):
     assert torchrun("recommender.py", "--device", adapters[name]).count("matches one process") == 2
 
 
-@pytest.mark.parametrize("name", ["cpu", "sim", "bare"])
-def test_lightning_matches_one_process(adapters, name):
-    assert python(SCRIPTS / "lightning_run.py", "--device", adapters[name]).count("matches one process") == 4
+@pytest.mark.parametrize(("name", "device_type"), [("cpu", "opdock"), ("sim", "acme"), ("bare", "opdock")])
+def test_lightning_matches_one_process(adapters, name, device_type):
+    output = python(SCRIPTS / "lightning_run.py", "--device", adapters[name], "--name", device_type)
+    assert output.count("matches one process") == 4

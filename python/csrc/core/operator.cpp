@@ -4,8 +4,10 @@
 #include "core/context.h"
 #include "core/tensor.h"
 
+#include <pybind11/complex.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
 namespace opdock_torch {
 namespace {
@@ -30,6 +32,12 @@ class ArgumentReader {
             return value.cast<double>();
         case OPDOCK_TYPE_I64_LIST:
             return value.cast<std::vector<int64_t>>();
+        case OPDOCK_TYPE_F64_LIST:
+            return value.cast<std::vector<double>>();
+        case OPDOCK_TYPE_SCALAR:
+            return read_scalar(value);
+        case OPDOCK_TYPE_STRING:
+            return read_string(value, argument);
         case OPDOCK_TYPE_TENSOR:
             return read_tensor(value, argument);
         case OPDOCK_TYPE_TENSOR_LIST: {
@@ -45,6 +53,25 @@ class ArgumentReader {
     }
 
   private:
+    static c10::Scalar read_scalar(py::handle value) {
+        if (PyBool_Check(value.ptr())) {
+            return value.cast<bool>();
+        }
+        if (PyLong_Check(value.ptr())) {
+            return value.cast<int64_t>();
+        }
+        if (PyComplex_Check(value.ptr())) {
+            return c10::complex<double>(value.cast<std::complex<double>>());
+        }
+        return value.cast<double>();
+    }
+
+    static std::string read_string(py::handle value, const opdock_argument_info &argument) {
+        std::string text = value.cast<std::string>();
+        TORCH_CHECK_VALUE(text.find('\0') == std::string::npos, "opdock: ", argument.name, " has a NUL character");
+        return text;
+    }
+
     at::Tensor read_tensor(py::handle value, const opdock_argument_info &argument) {
         TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), "opdock: ", argument.name, ": expected a tensor, got ",
                          Py_TYPE(value.ptr())->tp_name);
@@ -68,9 +95,16 @@ class KeywordOperator {
     }
 
     // An argument that is missing or None is 0. Gives the `new` tensors.
-    py::list operator()(const py::kwargs &values) const {
+    py::list operator()(const py::kwargs &values) const { return call({}, values); }
+
+    // For a call that may have no tensor to show the device.
+    py::list call_on(c10::Device device, const py::kwargs &values) const { return call(device, values); }
+
+  private:
+    py::list call(std::optional<c10::Device> device, const py::kwargs &values) const {
         PackedArguments packed;
         ArgumentReader reader;
+        reader.device = device;
         size_t known = 0;
         for (size_t index = 0; index < arguments_.size(); index++) {
             const py::handle value = PyDict_GetItem(values.ptr(), names_[index].ptr());
@@ -95,7 +129,6 @@ class KeywordOperator {
         return made;
     }
 
-  private:
     opdock::Op op_;
     std::vector<opdock_argument_info> arguments_;
     std::vector<py::str> names_;
@@ -106,7 +139,8 @@ class KeywordOperator {
 void bind_operator(py::module_ &module) {
     py::class_<KeywordOperator>(module, "Operator")
         .def(py::init<const std::string &>())
-        .def("__call__", &KeywordOperator::operator());
+        .def("__call__", &KeywordOperator::operator())
+        .def("call_on", &KeywordOperator::call_on);
 }
 
 } // namespace opdock_torch

@@ -65,8 +65,8 @@ const at::Generator &default_generator(c10::Device device) {
 
 at::Generator host_generator(const std::optional<at::Generator> &generator, c10::Device device) {
     const at::Generator &chosen = generator && generator->defined() ? *generator : default_generator(device);
-    TORCH_CHECK(chosen.device().is_privateuseone(), "Expected an 'opdock' device type for generator but found '",
-                chosen.device().type(), "'");
+    TORCH_CHECK(chosen.device().is_privateuseone(), "Expected an '", device.type(),
+                "' device type for generator but found '", chosen.device().type(), "'");
     return chosen.get<DeviceGenerator>()->host;
 }
 

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import difflib
+import os
 import sys
 import tempfile
 from pathlib import Path
 
+from ..device import _autoload
 from . import plan, report, samples
 from .observer import Settings
 from .worker import CannotCheck, Worker
@@ -14,6 +16,7 @@ from .worker import CannotCheck, Worker
 _DESCRIPTION = """Runs PyTorch's samples of its operators on an adapter, forward and backward and in each dtype, and
 compares every call of the adapter's kernels with the CPU. Exits with 0 if all agree, 1 if one fails or nothing was
 compared, and 2 if the check could not run."""
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def _positive(text: str) -> int:
@@ -80,9 +83,21 @@ def _check(options: argparse.Namespace) -> bool:
     return report.has_passed(cases)
 
 
+def _restart_without_autoload(adapter: str) -> None:
+    """A vendor's wheel has started its adapter in this process, whose forked workers could then not use any."""
+    variables = {**os.environ, _AUTOLOAD: "0"}
+    if os.path.isfile(path := _autoload.adapters.get(adapter, "")):
+        search_path = [os.path.abspath(path), os.environ.get("OPDOCK_ADAPTER_PATH", "")]
+        variables["OPDOCK_ADAPTER_PATH"] = os.pathsep.join(search_path)
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+
+
 def main() -> int:
+    options = _parse()
     try:
-        return 0 if _check(_parse()) else 1
+        if _autoload.adapters and os.environ.get(_AUTOLOAD) != "0":
+            _restart_without_autoload(options.adapter)
+        return 0 if _check(options) else 1
     except (CannotCheck, OSError) as error:
         print(f"opdock: {error}", file=sys.stderr)
         return 2

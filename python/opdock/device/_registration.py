@@ -8,7 +8,20 @@ from typing import Any
 import torch
 
 from .. import _C, _aten, _backend
-from . import _autocast, _catalog, _decompositions, _dispatch, _fallbacks, _lowerings, _names, _takeover, _torch_module
+from . import (
+    _absent,
+    _accelerate_guard,
+    _autocast,
+    _catalog,
+    _decompositions,
+    _dispatch,
+    _fallbacks,
+    _lowerings,
+    _names,
+    _takeover,
+    _torch_module,
+    _vendor_operators,
+)
 
 # Among the functions with which `torch.load` places a storage: after torch's own.
 _LOAD_PRIORITY = 93
@@ -28,7 +41,8 @@ def register_device(adapter: str | os.PathLike[str], name: str | None = None) ->
     elif devices != _catalog.registered:
         raise RuntimeError(
             f"cannot register {devices[0].kind!r}: {_catalog.registered[0].kind!r} is already the "
-            f"{_catalog.device_type()} device, and torch has room for only one"
+            f"{_catalog.device_type()} device, and torch has room for only one. If `import torch` has loaded it, "
+            "set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
         )
     elif name not in (None, _catalog.device_type()):
         raise RuntimeError(f"cannot name the device {name!r}: it is already named {_catalog.device_type()!r}")
@@ -42,6 +56,7 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
             f"cannot register {devices[0].kind!r}: another package has added the device {other!r}, "
             "and torch has room for only one"
         )
+    _absent.remove_module(name)
     _names.check(name)
     defined = _catalog.operators(devices[0])
     takeover = _takeover.plan(defined)
@@ -56,11 +71,13 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     lowered = _lowerings.register(defined, takeover.operators())
     _fallbacks.apply_variables()
     _decompositions.register([*lowered, *takeover.operators()])
+    _vendor_operators.register(defined)
     _autocast.register()
     _aten.register("PrivateUse1")
     _backend.serve(name)
     copyreg.pickle(torch.Generator, _reduce_generator)
     torch.serialization.register_package(_LOAD_PRIORITY, lambda _: None, _restore_under_name)
+    _accelerate_guard.install()
     _ensure_backward_works()
     for action in _catalog.after_registration:
         action()
@@ -84,6 +101,9 @@ def _reduce_generator(generator: torch.Generator) -> Any:
 
 def _ensure_backward_works() -> None:
     """Autograd counts devices once, in its first backward pass, and later fails an assertion on any it has not seen."""
+    # Inside `import torch` none has run yet. One now would keep every forked child from running its own.
+    if getattr(torch.__spec__, "_initializing", False):
+        return
     try:
         _C.device.run_empty_backward()
     except RuntimeError as error:

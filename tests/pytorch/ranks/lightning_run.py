@@ -82,12 +82,12 @@ def counting_hook(calls, bucket):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--device", required=True)
+parser.add_argument("--name", default="opdock", help="the device's, in torch")
 torch.manual_seed(1)
 batches = [(torch.randn(TOTAL, 2, 4, 4, dtype=torch.double), torch.randint(3, (TOTAL,))) for _ in SPLITS]
-name = parser.parse_args().device
-if name != "cpu":
-    opdock.register_device(name)
-kind, hook_calls = "cpu" if name == "cpu" else "opdock", []
-compare(kind, "opdock_ddp")
+options = parser.parse_args()
+kind = "cpu" if options.device == "cpu" else opdock.register_device(options.device, options.name).type
+hook_calls = []
+compare(kind, f"{options.name}_ddp")
 compare(kind, OpdockDDPStrategy(find_unused_parameters=True, ddp_comm_state=hook_calls, ddp_comm_hook=counting_hook))
 assert len(hook_calls) == len(SPLITS)
