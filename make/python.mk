@@ -44,6 +44,14 @@ test-torch-operators: python-package
 	$(PYTHON) tests/pytorch/device/op_samples.py sim --checks=all --fallbacks
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) tests/pytorch/device/takeover/altered_calls.py
 
+# Not part of `make test`: fine-tunes distilgpt2, which it downloads, on two ranks.
+.PHONY: test-huggingface
+test-huggingface: python-package
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	PYTHONPATH=$(PYTHON_PACKAGE) OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone \
+		--local-addr=127.0.0.1 --nproc-per-node=2 tests/pytorch/ranks/huggingface_run.py \
+		--device=opencl --model=distilbert/distilgpt2 --folder="$$folder"
+
 # FILTER=all_reduce runs one table.
 bench: bench-pytorch
 bench-pytorch: python-package
