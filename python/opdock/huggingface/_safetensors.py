@@ -16,7 +16,8 @@ _their_safe_open = safetensors.safe_open
 
 def enable() -> None:
     # Each has the function under a name of its own.
-    for module in (safetensors, safetensors.torch, accelerate.utils.modeling, accelerate.utils.offload):
+    modules: list[Any] = [safetensors, safetensors.torch, accelerate.utils.modeling, accelerate.utils.offload]
+    for module in modules:
         module.safe_open = _safe_open
 
 
