@@ -5,12 +5,21 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import agent, output_of, torchrun
+from launch import TIMEOUT_SECONDS, agent, output_of, torchrun
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_collectives_messages_metrics_and_faults(device):
     assert torchrun("backend.py", "--device", device, ranks=3).count("all checks passed") == 3
+
+
+def test_meshes_fsdp_dtensor_and_checkpoints_on_two_devices(tmp_path):
+    assert torchrun("sharding.py", tmp_path).count("all checks passed") == 2
+
+
+def test_torchs_own_distributed_tests():
+    done = subprocess.run([sys.executable, Path(__file__).parent / "torch_suite/run.py"], timeout=2 * TIMEOUT_SECONDS)
+    assert done.returncode == 0
 
 
 def test_sync_batch_norm_over_opdock_and_gloo():

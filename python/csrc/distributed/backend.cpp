@@ -3,7 +3,9 @@
 
 #include "distributed/interrupts.h"
 #include "distributed/monitored_barrier.h"
+#include "distributed/subgroups.h"
 
+#include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
 namespace opdock_torch {
@@ -12,6 +14,9 @@ namespace {
 using c10d::OpType;
 using AnyWork = c10::intrusive_ptr<c10d::Work>;
 using TensorLists = std::vector<Tensors>;
+
+// `SHRINK_ABORT` of torch.distributed.
+constexpr int SHRINK_ABORT = 1;
 
 template <class Item> const Item &sole(const std::vector<Item> &items) {
     TORCH_CHECK_VALUE(items.size() == 1, "opdock: expected one tensor or list for each rank, got ", items.size());
@@ -33,9 +38,9 @@ void expect_pairs(const Tensors &inputs, const Tensors &outputs) {
 
 class Backend final : public c10d::Backend {
   public:
-    explicit Backend(const Rendezvous &rendezvous)
-        : c10d::Backend(rendezvous.rank, rendezvous.size), monitored_barrier(rendezvous),
-          communicator(Communicator::connect(rendezvous)) {}
+    Backend(const Rendezvous &rendezvous, std::vector<uint64_t> global_ranks)
+        : c10d::Backend(rendezvous.rank, rendezvous.size), monitored_barrier(rendezvous), shrinker(rendezvous),
+          communicator(Communicator::connect(rendezvous)), global_ranks_(std::move(global_ranks)) {}
 
     ~Backend() override {
         without_gil([this] { communicator->abandon(); });
@@ -44,7 +49,57 @@ class Backend final : public c10d::Backend {
     const std::string getBackendName() const override { return BACKEND_NAME; }
 
     c10::intrusive_ptr<Options> getBackendOptions() override {
-        return c10::make_intrusive<Options>(getBackendName(), communicator->rendezvous().timeout);
+        const auto options = c10::make_intrusive<Options>(getBackendName(), communicator->timeout());
+        options->global_ranks_in_group = global_ranks_;
+        return options;
+    }
+
+    void setTimeout(std::chrono::milliseconds timeout) override { communicator->set_timeout(timeout); }
+
+    bool supportsSplitting() const override { return true; }
+
+    // Gives NULL on a rank that is not among `members`.
+    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
+                                            const std::vector<int> &members,
+                                            const c10::intrusive_ptr<Options> &options) override {
+        c10::intrusive_ptr<c10d::Backend> child;
+        without_gil([&] {
+            // For one split, torch asks once for each type of device, or until it gets a backend. The store is the same.
+            if (std::exchange(store_of_last_split_, store) != store) {
+                agree_on_split(*communicator, members);
+            }
+            if (const auto own = std::ranges::find(members, rank_); own != members.end()) {
+                const Rendezvous rendezvous{.store = store,
+                                            .rank = static_cast<int>(own - members.begin()),
+                                            .size = static_cast<int>(members.size()),
+                                            .timeout = timeout_in(options),
+                                            .serves_devices = communicator->rendezvous().serves_devices};
+                child = make_backend(rendezvous, global_ranks_of(members));
+            }
+        });
+        return child;
+    }
+
+    bool supportsShrinking() const override { return true; }
+
+    // It uses only the store, so it works after the group has failed.
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
+                                             const c10::intrusive_ptr<Options> &options) override {
+        communicator->expect_same_process();
+        const std::vector<int> survivors = shrinker.survivors(excluded);
+        c10::intrusive_ptr<c10d::Backend> child;
+        try {
+            without_gil([&] {
+                if (flags & SHRINK_ABORT) {
+                    communicator->abort("the process group is being shrunk");
+                }
+                child = make_backend(shrinker.begin(survivors, timeout_in(options)), global_ranks_of(survivors));
+            });
+        } catch (const c10::DistBackendError &error) {
+            C10_THROW_ERROR(DistBackendError, c10::str("opdock: shrinking to the ranks [", c10::Join(", ", survivors),
+                                                       "], numbered anew from 0: ", message_of(error)));
+        }
+        return child;
     }
 
     void setSequenceNumberForGroup() override {}
@@ -121,7 +176,7 @@ class Backend final : public c10d::Backend {
 
     AnyWork allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                             const c10d::AllgatherOptions &options) override {
-        return submit(OpType::COALESCED, inputs, outputs, options, [=](const Collectives &on) {
+        return submit(OpType::ALLGATHER_COALESCED, inputs, outputs, options, [=](const Collectives &on) {
             expect_pairs(inputs, outputs);
             for (size_t index = 0; index < inputs.size(); index++) {
                 on.all_gather(inputs[index], outputs[index]);
@@ -164,7 +219,7 @@ class Backend final : public c10d::Backend {
 
     AnyWork reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                             const c10d::ReduceScatterOptions &options) override {
-        return submit(OpType::COALESCED, inputs, outputs, options, [=](const Collectives &on) {
+        return submit(OpType::REDUCE_SCATTER, inputs, outputs, options, [=](const Collectives &on) {
             expect_pairs(inputs, outputs);
             for (size_t index = 0; index < inputs.size(); index++) {
                 on.reduce_scatter(inputs[index], outputs[index], options.reduceOp);
@@ -189,23 +244,27 @@ class Backend final : public c10d::Backend {
     }
 
     void monitoredBarrier(const c10d::BarrierOptions &options, bool wait_all_ranks) override {
+        const TracePtr trace = begin_trace(OpType::BARRIER, {}, {});
         monitored_barrier.run(*communicator, options.timeout, wait_all_ranks);
+        finish_trace(trace, /*succeeded=*/true);
     }
 
     AnyWork send(Tensors &data, int peer, int tag) override {
         const Message message{sole(data), peer, tag};
+        TracePtr trace = begin_trace(OpType::SEND, data, {});
         if (message.tensor.is_cuda()) {
-            return submit_cuda_message(message, &Messages::sends);
+            return submit_cuda_message(message, &Messages::sends, std::move(trace));
         }
-        return add_to_batch(communicator->mailbox().send(message));
+        return add_to_batch(communicator->mailbox().send(message, std::move(trace)));
     }
 
     AnyWork recv(Tensors &data, int peer, int tag) override {
         const Message message{sole(data), peer, tag};
+        TracePtr trace = begin_trace(peer == Mailbox::ANY_RANK ? OpType::RECVANYSOURCE : OpType::RECV, {}, data);
         if (message.tensor.is_cuda()) {
-            return submit_cuda_message(message, &Messages::receives);
+            return submit_cuda_message(message, &Messages::receives, std::move(trace));
         }
-        return add_to_batch(communicator->mailbox().receive(message));
+        return add_to_batch(communicator->mailbox().receive(message, std::move(trace)));
     }
 
     AnyWork recvAnysource(Tensors &data, int tag) override {
@@ -220,13 +279,14 @@ class Backend final : public c10d::Backend {
         TORCH_CHECK(batch_, "opdock: no batch of calls was started");
         Batch batch = *std::exchange(batch_, std::nullopt);
         if (!batch.cuda.sends.empty() || !batch.cuda.receives.empty()) {
-            batch.works.push_back(exchange(*communicator, batch.cuda));
+            batch.works.push_back(exchange(*communicator, batch.cuda, nullptr));
         }
         return c10::make_intrusive<Work>(std::move(batch.works));
     }
 
-    // In this order: the first must be made before the ranks join.
+    // In this order: the first two must be made before the ranks join.
     MonitoredBarrier monitored_barrier;
+    Shrinker shrinker;
     const std::shared_ptr<Communicator> communicator;
 
   private:
@@ -239,15 +299,43 @@ class Backend final : public c10d::Backend {
         Messages cuda;
     };
 
+    std::chrono::milliseconds timeout_in(const c10::intrusive_ptr<Options> &options) const {
+        return options ? options->timeout : communicator->timeout();
+    }
+
+    std::vector<uint64_t> global_ranks_of(const std::vector<int> &members) const {
+        std::vector<uint64_t> global;
+        for (const int member : members) {
+            global.push_back(global_ranks_.at(member));
+        }
+        return global;
+    }
+
+    TracePtr begin_trace(OpType type, const Tensors &inputs, const Tensors &outputs) {
+        // A forked child may have inherited the recorder's lock in any state.
+        communicator->expect_same_process();
+        return tracer_.begin(type, inputs, outputs);
+    }
+
     template <class CallOptions>
     AnyWork submit(OpType type, Tensors inputs, Tensors outputs, const CallOptions &options,
                    std::function<void(const Collectives &)> run) {
+        TracePtr trace = begin_trace(type, inputs, outputs);
+        if constexpr (requires { options.reduceOp; }) {
+            // The call reads it on the side stream too.
+            const at::Tensor factor = factor_tensor_of(options.reduceOp);
+            if (factor.defined() && !outputs.empty() && factor.device() == outputs[0].device()) {
+                inputs.push_back(factor);
+            }
+        }
         return add_to_batch(communicator->submit({.type = type,
                                                   .inputs = std::move(inputs),
                                                   .outputs = std::move(outputs),
                                                   .asynchronous = options.asyncOp,
                                                   .timeout = options.timeout,
-                                                  .run = std::move(run)}));
+                                                  .run = std::move(run),
+                                                  .is_control = type == OpType::BARRIER,
+                                                  .trace = std::move(trace)}));
     }
 
     // Does nothing outside a batch. Gives `work` back.
@@ -259,18 +347,19 @@ class Backend final : public c10d::Backend {
     }
 
     // As with NCCL, a batch goes through the whole group, and a lone message through that of its two ranks.
-    AnyWork submit_cuda_message(const Message &message, std::vector<Message> Messages::*direction) {
+    AnyWork submit_cuda_message(const Message &message, std::vector<Message> Messages::*direction, TracePtr trace) {
         if (batch_) {
+            finish_trace(std::move(trace), /*succeeded=*/true);
             (batch_->cuda.*direction).push_back(message);
             return c10::make_intrusive<Work>(std::vector<WorkPtr>{});
         }
         const int peer_in_pair = message.peer > rank_ ? 1 : 0;
         Messages lone;
         (lone.*direction).push_back({message.tensor, peer_in_pair, message.tag});
-        return exchange(communicator->pair_with(message.peer), lone);
+        return exchange(communicator->pair_with(message.peer), lone, std::move(trace));
     }
 
-    static WorkPtr exchange(Communicator &over, const Messages &messages) {
+    static WorkPtr exchange(Communicator &over, const Messages &messages, TracePtr trace) {
         const auto tensors_of = [](const std::vector<Message> &list) {
             Tensors tensors;
             std::ranges::transform(list, std::back_inserter(tensors), &Message::tensor);
@@ -281,16 +370,26 @@ class Backend final : public c10d::Backend {
                             .outputs = tensors_of(messages.receives),
                             .asynchronous = true,
                             .timeout = c10d::kUnsetTimeout,
-                            .run = [=](const Collectives &on) { on.send_receive(messages.sends, messages.receives); }});
+                            .run = [=](const Collectives &on) { on.send_receive(messages.sends, messages.receives); },
+                            .trace = std::move(trace)});
     }
 
+    const std::vector<uint64_t> global_ranks_;
+    c10::intrusive_ptr<c10d::Store> store_of_last_split_;
+    Tracer tracer_{*this};
     std::optional<Batch> batch_;
 };
 
 } // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_backend(const Rendezvous &rendezvous) {
-    return c10::make_intrusive<Backend>(rendezvous);
+c10::intrusive_ptr<c10d::Backend> make_backend(const Rendezvous &rendezvous, std::vector<uint64_t> global_ranks) {
+    return c10::make_intrusive<Backend>(rendezvous, std::move(global_ranks));
+}
+
+void bind_backend_class(pybind11::module_ &module) {
+    // With `device_id`, `new_group` calls this on the ranks that it leaves out. The others join without their help.
+    pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "ProcessGroupOpdock")
+        .def("perform_nocolor_split", [](const Backend &, const pybind11::object & /*device*/) {});
 }
 
 c10::intrusive_ptr<c10d::Backend> backend_of(c10d::ProcessGroup &ranks, c10::DeviceType type) {

@@ -5,6 +5,7 @@
 #include "distributed/watchdog.h"
 
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 namespace opdock_torch {
@@ -12,10 +13,11 @@ namespace {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-auto join_as_backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout) {
+auto join_as_backend(StorePtr store, int rank, int size, std::chrono::milliseconds timeout, bool serves_devices,
+                     std::vector<uint64_t> global_ranks) {
     start_watchdog();
     const py::gil_scoped_release unlocked;
-    return make_backend({store, rank, size, timeout});
+    return make_backend({store, rank, size, timeout, serves_devices}, std::move(global_ranks));
 }
 
 auto join_as_communicator(StorePtr store, int rank, int size, std::chrono::milliseconds timeout) {
@@ -37,6 +39,7 @@ void close_communicators() {
 
 void bind_distributed(py::module_ &module) {
     pass_lazy_views_to_backend();
+    bind_backend_class(module);
     py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator");
     module.def("make_backend", join_as_backend);
     module.def("connect", join_as_communicator);

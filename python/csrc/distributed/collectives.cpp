@@ -60,9 +60,33 @@ constexpr Reduction REDUCTIONS[] = {
     {c10d::ReduceOp::BOR, OPDOCK_REDUCE_OR},          {c10d::ReduceOp::BXOR, OPDOCK_REDUCE_XOR},
 };
 
+bool is_premultiplied(const c10d::ReduceOp &op) { return op.op_ == c10d::ReduceOp::PREMUL_SUM; }
+
+const c10d::NCCLPreMulSumSupplement &factor_of(const c10d::ReduceOp &op) {
+    TORCH_CHECK_VALUE(op.supplement_, "opdock: ReduceOp.PREMUL_SUM needs a factor");
+    return static_cast<const c10d::NCCLPreMulSumSupplement &>(*op.supplement_);
+}
+
+// What this rank adds to a reduction, in contiguous memory. `input` stays as it is.
+at::Tensor contribution(const at::Tensor &input, const c10d::ReduceOp &op) {
+    if (!is_premultiplied(op)) {
+        return send_buffer(input);
+    }
+    TORCH_CHECK_VALUE(input.is_floating_point() || input.is_complex(),
+                      "opdock: ReduceOp.PREMUL_SUM takes floating-point tensors, got ", input.scalar_type());
+    const at::Tensor &factor = factor_of(op).tensor_factor;
+    if (!factor.defined()) {
+        return send_buffer(input * factor_of(op).double_factor);
+    }
+    // With no dimension, a factor on the host suits any device.
+    const at::Tensor number = factor.reshape({});
+    return send_buffer((input * (number.is_cpu() ? number : number.to(input.device()))).to(input.scalar_type()));
+}
+
 int64_t reduction_of(const c10d::ReduceOp &op) {
-    TORCH_CHECK_NOT_IMPLEMENTED(op.op_ != c10d::ReduceOp::PREMUL_SUM,
-                                "opdock: ReduceOp.PREMUL_SUM is not supported; multiply, then use SUM");
+    if (is_premultiplied(op)) {
+        return OPDOCK_REDUCE_SUM;
+    }
     const Reduction *found = std::ranges::find(REDUCTIONS, op.op_, &Reduction::in_torch);
     TORCH_CHECK_NOT_IMPLEMENTED(found != std::end(REDUCTIONS), "opdock: ReduceOp number ", +op.op_,
                                 " is not supported");
@@ -71,7 +95,7 @@ int64_t reduction_of(const c10d::ReduceOp &op) {
 
 // Complex numbers are summed as pairs of real ones. Other tensors stay as they are.
 at::Tensor as_real(const at::Tensor &tensor, const c10d::ReduceOp &op) {
-    const bool linear = op.op_ == c10d::ReduceOp::SUM || op.op_ == c10d::ReduceOp::AVG;
+    const bool linear = op.op_ == c10d::ReduceOp::SUM || op.op_ == c10d::ReduceOp::AVG || is_premultiplied(op);
     return tensor.is_complex() && linear ? at::view_as_real(tensor) : tensor;
 }
 
@@ -107,6 +131,10 @@ c10d::ReduceOp reduce_op_of(int64_t reduction) {
     return found->in_torch;
 }
 
+at::Tensor factor_tensor_of(const c10d::ReduceOp &op) {
+    return is_premultiplied(op) && op.supplement_ ? factor_of(op).tensor_factor : at::Tensor();
+}
+
 Collectives::Collectives(opdock_group *group, c10::Device device) : group_(group), context_(device) {
     check(api().opdock_group_rank(group, &rank_));
     check(api().opdock_group_size(group, &size_));
@@ -117,7 +145,7 @@ void Collectives::all_reduce(const at::Tensor &data, const c10d::ReduceOp &op) c
         TORCH_CHECK_NOT_IMPLEMENTED(op.op_ == c10d::ReduceOp::SUM, "opdock: sparse tensors can only be summed");
         return sparse_sum(data);
     }
-    const at::Tensor dense = send_buffer(data);
+    const at::Tensor dense = contribution(data, op);
     const at::Tensor numbers = as_real(dense, op);
     const Borrowed view(numbers);
     check(api().opdock_all_reduce(context_, group_, view, view, reduction_of(op)));
@@ -144,7 +172,7 @@ void Collectives::sparse_sum(const at::Tensor &data) const {
 
 void Collectives::reduce(const at::Tensor &input, const at::Tensor &output, const c10d::ReduceOp &op,
                          int64_t root) const {
-    const at::Tensor sent = as_real(send_buffer(input), op);
+    const at::Tensor sent = as_real(contribution(input, op), op);
     if (rank_ != root) {
         return check(api().opdock_reduce(context_, group_, Borrowed(sent), nullptr, reduction_of(op), root));
     }
@@ -194,7 +222,7 @@ void Collectives::scatter(const Tensors &inputs, const at::Tensor &output, int64
 
 void Collectives::reduce_scatter(const at::Tensor &input, const at::Tensor &output, const c10d::ReduceOp &op) const {
     const at::Tensor result = receive_buffer(output);
-    check(api().opdock_reduce_scatter(context_, group_, Borrowed(as_real(send_buffer(input), op)),
+    check(api().opdock_reduce_scatter(context_, group_, Borrowed(as_real(contribution(input, op), op)),
                                       Borrowed(as_real(result, op)), reduction_of(op)));
     store_result(result, output);
 }

@@ -18,6 +18,9 @@ struct Message {
 // Torch's name for an `OPDOCK_REDUCE_*` value.
 c10d::ReduceOp reduce_op_of(int64_t reduction);
 
+// The factor of `ReduceOp.PREMUL_SUM`, if it is given as a tensor. Otherwise undefined.
+at::Tensor factor_tensor_of(const c10d::ReduceOp &op);
+
 class Collectives {
   public:
     Collectives(opdock_group *group, c10::Device device);

@@ -34,10 +34,20 @@ void make_wait(c10::Stream waiting, c10::Stream other) {
     }
 }
 
+bool is_stalled(Queue &queue, std::optional<uint64_t> earlier_progress) {
+    return earlier_progress && earlier_progress == queue.progress_of_run();
+}
+
 } // namespace
 
 Communicator::Communicator(Rendezvous rendezvous)
-    : rendezvous_(std::move(rendezvous)), process_(getpid()), mailbox_(*this, rendezvous_), group_(join(rendezvous_)) {}
+    : rendezvous_(std::move(rendezvous)), process_(getpid()), timeout_(rendezvous_.timeout),
+      mailbox_(*this, rendezvous_) {
+    GroupsByLane joined = join_lanes(rendezvous_);
+    has_device_lane_ = joined.device != nullptr;
+    host_lane_.group = std::move(joined.host);
+    device_lane_.group = std::move(joined.device);
+}
 
 std::shared_ptr<Communicator> Communicator::connect(Rendezvous rendezvous) {
     const std::shared_ptr<Communicator> connected(new Communicator(std::move(rendezvous)));
@@ -71,7 +81,8 @@ Communicator &Communicator::pair_with(int peer) {
     if (!pairs_.contains(peer)) {
         lock.unlock();
         check(status());
-        const Rendezvous of_pair = rendezvous_.of_pair("pair", std::min(rank, peer), std::max(rank, peer));
+        Rendezvous of_pair = rendezvous_.of_pair("pair", std::min(rank, peer), std::max(rank, peer));
+        of_pair.timeout = timeout();
         std::shared_ptr<Communicator> pair;
         abort_if_interrupted([&] { pair = connect(of_pair); });
         lock.lock();
@@ -84,14 +95,15 @@ WorkPtr Communicator::submit(Call call) {
     expect_same_process();
     calls_issued_++;
     const c10::Device device = device_of(call);
-    const WorkPtr work = c10::make_intrusive<Work>(call.type, call.outputs, device);
+    const WorkPtr work = c10::make_intrusive<Work>(call.type, call.outputs, std::move(call.trace), device);
+    Lane &lane = lane_of(device, call.is_control);
     abort_if_interrupted([&] {
         if (!device.is_cpu()) {
-            queue_.run([&] { run_on_device(call, device, *work); });
+            lane.queue.run([&] { run_on_device(lane, call, device, *work); });
         } else if (call.asynchronous || call.timeout != c10d::kUnsetTimeout) {
-            run_in_background(std::move(call), work);
+            run_in_background(lane, std::move(call), work);
         } else {
-            queue_.run([&] { execute(call, device); });
+            lane.queue.run([&] { execute(lane, call, device); });
             work->succeed();
         }
     });
@@ -100,18 +112,32 @@ WorkPtr Communicator::submit(Call call) {
 
 void Communicator::with_group(c10::Device device, c10::function_ref<void(opdock_group *)> body) {
     expect_same_process();
-    abort_if_interrupted([&] { queue_.run([&] { use_group(device, body); }); });
+    Lane &lane = lane_of(device);
+    abort_if_interrupted([&] { lane.queue.run([&] { use_group(lane, device, body); }); });
 }
 
-void Communicator::run_in_background(Call call, const WorkPtr &work) {
+Communicator::Lane &Communicator::lane_of(c10::Device device, bool is_control) {
+    if (!has_device_lane_) {
+        return host_lane_;
+    }
+    if (!is_control) {
+        return device.is_cpu() ? host_lane_ : device_lane_;
+    }
+    // Every rank takes part in the first call on a device, so all choose alike. Another thread is likely to be one that
+    // works on the host beside training, as `dcp.async_save` does.
+    const std::lock_guard lock(mutex_);
+    return attached_ && on_main_thread() ? device_lane_ : host_lane_;
+}
+
+void Communicator::run_in_background(Lane &lane, Call call, const WorkPtr &work) {
     std::optional<Work::Limit> limit;
     if (call.timeout != c10d::kUnsetTimeout) {
         limit = {call.timeout, c10d::opTypeToString(call.type)};
     }
     work->runs_in_background(weak_from_this(), std::move(limit));
-    auto job = [this, work, call = std::move(call)] {
+    auto job = [this, &lane, work, call = std::move(call)] {
         try {
-            execute(call, c10::kCPU);
+            execute(lane, call, c10::kCPU);
         } catch (const Interruption &) {
             // Only where the job runs at once on the main thread, as in a callback. The caller gets it.
             work->fail(std::make_exception_ptr(C10_BUILD_ERROR(DistBackendError, c10::str("opdock: ", INTERRUPTED))));
@@ -121,20 +147,20 @@ void Communicator::run_in_background(Call call, const WorkPtr &work) {
         }
         work->succeed();
     };
-    queue_.post(std::move(job), shared_from_this());
+    lane.queue.post(std::move(job), shared_from_this());
 }
 
-void Communicator::run_on_device(const Call &call, c10::Device device, Work &work) {
+void Communicator::run_on_device(Lane &lane, const Call &call, c10::Device device, Work &work) {
     c10::OptionalStreamGuard on_side_stream;
     if (call.asynchronous) {
         on_side_stream.reset_stream(side_stream_after_current(call, device));
     }
-    execute(call, device);
+    execute(lane, call, device);
     work.queued(weak_from_this(), record_device_call(current_stream_of(device)), call.inputs);
 }
 
-void Communicator::execute(const Call &call, c10::Device device) {
-    use_group(device, [&](opdock_group *joined) {
+void Communicator::execute(Lane &lane, const Call &call, c10::Device device) {
+    use_group(lane, device, [&](opdock_group *joined) {
         for (const Tensors *tensors : {&call.inputs, &call.outputs}) {
             for (const at::Tensor &tensor : *tensors) {
                 TORCH_CHECK_VALUE(tensor.device() == device, "opdock: expected all tensors on ", device,
@@ -146,8 +172,8 @@ void Communicator::execute(const Call &call, c10::Device device) {
     });
 }
 
-void Communicator::use_group(c10::Device device, c10::function_ref<void(opdock_group *)> body) {
-    const Group joined = group();
+void Communicator::use_group(Lane &lane, c10::Device device, c10::function_ref<void(opdock_group *)> body) {
+    const Group joined = group_of(lane);
     try {
         if (!device.is_cpu() && attached_ != device) {
             check(api().opdock_group_attach(joined.get(), device_behind(device).get()));
@@ -155,7 +181,7 @@ void Communicator::use_group(c10::Device device, c10::function_ref<void(opdock_g
             attached_ = device;
         }
         // A transport must keep calls in order across streams. NCCL does, but a vendor's may not have been checked.
-        if (side_stream_ && side_stream_->device() == device && !device.is_cuda()) {
+        if (device.is_privateuseone() && side_stream_ && side_stream_->device() == device) {
             make_wait(current_stream_of(device), *side_stream_);
         }
         body(joined.get());
@@ -234,24 +260,36 @@ void Communicator::synchronize(const std::vector<c10::Stream> &streams) {
     }
 }
 
+void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+    expect_same_process();
+    // Only a device's transport can refuse, and then nothing has changed yet.
+    for (const Group &joined : groups()) {
+        check(api().opdock_group_set_timeout(joined.get(), std::chrono::duration<double>(timeout).count()));
+    }
+    for (const auto &[peer, pair] : pairs()) {
+        pair->set_timeout(timeout);
+    }
+    timeout_ = timeout;
+}
+
 opdock_status Communicator::status() {
-    std::unique_lock lock(mutex_);
-    const Group joined = group_;
-    lock.unlock();
-    if (!joined) {
+    const std::vector<Group> joined = groups();
+    if (joined.empty()) {
         return api().opdock_fail(OPDOCK_ABORTED, "the process group was destroyed");
     }
-    return api().opdock_group_check(joined.get());
+    for (const Group &group : joined) {
+        if (const opdock_status failure = api().opdock_group_check(group.get()); failure != OPDOCK_OK) {
+            return failure;
+        }
+    }
+    return OPDOCK_OK;
 }
 
 void Communicator::abort(const std::string &reason) {
     if (getpid() != process_) {
         return;
     }
-    std::unique_lock lock(mutex_);
-    const Group joined = group_;
-    lock.unlock();
-    if (joined) {
+    for (const Group &joined : groups()) {
         api().opdock_group_abort(joined.get(), reason.c_str());
     }
     for (const auto &[peer, pair] : pairs()) {
@@ -284,7 +322,7 @@ void Communicator::future_taken(const FuturePtr &future) {
 
 Communicator::Outstanding Communicator::outstanding() {
     Outstanding calls;
-    calls.queue_progress = queue_.progress_of_run();
+    calls.queue_progress = {host_lane_.queue.progress_of_run(), device_lane_.queue.progress_of_run()};
     const std::lock_guard lock(mutex_);
     calls.futures = taken_futures_;
     calls.last_device_call = last_device_call_;
@@ -292,7 +330,8 @@ Communicator::Outstanding Communicator::outstanding() {
 }
 
 bool Communicator::has_completed(const Outstanding &calls) {
-    if (calls.queue_progress && calls.queue_progress == queue_.progress_of_run()) {
+    const auto &[on_host, on_device] = calls.queue_progress;
+    if (is_stalled(host_lane_.queue, on_host) || is_stalled(device_lane_.queue, on_device)) {
         return false;
     }
     if (!std::ranges::all_of(calls.futures, [](const auto &token) { return token.expired(); })) {
@@ -303,7 +342,7 @@ bool Communicator::has_completed(const Outstanding &calls) {
 
 void Communicator::shut_down() {
     // A signal handler that destroys the group has interrupted a wait, probably for that very work.
-    close(in_signal_handler() ? ABANDON_TIMEOUT : rendezvous_.timeout);
+    close(in_signal_handler() ? ABANDON_TIMEOUT : timeout());
 }
 
 void Communicator::abandon() {
@@ -333,7 +372,7 @@ void Communicator::close(std::chrono::milliseconds timeout) {
 void Communicator::drain(std::chrono::milliseconds timeout) {
     mailbox_.flush(timeout);
     mailbox_.close();
-    if (!queue_.drains_within(timeout)) {
+    if (!host_lane_.queue.drains_within(timeout) || !device_lane_.queue.drains_within(timeout)) {
         abort("the process group was destroyed with work still pending");
     }
     for (const auto &[peer, pair] : pairs()) {
@@ -344,10 +383,11 @@ void Communicator::drain(std::chrono::milliseconds timeout) {
 // Ends the threads and frees the connections. Pending work must be complete or aborted.
 void Communicator::leave() {
     mailbox_.close();
-    queue_.stop();
+    host_lane_.queue.stop();
+    device_lane_.queue.stop();
     std::unique_lock lock(mutex_);
     // Freed outside the lock.
-    const Group leaving = std::move(group_);
+    const std::array leaving{std::move(host_lane_.group), std::move(device_lane_.group)};
     const auto last_device_call = std::move(last_device_call_);
     lock.unlock();
     for (const auto &[peer, pair] : pairs()) {
@@ -355,10 +395,17 @@ void Communicator::leave() {
     }
 }
 
-Group Communicator::group() {
+Group Communicator::group_of(Lane &lane) {
     const std::lock_guard lock(mutex_);
-    TORCH_CHECK_WITH(DistBackendError, group_, "opdock: the process group was destroyed");
-    return group_;
+    TORCH_CHECK_WITH(DistBackendError, lane.group, "opdock: the process group was destroyed");
+    return lane.group;
+}
+
+std::vector<Group> Communicator::groups() {
+    const std::lock_guard lock(mutex_);
+    std::vector<Group> joined{device_lane_.group, host_lane_.group};
+    std::erase(joined, nullptr);
+    return joined;
 }
 
 std::map<int, std::shared_ptr<Communicator>> Communicator::pairs() {

@@ -1,4 +1,7 @@
 // One process group's connection: when, on which thread and on which stream each call runs, and how it ends.
+//
+// Calls on the host and calls on a device go in separate lanes, each with a queue and an opdock group of its own. So two
+// threads may issue one kind each, in an order that differs from rank to rank.
 #pragma once
 
 #include "distributed/mailbox.h"
@@ -15,12 +18,15 @@ class Communicator final : public GroupControl {
         bool asynchronous;
         std::chrono::milliseconds timeout;
         std::function<void(const Collectives &)> run;
+        // A barrier or the like. It has no device, but keeps its order among the main thread's calls on one.
+        bool is_control = false;
+        TracePtr trace = nullptr;
     };
 
     // The calls that, at one moment, the main thread may be waiting for where it cannot run signal handlers.
     struct Outstanding {
-        // Set if a synchronous call is in progress; see `Queue::progress_of_run`.
-        std::optional<uint64_t> queue_progress;
+        // Set for each lane in which a synchronous call is in progress; see `Queue::progress_of_run`.
+        std::array<std::optional<uint64_t>, 2> queue_progress;
         // Each expires once a future is complete and its callbacks have run.
         std::vector<std::weak_ptr<void>> futures;
         std::shared_ptr<c10::Event> last_device_call;
@@ -45,6 +51,10 @@ class Communicator final : public GroupControl {
     // Waits for the streams, and ends the group if a lone CUDA message has failed.
     void synchronize(const std::vector<c10::Stream> &streams);
 
+    std::chrono::milliseconds timeout() const override { return timeout_; }
+    // For this rank's later calls.
+    void set_timeout(std::chrono::milliseconds timeout);
+
     opdock_status status() override;
     void abort(const std::string &reason) override;
     // Runs `wait`, and ends the group if a signal interrupts it.
@@ -62,14 +72,23 @@ class Communicator final : public GroupControl {
     void abandon();
 
   private:
+    struct Lane {
+        Queue queue;
+        // Guarded by `mutex_`. NULL once the communicator has left.
+        Group group;
+    };
+
     explicit Communicator(Rendezvous rendezvous);
 
-    Group group();
+    Lane &lane_of(c10::Device device, bool is_control = false);
+    Group group_of(Lane &lane);
+    // The device's comes first. There are none once the communicator has left.
+    std::vector<Group> groups();
     std::map<int, std::shared_ptr<Communicator>> pairs();
-    void run_in_background(Call call, const WorkPtr &work);
-    void run_on_device(const Call &call, c10::Device device, Work &work);
-    void execute(const Call &call, c10::Device device);
-    void use_group(c10::Device device, c10::function_ref<void(opdock_group *)> body);
+    void run_in_background(Lane &lane, Call call, const WorkPtr &work);
+    void run_on_device(Lane &lane, const Call &call, c10::Device device, Work &work);
+    void execute(Lane &lane, const Call &call, c10::Device device);
+    void use_group(Lane &lane, c10::Device device, c10::function_ref<void(opdock_group *)> body);
     c10::Stream side_stream_after_current(const Call &call, c10::Device device);
     std::shared_ptr<c10::Event> record_device_call(c10::Stream stream);
     void drain(std::chrono::milliseconds timeout);
@@ -79,11 +98,13 @@ class Communicator final : public GroupControl {
     const Rendezvous rendezvous_;
     const pid_t process_;
     std::atomic<uint64_t> calls_issued_ = 0;
-    Queue queue_;
+    std::atomic<std::chrono::milliseconds> timeout_;
+    Lane host_lane_;
+    Lane device_lane_;
+    bool has_device_lane_ = false;
     Mailbox mailbox_;
     // Guards the fields below.
     std::mutex mutex_;
-    Group group_;
     std::map<int, std::shared_ptr<Communicator>> pairs_;
     std::optional<c10::Device> attached_;
     std::optional<c10::Stream> side_stream_;

@@ -32,11 +32,15 @@ at::Tensor byte_view(const void *base, uint64_t offset, int64_t count, opdock_dt
     return typed_view(base, offset, count * dtype.bits / 8, OPDOCK_U8);
 }
 
+std::chrono::milliseconds in_milliseconds(double seconds) {
+    return std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
 class GlooConnection {
   public:
     GlooConnection(const EngineSettings &settings, const opdock_transport_setup &setup)
         : rank_in_group_(setup.group_ranks[setup.rank]),
-          message_timeout_(static_cast<int64_t>(setup.timeout_seconds * 1000)) {
+          message_timeout_(in_milliseconds(setup.timeout_seconds)) {
         // The store may hold the addresses of an earlier attempt.
         std::random_device random;
         const uint64_t nonce = uint64_t{random()} << 32 | random();
@@ -85,7 +89,7 @@ class GlooConnection {
                 works.push_back(sends ? gloo.send(data, peer, tag) : gloo.recv(data, peer, tag));
             }
             for (const auto &work : works) {
-                work->wait(message_timeout_);
+                work->wait(message_timeout_.load());
             }
         });
     }
@@ -103,6 +107,14 @@ class GlooConnection {
         // Otherwise this is the last reference, and dropping it closes them.
         if (in_call) {
             close_gloo_connections(*gloo);
+        }
+    }
+
+    void set_timeout(std::chrono::milliseconds timeout) {
+        message_timeout_ = timeout;
+        const std::lock_guard lock(mutex_);
+        if (gloo_) {
+            gloo_->setTimeout(timeout);
         }
     }
 
@@ -204,7 +216,7 @@ class GlooConnection {
     }
 
     const int64_t rank_in_group_;
-    const std::chrono::milliseconds message_timeout_;
+    std::atomic<std::chrono::milliseconds> message_timeout_;
     std::mutex mutex_;
     c10::intrusive_ptr<c10d::Backend> gloo_;
     std::atomic<bool> in_call_ = false;
@@ -235,6 +247,9 @@ opdock_transport_desc gloo_engine(c10::intrusive_ptr<c10d::Store> store, std::ch
         return guarded([&] { gloo_connection(connection).abort(status, reason); });
     };
     desc.check = [](void *connection) { return guarded([&] { gloo_connection(connection).throw_if_failed(); }); };
+    desc.set_timeout = [](void *connection, double seconds) {
+        return guarded([&] { gloo_connection(connection).set_timeout(in_milliseconds(seconds)); });
+    };
     desc.disconnect = [](void *connection) { return guarded([&] { delete &gloo_connection(connection); }); };
     return desc;
 }

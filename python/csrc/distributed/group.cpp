@@ -108,11 +108,32 @@ Rendezvous Rendezvous::of_pair(const std::string &purpose, int first, int second
 Group join(const Rendezvous &rendezvous) {
     const std::chrono::duration<double> timeout = rendezvous.timeout;
     try {
-        return create_group(rendezvous, timeout.count(), NoticePoll(rendezvous.store));
+        auto poll = [notices = NoticePoll(rendezvous.store), callers_poll = rendezvous.poll]() mutable {
+            notices();
+            if (callers_poll) {
+                callers_poll();
+            }
+        };
+        return create_group(rendezvous, timeout.count(), std::move(poll));
     } catch (const Interruption &) {
         leave_notice(rendezvous);
         throw;
     }
+}
+
+GroupsByLane join_lanes(const Rendezvous &rendezvous) {
+    // Set before the ranks join and read afterwards, so it is never that of an earlier attempt.
+    constexpr const char *KEY = "has_device_lane";
+    if (rendezvous.rank == 0) {
+        rendezvous.store->set(KEY, rendezvous.serves_devices ? "yes" : "no");
+    }
+    Group host = join(rendezvous);
+    if (rendezvous.store->get_to_str(KEY) != "yes") {
+        return {.host = std::move(host), .device = nullptr};
+    }
+    Rendezvous of_device = rendezvous;
+    of_device.store = c10::make_intrusive<c10d::PrefixStore>("device_lane", rendezvous.store);
+    return {.host = std::move(host), .device = join(of_device)};
 }
 
 Group join_without_timeout(const Rendezvous &rendezvous, std::function<void()> poll) {

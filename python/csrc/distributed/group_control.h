@@ -15,6 +15,8 @@ class GroupControl : public std::enable_shared_from_this<GroupControl> {
     virtual opdock_status status() = 0;
     // Fails every pending and later call, and tells the other ranks.
     virtual void abort(const std::string &reason) = 0;
+    // The longest wait for another rank.
+    virtual std::chrono::milliseconds timeout() const = 0;
     // Notes that torch may wait for this future, in a way that only a failure interrupts.
     virtual void future_taken(const FuturePtr &future) = 0;
 

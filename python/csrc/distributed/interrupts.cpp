@@ -17,9 +17,10 @@ thread_local std::exception_ptr kept_interruption;
 
 } // namespace
 
+bool on_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
 void run_signal_handlers() {
-    const bool on_main_thread = syscall(SYS_gettid) == getpid();
-    if (!on_main_thread || !Py_IsInitialized()) {
+    if (!on_main_thread() || !Py_IsInitialized()) {
         return;
     }
     polls_on_main_thread++;

@@ -21,6 +21,8 @@ inline constexpr const char *INTERRUPTED = "a signal, such as Ctrl-C, interrupte
 inline constexpr std::chrono::milliseconds POLL_INTERVAL{50};
 inline constexpr std::chrono::milliseconds FOREVER = std::chrono::milliseconds::max();
 
+bool on_main_thread();
+
 // Throws `Interruption` if a handler raises. Only the main thread has handlers; on others it does nothing.
 void run_signal_handlers();
 

@@ -37,10 +37,11 @@ bool accepts(const Message &receive, int source) { return receive.peer == source
 
 } // namespace
 
-WorkPtr Mailbox::send(Message message) {
+WorkPtr Mailbox::send(Message message, TracePtr trace) {
     const int rank = rendezvous_.rank;
     const int peer = message.peer;
-    Pending pending = prepare(c10d::OpType::SEND, std::move(message), c10::str("a send to rank ", peer));
+    const std::string subject = c10::str("a send to rank ", peer);
+    Pending pending = prepare(c10d::OpType::SEND, std::move(message), std::move(trace), subject);
     const WorkPtr work = pending.work;
     pending.message.tensor = pending.message.tensor.cpu();
     Lock lock(mutex_);
@@ -62,11 +63,11 @@ WorkPtr Mailbox::send(Message message) {
     return work;
 }
 
-WorkPtr Mailbox::receive(Message message) {
+WorkPtr Mailbox::receive(Message message, TracePtr trace) {
     const int rank = rendezvous_.rank;
     const int peer = message.peer;
     const std::string sender = peer == ANY_RANK ? "any rank" : c10::str("rank ", peer);
-    const Pending pending = prepare(c10d::OpType::RECV, std::move(message), "a receive from " + sender);
+    const Pending pending = prepare(c10d::OpType::RECV, std::move(message), std::move(trace), "a receive from " + sender);
     Lock lock(mutex_);
     if (failure_) {
         std::rethrow_exception(failure_);
@@ -142,13 +143,13 @@ void Mailbox::close() {
     }
 }
 
-Mailbox::Pending Mailbox::prepare(c10d::OpType type, Message message, const std::string &subject) {
+Mailbox::Pending Mailbox::prepare(c10d::OpType type, Message message, TracePtr trace, const std::string &subject) {
     const bool is_member = 0 <= message.peer && message.peer < rendezvous_.size;
     const bool is_wildcard = type == c10d::OpType::RECV && message.peer == ANY_RANK;
     TORCH_CHECK_VALUE(is_member || is_wildcard, "opdock: ", subject, ", in a group of ", rendezvous_.size);
     TORCH_CHECK_VALUE(message.tensor.layout() == at::kStrided, "opdock: only dense tensors can be sent and received");
-    const WorkPtr work = c10::make_intrusive<Work>(type, Tensors{message.tensor});
-    work->runs_in_background(owner_.weak_from_this(), Work::Limit{rendezvous_.timeout, subject});
+    const WorkPtr work = c10::make_intrusive<Work>(type, Tensors{message.tensor}, std::move(trace));
+    work->runs_in_background(owner_.weak_from_this(), Work::Limit{owner_.timeout(), subject});
     const c10::Device device = message.tensor.device();
     return {std::move(message), work, c10::impl::VirtualGuardImpl(device.type()).getStream(device)};
 }

@@ -21,8 +21,8 @@ class Mailbox {
 
     Mailbox(GroupControl &owner, const Rendezvous &rendezvous) : owner_(owner), rendezvous_(rendezvous) {}
 
-    WorkPtr send(Message message);
-    WorkPtr receive(Message message);
+    WorkPtr send(Message message, TracePtr trace);
+    WorkPtr receive(Message message, TracePtr trace);
     // Fails what is pending, and all that comes later.
     void abort(const std::string &reason);
     // Waits, interruptibly, until nothing is left to send and no message is half received, or until the timeout.
@@ -60,7 +60,7 @@ class Mailbox {
         std::swap(field, value);
     }
 
-    Pending prepare(c10d::OpType type, Message message, const std::string &subject);
+    Pending prepare(c10d::OpType type, Message message, TracePtr trace, const std::string &subject);
     Channel &open(Direction direction);
     void serve(Direction direction, Channel &channel);
     void send_all(Channel &channel, const Collectives &link);

@@ -47,9 +47,9 @@ void MonitoredBarrier::run(Communicator &communicator, std::chrono::milliseconds
     communicator.expect_same_process();
     // Torch passes its default for `timeout=None`, which its manual says stands for the group's.
     if (timeout == c10d::kUnsetTimeout) {
-        timeout = rendezvous_.timeout;
+        timeout = communicator.timeout();
     } else if (timeout == kProcessGroupDefaultTimeout) {
-        timeout = std::min(timeout, rendezvous_.timeout);
+        timeout = std::min(timeout, communicator.timeout());
     }
     const Stopwatch waited;
     barriers_reached_++;
@@ -58,7 +58,7 @@ void MonitoredBarrier::run(Communicator &communicator, std::chrono::milliseconds
 
     WorkPtr barrier;
     // An ordinary barrier cannot wait longer than the group's timeout.
-    if (timeout <= rendezvous_.timeout || all_arrive_within(communicator, timeout)) {
+    if (timeout <= communicator.timeout() || all_arrive_within(communicator, timeout)) {
         barrier = start_barrier(communicator);
         if (barrier->completes_within(timeout - waited.elapsed()) && barrier->isSuccess()) {
             return;

@@ -57,9 +57,9 @@ bool process_uses_cuda() {
 
 } // namespace
 
-Work::Work(c10d::OpType type, std::vector<at::Tensor> outputs, c10::Device device)
+Work::Work(c10d::OpType type, std::vector<at::Tensor> outputs, TracePtr trace, c10::Device device)
     : c10d::Work(-1, type), outputs_(std::move(outputs)),
-      future_(device.is_cpu() ? new_future({}) : new_future({device})) {}
+      future_(device.is_cpu() ? new_future({}) : new_future({device})), trace_(std::move(trace)) {}
 
 Work::Work(std::vector<WorkPtr> parts) : c10d::Work(-1, c10d::OpType::COALESCED), parts_(std::move(parts)) {
     std::vector<FuturePtr> futures;
@@ -80,6 +80,7 @@ void Work::runs_in_background(std::weak_ptr<GroupControl> group, std::optional<L
 
 void Work::succeed(int source) {
     source_ = source;
+    finish_trace(std::move(trace_), /*succeeded=*/true);
     future_->markCompleted(c10::IValue(outputs_));
 }
 
@@ -95,10 +96,14 @@ void Work::queued(std::weak_ptr<GroupControl> group, std::shared_ptr<c10::Event>
     for (const at::Tensor &input : inputs) {
         storages.push_back(input.storage().getWeakStorageImpl());
     }
+    finish_trace(std::move(trace_), /*succeeded=*/true);
     future_->markCompleted(c10::IValue(outputs_), std::move(storages));
 }
 
-void Work::fail(std::exception_ptr error) { future_->setError(std::move(error)); }
+void Work::fail(std::exception_ptr error) {
+    finish_trace(std::move(trace_), /*succeeded=*/false);
+    future_->setError(std::move(error));
+}
 
 bool Work::completes_within(std::chrono::milliseconds timeout) {
     if (future_->completed()) {

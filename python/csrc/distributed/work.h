@@ -2,6 +2,7 @@
 #pragma once
 
 #include "distributed/group_control.h"
+#include "distributed/trace.h"
 
 #include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
@@ -18,7 +19,7 @@ class Work final : public c10d::Work {
     };
 
     // With a device that is not the CPU, waiting makes the current stream wait for the one that the call ran on.
-    Work(c10d::OpType type, std::vector<at::Tensor> outputs, c10::Device device = c10::kCPU);
+    Work(c10d::OpType type, std::vector<at::Tensor> outputs, TracePtr trace, c10::Device device = c10::kCPU);
     // A batch, which is complete once all of `parts` are.
     explicit Work(std::vector<c10::intrusive_ptr<Work>> parts);
 
@@ -53,6 +54,8 @@ class Work final : public c10d::Work {
     std::vector<at::Tensor> outputs_;
     std::vector<c10::intrusive_ptr<Work>> parts_;
     FuturePtr future_;
+    // It ends before the future completes, since whoever waits for that may stop the profiler.
+    TracePtr trace_;
     std::shared_ptr<c10::Event> done_on_device_;
     std::weak_ptr<GroupControl> group_;
     std::optional<Limit> limit_;

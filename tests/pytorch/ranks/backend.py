@@ -6,22 +6,29 @@ import collectives
 import faults
 import interrupts
 import job
+import lanes
 import messages
 import metrics
 import monitored_barriers
+import subgroups
 import tables
+import timeouts
 import torch.distributed as dist
+import traces
 import views
 import works
 
 device = job.start()
-for module in (collectives, messages, works, views, metrics, tables, interrupts):
+for module in (collectives, messages, works, views, metrics, tables, interrupts, subgroups, timeouts, traces):
     job.run(vars(module), device)
 if device.type == "cpu":
     job.run(vars(monitored_barriers), device)
+else:
+    job.run(vars(lanes), device)
 if "--hosts" in sys.argv:
     faults.check_one_rank_is_refused(device)
 elif device.type == "cpu":
     job.run(vars(faults), device)
+subgroups.go_on_after_a_death(last_words="all checks passed")
 dist.destroy_process_group()
 print("all checks passed", flush=True)

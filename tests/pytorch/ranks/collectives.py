@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from job import equal
 from torch.distributed import ReduceOp
+from torch.distributed._shard.sharded_tensor import Shard, ShardMetadata, init_from_local_shards
 from torch.distributed.device_mesh import init_device_mesh
 
 RANKS = range(3)
@@ -45,6 +46,39 @@ def check_reductions(device):
     tensor = own(device, 5, dtype=torch.complex64) * 1j
     dist.all_reduce(tensor)
     equal(tensor, total(5) * 1j)
+
+
+def check_premultiplied_sums(device):
+    rank = dist.get_rank()
+    # Each rank has a factor of its own.
+    expected = sum(data(other, 6) * 0.5 * (other + 1) for other in RANKS)
+    number = 0.5 * (rank + 1)
+    for factor in [number, torch.tensor([number]), torch.tensor([number], device=device)]:
+        op = dist._make_nccl_premul_sum(factor)
+        for dtype in [torch.float32, torch.bfloat16]:
+            tensor = own(device, 6, dtype=dtype)
+            dist.all_reduce(tensor, op, async_op=True).wait()
+            equal(tensor, expected)
+        tensor = own(device, 6)
+        dist.reduce(tensor, 1, op)
+        equal(tensor, expected if rank == 1 else data(rank, 6))
+
+        whole, part = own(device, 6), torch.zeros(2, device=device)
+        reduce_scatter_single(part, whole, op)
+        equal(part, expected.chunk(3)[rank])
+        part = torch.zeros(rank + 1, device=device)
+        dist.reduce_scatter(part, list(whole.split([1, 2, 3])), op)
+        equal(part, expected.split([1, 2, 3])[rank])
+        equal(whole, data(rank, 6))
+
+
+def check_gathering_a_sharded_tensor(device):
+    rank = dist.get_rank()
+    place = ShardMetadata([2 * rank], [2], f"rank:{rank}/{device}")
+    whole = torch.zeros(6, device=device) if rank == 0 else None
+    init_from_local_shards([Shard(own(device, 2), place)], 6).gather(0, whole)
+    if rank == 0:
+        equal(whole, torch.cat([data(other, 2) for other in RANKS]))
 
 
 def check_shapes_and_strides(device):

@@ -25,9 +25,9 @@ def check_one_rank_is_refused(_device):
     group = dist.new_group()
     op = dist._make_nccl_premul_sum(2.0) if dist.get_rank() == 0 else dist.ReduceOp.SUM
     # Gloo carries no reason to another host.
-    reason = "PREMUL_SUM" if os.environ["GROUP_RANK"] == "0" else "gloo"
-    with raises(NotImplementedError if dist.get_rank() == 0 else dist.DistBackendError, reason):
-        dist.all_reduce(torch.ones(4), op, group=group)
+    reason = "PREMUL_SUM takes floating-point" if os.environ["GROUP_RANK"] == "0" else "gloo"
+    with raises(ValueError if dist.get_rank() == 0 else dist.DistBackendError, reason):
+        dist.all_reduce(torch.ones(4, dtype=torch.int32), op, group=group)
 
 
 def check_bad_sizes_are_refused(_device):

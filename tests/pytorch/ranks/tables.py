@@ -21,6 +21,8 @@ def check_tables_on_the_device_match_the_cpu(device):
             assert torch.allclose(moved.state_dict()[name].cpu(), expected), name
         with raises(IndexError, "holds 6"):
             moved(indices + 5, offsets).sum().backward()
+            # An asynchronous device reports it at the next wait.
+            indices.cpu()
 
 
 def check_ddp_averages_unfused_tables_and_leaves_fused_ones_alone(_device):
