@@ -64,7 +64,7 @@ class Backend final : public c10d::Backend {
                                             const c10::intrusive_ptr<Options> &options) override {
         c10::intrusive_ptr<c10d::Backend> child;
         without_gil([&] {
-            // For one split, torch asks once for each type of device, or until it gets a backend. The store is the same.
+            // Torch may ask again for each type of device, with the same store, and not equally often on all ranks.
             if (std::exchange(store_of_last_split_, store) != store) {
                 agree_on_split(*communicator, members);
             }

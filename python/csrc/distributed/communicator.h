@@ -1,7 +1,7 @@
 // One process group's connection: when, on which thread and on which stream each call runs, and how it ends.
 //
-// Calls on the host and calls on a device go in separate lanes, each with a queue and an opdock group of its own. So two
-// threads may issue one kind each, in an order that differs from rank to rank.
+// Calls on the host and calls on a device go in separate lanes, each with a queue and an opdock group of its own. So
+// two threads may issue one kind each, in an order that differs from rank to rank.
 #pragma once
 
 #include "distributed/mailbox.h"

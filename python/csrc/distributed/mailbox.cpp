@@ -67,7 +67,8 @@ WorkPtr Mailbox::receive(Message message, TracePtr trace) {
     const int rank = rendezvous_.rank;
     const int peer = message.peer;
     const std::string sender = peer == ANY_RANK ? "any rank" : c10::str("rank ", peer);
-    const Pending pending = prepare(c10d::OpType::RECV, std::move(message), std::move(trace), "a receive from " + sender);
+    const Pending pending =
+        prepare(c10d::OpType::RECV, std::move(message), std::move(trace), "a receive from " + sender);
     Lock lock(mutex_);
     if (failure_) {
         std::rethrow_exception(failure_);

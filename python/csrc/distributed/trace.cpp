@@ -74,8 +74,8 @@ bool shows_outputs_as_inputs(c10d::OpType type) {
 
 #ifdef OPDOCK_HAS_FLIGHT_RECORDER
 
-// Torch's only way into the recorder is a hook on a process group, which retires an entry as soon as the call is issued.
-// So the hook goes on a stand-in for the group, and is fired from here.
+// Torch's only way into the recorder is a hook on a process group, which retires an entry as soon as the call is
+// issued. So the hook goes on a stand-in for the group, and is fired from here.
 class FlightLog {
   public:
     // NULL if the recorder is off.

@@ -78,9 +78,9 @@ def check_subgroups_of_a_bound_group(device):
     dist.all_gather(list(gathered.split(1)), torch.full((1,), float(RANK), device=device), backwards)
     equal(gathered, dist.get_process_group_ranks(backwards))
 
-    hasty = dist.split_group(split_ranks=[[0, 1]], timeout=timedelta(seconds=2))
+    hasty = dist.split_group(split_ranks=[[0, 1]], timeout=timedelta(seconds=4))
     if RANK == 0:
-        with raises(dist.DistBackendError, "after 2 s waiting for rank 1"):
+        with raises(dist.DistBackendError, "after 4 s waiting for rank 1"):
             dist.all_reduce(gathered, group=hasty)
 
 
