@@ -42,9 +42,11 @@ fn an_adapters_collective_kernel_gets_only_contiguous_tensors() {
 
 #[test]
 fn a_new_timeout_reaches_every_transport() {
-    for (hosts, extra) in [("aa", ""), ("aab", "engine=1"), ("aa", "device=sim device_transport=1")] {
-        let lines = Job::new(hosts, &format!("timeout victim=1 {extra}")).run();
-        assert_all_say(&lines, &["timed out after 0.25 s"]);
+    let routes =
+        [("aa", 0, ""), ("aab", 0, "engine=1"), ("aab", 2, "engine=1"), ("aa", 0, "device=sim device_transport=1")];
+    for (hosts, hasty, extra) in routes {
+        let lines = Job::new(hosts, &format!("timeout victim=1 hasty={hasty} {extra}")).run();
+        assert_all_say(&lines[hasty..=hasty], &["timed out after 0.25 s"]);
     }
 }
 

@@ -305,7 +305,7 @@ static void resize(opdock_group *group) {
     for (;;) pause();
 }
 
-// A longer timeout outlasts the victim's delay, and a shorter one ends the wait for it. A new group inherits it.
+// A longer timeout outlasts the victim's delay, and a new group inherits it. The rank `hasty` then shortens its own.
 static void change_timeout(opdock_group *group) {
     int64_t one = 1;
     opdock_group *child;
@@ -323,7 +323,7 @@ static void change_timeout(opdock_group *group) {
 
     OK(opdock_group_split(group, 0, 0, &child));
     CHECK(describe(child).timeout_seconds == 200);
-    if (is_victim(group)) {
+    if (describe(group).rank != number("hasty", 0)) {
         while (opdock_group_check(child) == OPDOCK_OK) usleep(10000);
         report_failure(opdock_group_check(child));
     } else {
