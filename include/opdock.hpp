@@ -750,6 +750,9 @@ public:
         Expr::emit(code_, OPDOCK_OPCODE_STORE, dtype, {constant(dtype, value).cast(widened(dtype))}, outputs_++);
     }
 
+    // The instructions so far. `finish` takes at most `OPDOCK_MAX_INSTRUCTIONS`.
+    size_t size() const { return code_.size(); }
+
     // Throws if an instruction's operands have the wrong types.
     Program finish() const { return Program(code_); }
 

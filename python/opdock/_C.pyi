@@ -6,6 +6,7 @@ from torch import device as Device
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
 device: Any
+fusion: Any
 lowering: Any
 
 class Communicator: ...

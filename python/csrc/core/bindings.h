@@ -15,5 +15,6 @@ void bind_sync_batch_norm(pybind11::module_ &module);
 void bind_profile(pybind11::module_ &module);
 void bind_device(pybind11::module_ &module);
 void bind_lowering(pybind11::module_ &module);
+void bind_fusion(pybind11::module_ &module);
 
 } // namespace opdock_torch

@@ -26,4 +26,5 @@ PYBIND11_MODULE(_C, module) {
     bind_profile(module);
     bind_device(module);
     bind_lowering(module);
+    bind_fusion(module);
 }

@@ -129,6 +129,25 @@ lower_attention_backward(const Tensor &gradient, const Tensor &query, const Tens
             shapes->gradient_of(value, grad_value), shapes->gradient_of(mask, grad_mask)};
 }
 
+// Whether `Attention::of` takes these. Their sizes may be symbols, while `torch.compile` traces a call. Only what a
+// valid call can differ in is then compared, and opdock/device/_compile/_attention.py checks the rest.
+bool shapes_suit(const Tensor &query, const Tensor &key, const Tensor &value, const Tensor &mask, bool enable_gqa) {
+    const auto heads = [](const Tensor &tensor) { return tensor.dim() >= 3 ? tensor.sym_size(-3) : c10::SymInt(1); };
+    if (!enable_gqa && heads(key) != heads(query) && heads(key) != 1) {
+        return false;
+    }
+    const auto is_symbolic = [](const Tensor &it) { return it.unsafeGetTensorImpl()->has_symbolic_sizes_strides(); };
+    if (!is_symbolic(query) && !is_symbolic(key) && !is_symbolic(value) && !is_symbolic(mask)) {
+        return Attention::of(query, key, value, mask).has_value();
+    }
+    const auto has_rows = [](const Tensor &it) {
+        return it.dim() >= 2 && !TORCH_GUARD_OR_FALSE(it.sym_numel().sym_eq(0));
+    };
+    return has_rows(query) && has_rows(key) && has_rows(value) && heads(key) == heads(value) &&
+           heads(query) % heads(key) == 0 &&
+           (!mask.defined() || mask.dim() <= std::max({query.dim(), key.dim(), value.dim()}));
+}
+
 // The plain formula gets every call that the rows would decline, since the host has no kernel to stand in for them.
 int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &value, const OptionalTensor &given_mask,
                          double dropout, bool is_causal, std::optional<double> /*scale*/, bool enable_gqa) {
@@ -138,15 +157,14 @@ int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &v
     const Tensor mask = or_undefined(given_mask);
     const auto is_plain = [&](const Tensor &tensor) {
         return !tensor.is_nested() && tensor.layout() == c10::kStrided && !tensor.is_neg() &&
-               !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.device() == query.device();
+               tensor.device() == query.device();
     };
     const c10::ScalarType type = query.scalar_type();
     const bool suits =
         is_allowed && is_plain(query) && is_plain(key) && is_plain(value) && dropout >= 0 && dropout <= 1 &&
         (type == c10::kFloat || type == c10::kDouble || type == c10::kHalf || type == c10::kBFloat16) &&
         (!mask.defined() || (is_plain(mask) && !(type == c10::kDouble && mask.scalar_type() == c10::kFloat))) &&
-        (!mask.defined() || !is_causal || query.dim() == 4) &&
-        (enable_gqa || heads_of(key) == heads_of(query) || heads_of(key) == 1) && Attention::of(query, key, value, mask);
+        (!mask.defined() || !is_causal || query.dim() == 4) && shapes_suit(query, key, value, mask, enable_gqa);
     return static_cast<int64_t>(suits ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

@@ -20,9 +20,7 @@ Tensor copy(const Tensor &to, const Tensor &from, bool) {
     if (to.dtype() == from.dtype()) {
         pass.store(as_integers(to), pass.load(as_integers(from)));
     } else {
-        // The CPU goes through a wider integer, so that -1.0 is 255 as u8.
-        const bool wraps = from.is_floating_point() && is_integer(to.scalar_type()) && to.itemsize() < 4;
-        pass.store(to, wraps ? pass.load(from, c10::kLong) : pass.load(from));
+        pass.store(to, load_to_copy(pass, from, to.scalar_type()));
     }
     pass.map();
     return to;

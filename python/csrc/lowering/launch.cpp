@@ -112,10 +112,23 @@ Expr Pass::load(const at::Tensor &tensor, c10::ScalarType type) {
     if (tensor.is_cpu() && tensor.dim() == 0) {
         return scalar(value_on_host(tensor), type);
     }
+    const Expr element = element_of_tensor(tensor);
+    return tensor.scalar_type() == type ? element : element.cast(element_of(type));
+}
+
+Expr Pass::element_of_tensor(const at::Tensor &tensor) {
+    for (auto known = known_.rbegin(); known != known_.rend(); ++known) {
+        if (known->first.is_same(tensor)) {
+            return known->second;
+        }
+    }
     require_on_device(tensor);
     const Expr element = builder_.load(element_of(tensor.scalar_type()));
     inputs_.push_back(tensor);
-    return tensor.scalar_type() == type ? element : element.cast(element_of(type));
+    if (shares_loads_) {
+        define(tensor, element);
+    }
+    return element;
 }
 
 Expr Pass::scalar(const c10::Scalar &value, opdock_dtype type) {

@@ -38,6 +38,11 @@ class Pass {
     // The same, converted to `type`. A scalar is converted only to the widened type, and on the host.
     Expr load(const at::Tensor &tensor, c10::ScalarType type);
 
+    // For a pass that several operators write. From now on a tensor is loaded once, however often it is asked for.
+    void share_loads() { shares_loads_ = true; }
+    // Makes `load` give `value` for this tensor, which needs no data.
+    void define(const at::Tensor &tensor, const Expr &value) { known_.emplace_back(tensor, value); }
+
     // A number that may differ between calls, in that type widened, or in the type of `like`.
     Expr scalar(const c10::Scalar &value, c10::ScalarType type) { return scalar(value, element_of(type)); }
     Expr scalar(const c10::Scalar &value, const Expr &like) { return scalar(value, like.dtype()); }
@@ -55,12 +60,15 @@ class Pass {
     // Casts the value to the tensor's type.
     void store(const at::Tensor &tensor, const Expr &value);
 
+    const opdock::ProgramBuilder &builder() const { return builder_; }
+
     void map() const;
     // `reduction` is an `OPDOCK_REDUCE_*`, and `dims` has a bit for each dimension to reduce. The outputs and
     // `positions` have every dimension, with a size of 1 in those.
     void reduce(int64_t reduction, uint64_t dims, const at::Tensor &positions = {}) const;
 
   private:
+    Expr element_of_tensor(const at::Tensor &tensor);
     Expr scalar(const c10::Scalar &value, opdock_dtype type);
     void launch(int64_t reduction, uint64_t dims, const at::Tensor &positions) const;
 
@@ -70,6 +78,8 @@ class Pass {
     c10::SmallVector<int64_t, 4> integers_;
     c10::SmallVector<double, 4> reals_;
     c10::SmallVector<int64_t, 8> counters_;
+    std::vector<std::pair<at::Tensor, Expr>> known_;
+    bool shares_loads_ = false;
 };
 
 // `output = alpha * a @ b + beta * c`. `c` may be undefined if `beta` is 0.

@@ -20,6 +20,12 @@ void require_to_fit(const c10::Scalar &value, c10::ScalarType type) {
     }
 }
 
+Expr load_to_copy(Pass &pass, const at::Tensor &tensor, c10::ScalarType type) {
+    // The CPU goes through a wider integer, so that -1.0 is 255 as u8.
+    const bool wraps = tensor.is_floating_point() && is_integer(type) && c10::elementSize(type) < 4;
+    return wraps ? pass.load(tensor, c10::kLong) : pass.load(tensor);
+}
+
 double largest_float(c10::ScalarType type) {
     return AT_DISPATCH_FLOATING_TYPES_AND2(c10::kHalf, c10::kBFloat16, type, "largest",
                                            [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });

@@ -16,6 +16,9 @@ void require_floats(const at::Tensor &tensor);
 // Declines a number that would overflow the type, which the CPU refuses.
 void require_to_fit(const c10::Scalar &value, c10::ScalarType type);
 
+// The tensor's element, ready to be stored as `type` in the way that `copy_` converts it.
+Expr load_to_copy(Pass &pass, const at::Tensor &tensor, c10::ScalarType type);
+
 double largest_float(c10::ScalarType type);
 
 // The same bytes as integers, which every device can move unchanged, whatever types it computes with.

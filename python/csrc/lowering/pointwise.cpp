@@ -67,24 +67,13 @@ class PointwiseLowering {
 
     void operator()(const Operator &, Stack &stack) const {
         const std::span<const c10::IValue> arguments = std::span(stack).last(roles_.size());
-        const c10::ScalarType common = common_type(arguments);
-        const c10::ScalarType type = has(PREDICATE) ? c10::kBool : common;
+        Pass pass;
+        const auto [value, type, inputs] = evaluate(pass, arguments);
         const at::Tensor out = written_ ? arguments[*written_].toTensor() : at::Tensor();
         if (out.defined()) {
             require(has(SAME_OUT) ? out.scalar_type() == type : c10::canCast(type, out.scalar_type()));
             require(at::has_internal_overlap(out) != at::MemOverlap::Yes);
         }
-        c10::SmallVector<at::Tensor, 4> inputs;
-        for (size_t index = 0; index < roles_.size(); ++index) {
-            if ((roles_[index] == Role::Operand || roles_[index] == Role::Mask) && arguments[index].isTensor()) {
-                inputs.push_back(arguments[index].toTensor());
-                require(!has(SAME_INPUTS) || roles_[index] == Role::Mask || inputs.back().scalar_type() == common);
-            }
-        }
-
-        Pass pass;
-        Terms terms(pass, arguments, roles_, common, row_.traits);
-        const Expr value = std::visit(Evaluate{terms}, row_.formula);
         at::Tensor result = pointwise_result(inputs, type, out);
         if (has(CONTIGUOUS) && !out.defined() && !result.is_contiguous()) {
             result.unsafeGetTensorImpl()->empty_tensor_restride(c10::MemoryFormat::Contiguous);
@@ -93,6 +82,19 @@ class PointwiseLowering {
         pass.map();
         torch::jit::drop(stack, roles_.size());
         stack.emplace_back(std::move(result));
+    }
+
+    PointwiseValue evaluate(Pass &pass, std::span<const c10::IValue> arguments) const {
+        const c10::ScalarType common = common_type(arguments);
+        c10::SmallVector<at::Tensor, 4> inputs;
+        for (size_t index = 0; index < roles_.size(); ++index) {
+            if ((roles_[index] == Role::Operand || roles_[index] == Role::Mask) && arguments[index].isTensor()) {
+                inputs.push_back(arguments[index].toTensor());
+                require(!has(SAME_INPUTS) || roles_[index] == Role::Mask || inputs.back().scalar_type() == common);
+            }
+        }
+        Terms terms(pass, arguments, roles_, common, row_.traits);
+        return {std::visit(Evaluate{terms}, row_.formula), has(PREDICATE) ? c10::kBool : common, std::move(inputs)};
     }
 
   private:
@@ -120,6 +122,9 @@ class PointwiseLowering {
     const std::optional<size_t> written_;
     std::vector<Role> roles_;
 };
+
+// Filled in before the first tensor is on the device, and only read from then on.
+auto &pointwise_rows = *new std::unordered_map<Operator, const PointwiseRow *>;
 
 } // namespace
 
@@ -185,8 +190,17 @@ void add_pointwise(Table &table, std::span<const PointwiseRow> rows) {
     for (const PointwiseRow &row : rows) {
         for (const Operator &op : table.family(row.family)) {
             add_lowering(op, PointwiseLowering(row, op));
+            pointwise_rows.try_emplace(op, &row);
         }
     }
+}
+
+PointwiseFormula pointwise_formula(const Operator &op) {
+    const auto found = pointwise_rows.find(op);
+    if (found == pointwise_rows.end() || op.schema().is_mutable()) {
+        return {};
+    }
+    return std::bind_front(&PointwiseLowering::evaluate, PointwiseLowering(*found->second, op));
 }
 
 at::Tensor pointwise_result(at::TensorList inputs, c10::ScalarType type, const at::Tensor &out) {

@@ -81,6 +81,20 @@ struct PointwiseRow {
 // The rows must last for ever.
 void add_pointwise(Table &table, std::span<const PointwiseRow> rows);
 
+// What a row computes, before it is stored.
+struct PointwiseValue {
+    Expr value;
+    c10::ScalarType type;
+    // The arguments whose shapes are broadcast to that of the result.
+    c10::SmallVector<at::Tensor, 4> inputs;
+};
+
+// Writes one overload's formula into a pass, or declines. It takes all the arguments of the schema.
+using PointwiseFormula = std::function<PointwiseValue(Pass &, std::span<const c10::IValue>)>;
+
+// Empty unless the overload has a row, and returns a new tensor.
+PointwiseFormula pointwise_formula(const Operator &op);
+
 // A result with the inputs' broadcast shape, and with strides as on the CPU. If `out` is defined it is resized instead,
 // and checked against the inputs. Raises the CPU's errors.
 at::Tensor pointwise_result(at::TensorList inputs, c10::ScalarType type, const at::Tensor &out = {});

@@ -13,6 +13,7 @@ from . import (
     _accelerate_guard,
     _autocast,
     _catalog,
+    _compile,
     _decompositions,
     _dispatch,
     _fallbacks,
@@ -20,6 +21,7 @@ from . import (
     _names,
     _takeover,
     _torch_module,
+    _triton,
     _vendor_operators,
 )
 
@@ -73,6 +75,8 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     _decompositions.register([*lowered, *takeover.operators()])
     _vendor_operators.register(defined)
     _autocast.register()
+    _compile.register(takeover.operators())
+    _triton.keep_apart_from_drivers_llvm()
     _aten.register("PrivateUse1")
     _backend.serve(name)
     copyreg.pickle(torch.Generator, _reduce_generator)

@@ -1,0 +1,60 @@
+"""The backend: torch's AOTAutograd gives graphs of ATen operators, which run as in eager mode but for their chains."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
+from torch.fx import GraphModule
+from torch.fx.graph import _BoxedCodeGen
+
+from ... import _C
+from .. import _dispatch, _operators
+from . import _chains, _decompositions, _random, _views
+
+
+def compile_graph(module: GraphModule, inputs: list[Any], taken_over: frozenset[str]) -> Callable[..., Any]:
+    """Nothing is cached on disk: AOTAutograd caches only for Inductor, and the adapter caches its own programs."""
+    fuses = _C.fusion.has_primitives()
+    claimed = _claimed_families(taken_over)
+    backend = aot_autograd(
+        fw_compiler=functools.partial(_compile_aten_graph, claimed if fuses else None),
+        decompositions=_decompositions.table(claimed) if fuses else {},
+        # Computing a chain again in the backward pass saves memory, but is free only where it is fused.
+        partition_fn=min_cut_rematerialization_partition if fuses else default_partition,
+        keep_inference_input_mutations=True,
+    )
+    # As for Inductor. Otherwise DDP's split graphs miscount the outputs of an operator with effects.
+    with config.patch(unlift_effect_tokens=True):
+        return backend(module, inputs)
+
+
+@functools.cache
+def _claimed_families(taken_over: frozenset[str]) -> frozenset[str]:
+    """Those that must stay operators, to reach the adapter's kernel or the host that they are forced to."""
+    forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
+    return frozenset(_operators.family(operator) for operator in [*taken_over, *forced])
+
+
+def _compile_aten_graph(claimed: frozenset[str] | None, module: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    """`claimed` is None if the adapter lacks the primitives."""
+    for part in module.modules():
+        # The others are the branches and bodies of `cond` and its relatives.
+        if isinstance(part, GraphModule):
+            _random.replay_with_devices_generator(part.graph)
+            _views.simplify(part.graph)
+            if claimed is not None:
+                _chains.fuse(part.graph, claimed)
+            _views.keep_traced_layouts(part.graph)
+            part.recompile()
+    # The function empties the list of arguments, so that each saved activation is freed after its last use.
+    module.graph.set_codegen(_BoxedCodeGen())
+    module.recompile()
+
+    def run(arguments: list[Any]) -> Any:
+        return module.forward(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
