@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ._traced import is_on_device
 
@@ -27,7 +28,11 @@ _FOR_EACH: dict[str, Callable[..., Tensor]] = {
 def table(claimed: Collection[str]) -> dict[Any, Callable[..., Any]]:
     """`claimed` are the families of operators that must stay as they are."""
     rules: dict[Any, Callable[..., Any]] = {}
-    if "mean" not in claimed and "sum" not in claimed and "div" not in claimed:
+    if {"select_backward", "arange", "eq", "where"}.isdisjoint(claimed):
+        rules[aten.select_backward.default] = _select_backward
+    if {"slice_backward", "copy"}.isdisjoint(claimed):
+        rules[aten.slice_backward.default] = _slice_backward
+    if {"mean", "sum", "div"}.isdisjoint(claimed):
         rules |= {aten.mean.default: _mean, aten.mean.dim: _mean}
     # Dynamo writes `addcmul_` and `add_` with an `alpha` in terms of this, and defines it when it first does.
     if hasattr(torch.ops.prims, "fma"):
@@ -48,6 +53,22 @@ def _mean(x: Tensor, dims: list[int] | None = None, keepdim: bool = False, *, dt
     dims = dims or list(range(x.dim()))
     total = x.sum(dims, keepdim, dtype=torch.float64 if dtype == torch.float64 else torch.float32)
     return (total / math.prod(x.size(dim) for dim in dims)).to(dtype)
+
+
+def _select_backward(gradient: Tensor, sizes: list[int], dim: int, index: int) -> Any:
+    """Dynamo makes a `select` for each name in `q, k, v = x`. Each would fill a tensor of its own, to be added up."""
+    if not is_on_device(gradient) or not gradient.is_floating_point():
+        return NotImplemented
+    dim %= len(sizes)
+    positions = torch.arange(sizes[dim], device=gradient.device).view(-1, *[1] * (len(sizes) - dim - 1))
+    return torch.where(positions == index % sizes[dim], gradient.unsqueeze(dim), 0).contiguous()
+
+
+def _slice_backward(gradient: Tensor, sizes: list[int], dim: int, *_range: int) -> Any:
+    """With dynamic shapes, the `:` in `x[:, 0]` is traced as a slice, which eager mode leaves out."""
+    if is_on_device(gradient) and statically_known_true(gradient.size(dim) == sizes[dim]):
+        return gradient.clone(memory_format=torch.contiguous_format)
+    return NotImplemented
 
 
 def _add_scaled(

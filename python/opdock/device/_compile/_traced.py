@@ -22,7 +22,7 @@ def shape_of(node: Node) -> tuple[Any, ...]:
 
 def _examples(numbers: tuple[Any, ...]) -> list[int] | None:
     """Their values in the call that is being traced, unless one depends on a tensor's data."""
-    examples = [number.node.hint if isinstance(number, torch.SymInt) else number for number in numbers]
+    examples: list[Any] = [number.node.hint if isinstance(number, torch.SymInt) else number for number in numbers]
     return None if None in examples else examples
 
 

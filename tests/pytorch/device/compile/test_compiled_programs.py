@@ -55,7 +55,7 @@ def test_the_manuals_recipe(device, adapter, capsys):
     recipe = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
     exec(recipe.replace('"sim"', repr(str(adapter))), {})
     assert graphs_compiled() == 1
-    assert ("fused(" in capsys.readouterr().out) == opdock._C.fusion.has_primitives()
+    assert ("fused(tanh, abs" in capsys.readouterr().out) == opdock._C.fusion.has_primitives()
 
 
 def test_a_new_size_makes_the_graph_dynamic(device):

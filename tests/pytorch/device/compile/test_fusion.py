@@ -73,6 +73,18 @@ def test_a_chain_ends_where_another_operator_needs_its_result(device):
     assert counts.keys() == {"fused(sin, mul)", "aten::cumsum", "fused(mul, cos)"}
 
 
+def test_the_gradients_of_selections_fill_no_tensors(device):
+    def function(x):
+        return x[:, 0] * x[:, -1] * x[:, 1]
+
+    x = torch.randn(4, 3, 5, requires_grad=True)
+    compiled = torch.compile(function, dynamic=True)
+    assert_matches_cpu(function, [x], device, compiled)
+    counts = launches(lambda x: compiled(x).sum().backward(), moved(x, device))
+    assert any("where" in name for name in counts), counts
+    assert counts.keys().isdisjoint({"aten::zero_", "aten::select_backward"}), counts
+
+
 def test_results_keep_their_memory_format(device):
     x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last).to(device)
     kept, contiguous = torch.compile(lambda x: (x.sin() * 2, (x.cos() * 2).contiguous()))(x)
