@@ -124,6 +124,17 @@ opdock_status opdock_memory_copy(const opdock_context *context,
                                  uint64_t bytes,
                                  int32_t direction);
 
+// Since 1.1. Queues on the context's stream a copy to its device from `peer`, another device. First wait for the work
+// that writes the source, and keep that valid and unchanged until the copy completes. `OPDOCK_UNSUPPORTED` means that
+// the two have no direct way and nothing was queued: copy through the host instead.
+opdock_status opdock_memory_copy_from_peer(const opdock_context *context,
+                                           void *to,
+                                           uint64_t to_offset,
+                                           const opdock_device *peer,
+                                           const void *from,
+                                           uint64_t from_offset,
+                                           uint64_t bytes);
+
 // Waits for the work queued on the context's stream, and returns a failure that occurred in it.
 opdock_status opdock_context_synchronize(const opdock_context *context);
 
@@ -770,6 +781,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_memory_allocate) \
     X(opdock_memory_free) \
     X(opdock_memory_copy) \
+    X(opdock_memory_copy_from_peer) \
     X(opdock_context_synchronize) \
     X(opdock_op_find) \
     X(opdock_dispatch) \

@@ -193,6 +193,17 @@ typedef struct opdock_device_desc {
     opdock_status (*event_wait)(void *user, void *event, void *stream);
     // Optional: the time between two completed events.
     opdock_status (*event_elapsed)(void *user, void *start, void *end, double *seconds);
+    // Since 1.1, and optional: queues on `stream` a copy of `bytes` (never 0) to this device from another of its kind,
+    // whose `user` is `peer`. The source is complete, and stays valid and unchanged until the copy completes.
+    // For two devices that cannot reach each other, return `OPDOCK_UNSUPPORTED` and queue nothing.
+    opdock_status (*copy_from_peer)(void *user,
+                                    void *to,
+                                    uint64_t to_offset,
+                                    void *peer,
+                                    const void *from,
+                                    uint64_t from_offset,
+                                    uint64_t bytes,
+                                    void *stream);
 } opdock_device_desc;
 
 // ---- 3. Tensors and other arguments ---------------------------------------------------------------------------------

@@ -81,6 +81,13 @@ static opdock_status queue_copy(void *user, void *to, uint64_t to_offset, const 
     return sim_queue(user, stream, run_copy, &job, sizeof job);
 }
 
+// The devices share one address space, so the copy needs nothing of the peer.
+static opdock_status queue_copy_from_peer(void *user, void *to, uint64_t to_offset, void *peer, const void *from,
+                                          uint64_t from_offset, uint64_t bytes, void *stream) {
+    (void)peer;
+    return queue_copy(user, to, to_offset, from, from_offset, bytes, OPDOCK_COPY_ON_DEVICE, stream);
+}
+
 static opdock_status memory_info(void *user, uint64_t *free_bytes, uint64_t *total_bytes) {
     sim_device *device = user;
     *free_bytes = CAPACITY - __atomic_load_n(&device->used_bytes, __ATOMIC_RELAXED);
@@ -94,4 +101,6 @@ void sim_describe_memory(opdock_device_desc *desc) {
     desc->free = queue_free;
     desc->copy = queue_copy;
     desc->memory_info = memory_info;
+    // A library of version 1.0 refuses a device that sets it.
+    if (sim_host->abi_minor >= 1) desc->copy_from_peer = queue_copy_from_peer;
 }

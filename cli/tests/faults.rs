@@ -105,6 +105,8 @@ faults! {
     builds_its_program_for_one_device in "*/other_devices" => R36;
     launches_on_the_current_device in "*/other_devices" => R36;
     creates_streams_on_the_current_device in MEMORY => R36;
+    ignores_a_peers_offset in COPIES => R54;
+    copies_on_the_peers_stream in COPIES => R54;
 
     // Memory that does not come back, or comes back too soon.
     frees_pinned_memory_at_once in "stream" => R12;
@@ -300,4 +302,5 @@ fn with_no_fault_the_same_adapter_passes_the_same_cases() {
     let mut check = opdock(&["check", &faulty("has_two_devices"), "--json", "--huge", "--case", &patterns]);
     let report = run(check.args(["--require-native", native]), 0).json();
     assert_eq!(case(&report, "batch_norm_elemt/other_devices")["result"], "native");
+    assert_eq!(case(&report, "copy/from_peer")["result"], "native");
 }

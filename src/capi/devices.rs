@@ -3,6 +3,7 @@ use crate::ffi::{Handle, give, guard, nth, output, text, write_struct};
 use crate::host::{self, with_context};
 use crate::loader;
 use crate::runtime::{DEFAULT_ALIGNMENT, Device};
+use opdock_sdk::Address;
 use opdock_sdk::abi::*;
 use std::ffi::{c_char, c_void};
 
@@ -116,4 +117,27 @@ pub unsafe extern "C" fn opdock_memory_copy(
 ) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
     unsafe { host::memory_copy(context, to, to_offset, from, from_offset, bytes, direction) }
+}
+
+/// Since 1.1. Queues on the context's stream a copy to its device from `peer`, another device. First wait for the work
+/// that writes the source, and keep that valid and unchanged until the copy completes. `OPDOCK_UNSUPPORTED` means that
+/// the two have no direct way and nothing was queued: copy through the host instead.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opdock_memory_copy_from_peer(
+    context: *const opdock_context,
+    to: *mut c_void,
+    to_offset: u64,
+    peer: *const opdock_device,
+    from: *const c_void,
+    from_offset: u64,
+    bytes: u64,
+) -> opdock_status {
+    let (to, from) = (Address::new(to, to_offset), Address::new(from, from_offset));
+    // SAFETY: the caller keeps the header's rules.
+    unsafe {
+        with_context(context, |context| {
+            let peer = Device::from_handle(peer, "peer")?;
+            context.device.copy_from_peer(to, peer, from, bytes, context.stream)
+        })
+    }
 }

@@ -201,10 +201,7 @@ impl Device {
         if bytes == 0 {
             return Ok(());
         }
-        ensure!(!to.base.is_null(), "cannot copy {bytes} bytes to NULL");
-        ensure!(!from.base.is_null(), "cannot copy {bytes} bytes from NULL");
-        let offset = to.offset.max(from.offset);
-        ensure!(offset.saturating_add(bytes) <= i64::MAX as u64, "{bytes} bytes at offset {offset} overflow");
+        check_ranges(to, from, bytes)?;
         let overlap =
             direction == Direction::OnDevice && to.base == from.base && to.offset.abs_diff(from.offset) < bytes;
         ensure!(!overlap, "the ranges of {bytes} bytes at offsets {} and {} overlap", from.offset, to.offset);
@@ -215,6 +212,27 @@ impl Device {
             copy(self.user.get(), to.base, to.offset, from.base, from.offset, bytes, direction as i32, stream)
         };
         self.result("copy", status)
+    }
+
+    /// Copies to this device from `peer`, or declines if its adapter has no direct way.
+    ///
+    /// # Safety
+    /// Both ranges are valid until the copy completes.
+    pub unsafe fn copy_from_peer(&self, to: Address, peer: &Self, from: Address, bytes: u64, stream: Native) -> Result {
+        ensure!(!std::ptr::eq(self, peer), "'peer' is the context's own device, {}", self.name);
+        let is_related = self.kind == peer.kind && self.adapter == peer.adapter;
+        let (Some(copy), true) = (self.desc.copy_from_peer, is_related) else {
+            return Err(Error::unsupported(format!("{} has no direct copy from {}", self.name, peer.name)));
+        };
+        if bytes == 0 {
+            return Ok(());
+        }
+        check_ranges(to, from, bytes)?;
+        // SAFETY: the ranges are checked above, and outlive the copy. The peer is of the same kind and adapter.
+        let status = unsafe {
+            copy(self.user.get(), to.base, to.offset, peer.user.get(), from.base, from.offset, bytes, stream)
+        };
+        self.result("copy_from_peer", status)
     }
 
     pub fn synchronize(&self, stream: Native) -> Result {
@@ -245,6 +263,14 @@ impl Device {
         self.result("memory_info", unsafe { memory_info(self.user.get(), &mut free, &mut total) })?;
         Ok((free, total))
     }
+}
+
+fn check_ranges(to: Address, from: Address, bytes: u64) -> Result {
+    ensure!(!to.base.is_null(), "cannot copy {bytes} bytes to NULL");
+    ensure!(!from.base.is_null(), "cannot copy {bytes} bytes from NULL");
+    let offset = to.offset.max(from.offset);
+    ensure!(offset.saturating_add(bytes) <= i64::MAX as u64, "{bytes} bytes at offset {offset} overflow");
+    Ok(())
 }
 
 fn check_callbacks(desc: &opdock_device_desc) -> Result {

@@ -113,6 +113,11 @@ static void memory(void) {
     REFUSED(opdock_memory_copy(&sim, base, 0, NULL, 0, 8, OPDOCK_COPY_TO_DEVICE), "from NULL");
     REFUSED(opdock_memory_copy(&sim, base, UINT64_MAX, host, 0, 8, OPDOCK_COPY_TO_DEVICE), "overflow");
     REFUSED(opdock_memory_copy(&sim, base, 2, base, 0, 4, OPDOCK_COPY_ON_DEVICE), "overlap");
+    const opdock_device *peer = context_on("sim:1").device, *cpu = context_on("cpu").device;
+    REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, NULL, base, 0, 8), "peer");
+    REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, sim.device, base, 0, 8), "the context's own device");
+    REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, peer, NULL, 0, 8), "from NULL");
+    FAILS(opdock_memory_copy_from_peer(&sim, base, 0, cpu, host, 0, 8), OPDOCK_UNSUPPORTED, "no direct copy from cpu:0");
     OK(opdock_memory_free(&sim, base, OPDOCK_MEMORY_DEVICE));
     OK(opdock_context_synchronize(&sim));
 }

@@ -4,8 +4,8 @@ use crate::abi::*;
 use crate::error::{Error, Result};
 use crate::fork;
 use crate::handles::{EventHandle, StreamHandle};
-use crate::host::guard;
-use crate::memory::{Address, MemoryKind, Native, Transfer};
+use crate::host::{guard, host};
+use crate::memory::{Address, Direction, MemoryKind, Native, Transfer};
 use std::any::TypeId;
 use std::ffi::{CStr, c_void};
 
@@ -36,6 +36,14 @@ pub unsafe trait Device: Send + Sync + 'static {
     /// Free and total bytes.
     fn memory_info(&self) -> Result<(u64, u64)> {
         Err(Error::unsupported("the device reports no memory figures"))
+    }
+
+    /// Queues a copy to this device from another of its kind. Without it, frameworks copy through the host.
+    ///
+    /// # Safety
+    /// Both ranges are valid until the copy completes.
+    unsafe fn copy_from_peer(&self, _peer: &Self, _transfer: Transfer, _stream: StreamHandle) -> Result {
+        Err(Error::unsupported("the device has no direct copy from another"))
     }
 }
 
@@ -144,7 +152,32 @@ pub(crate) fn describe<T: Device>(device: T, info: DeviceInfo, kind: &CStr, desc
         event_synchronize: None,
         event_wait: None,
         event_elapsed: None,
+        // A library of version 1.0 refuses a device that sets it.
+        copy_from_peer: if host().abi_minor >= 1 { Some(copy_from_peer::<T>) } else { None },
     }
+}
+
+/// # Safety
+/// `user` is a `T`, and the other arguments keep the ABI's rules.
+unsafe extern "C" fn copy_from_peer<T: Device>(
+    user: *mut c_void,
+    to: Native,
+    to_offset: u64,
+    peer: *mut c_void,
+    from: *const c_void,
+    from_offset: u64,
+    bytes: u64,
+    stream: Native,
+) -> opdock_status {
+    guard(|| {
+        if !is_registered::<T>(peer) {
+            return Err(Error::unsupported("the other device is of another type"));
+        }
+        let (to, from) = (Address::new(to, to_offset), Address::new(from, from_offset));
+        let transfer = Transfer { to, from, bytes, direction: Direction::OnDevice };
+        // SAFETY: both devices are a live `T`, and the host vouches for the ranges and the stream.
+        unsafe { (*user.cast::<T>()).copy_from_peer(&*peer.cast(), transfer, StreamHandle::new(stream)) }
+    })
 }
 
 pub(crate) fn with_streams<T: AsyncDevice>(memory_only: opdock_device_desc) -> opdock_device_desc {

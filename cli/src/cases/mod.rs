@@ -15,6 +15,7 @@ mod layers;
 mod leaks;
 mod memory;
 mod order;
+mod peer_copies;
 mod primitives;
 mod streams;
 mod training;
@@ -30,6 +31,7 @@ pub fn all() -> Suite {
     copies::add(&mut suite);
     streams::add(&mut suite);
     events::add(&mut suite);
+    peer_copies::add(&mut suite);
     callers::add(&mut suite);
     collectives::add(&mut suite);
     primitives::add(&mut suite);

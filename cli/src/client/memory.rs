@@ -98,6 +98,20 @@ impl Buffer {
         unsafe { copy(stream, to, from, range.len(), Direction::OnDevice) }
     }
 
+    /// As `queue_copy`, from a buffer of another device.
+    ///
+    /// # Safety
+    /// `from` is kept until the copy completes.
+    pub unsafe fn queue_peer_copy(&self, stream: &Context, offset: usize, from: &Self, range: Range<usize>) -> Result {
+        let (raw, peer, bytes) = (stream.raw(), from.device().handle, range.len() as u64);
+        let to = self.start_of(offset, range.len())?;
+        let from = from.start_of(range.start, range.len())?;
+        // SAFETY: both ranges are checked. This buffer is freed in stream order, and the caller keeps the other.
+        to_result(unsafe {
+            opdock_memory_copy_from_peer(&raw, to.base, to.offset, peer, from.base, from.offset, bytes)
+        })
+    }
+
     /// As dropping it, but a failure is returned.
     pub fn free(mut self) -> Result {
         self.release()

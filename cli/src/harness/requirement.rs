@@ -78,6 +78,7 @@ requirements! {
     ScatterOrder = 51, "Elements that meet in a scatter are applied in order";
     RunningExtremes = 52, "A running minimum or maximum keeps NaN, and its position is the last";
     Stable = 53, "A sort is stable, and NaN is its greatest value";
+    PeerCopies = 54, "A copy from another device moves exactly its bytes, in stream order";
 }
 
 impl Requirement {

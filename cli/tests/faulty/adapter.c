@@ -18,7 +18,8 @@ opdock_status sim_register_kernel(opdock_registrar *registrar, const char *op, o
 
 static int device_count(void) {
     int needs_two = has("builds_its_program_for_one_device") || has("launches_on_the_current_device") ||
-                    has("creates_streams_on_the_current_device");
+                    has("creates_streams_on_the_current_device") || has("ignores_a_peers_offset") ||
+                    has("copies_on_the_peers_stream");
     return needs_two || has("has_two_devices") ? 2 : 1;
 }
 

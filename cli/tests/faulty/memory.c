@@ -124,6 +124,16 @@ static opdock_status copy(void *user, void *to, uint64_t to_offset, const void *
     return sound.copy(user, to, to_offset, from, from_offset, bytes, direction, real_stream(user, stream));
 }
 
+static opdock_status copy_from_peer(void *user, void *to, uint64_t to_offset, void *peer, const void *from,
+                                    uint64_t from_offset, uint64_t bytes, void *stream) {
+    if (has("ignores_a_peers_offset")) from_offset = 0;
+    if (has("copies_on_the_peers_stream")) {
+        sound.copy_from_peer(peer, to, to_offset, user, from, from_offset, bytes, NULL);
+        return sound.stream_synchronize(peer, NULL);
+    }
+    return sound.copy_from_peer(user, to, to_offset, peer, from, from_offset, bytes, real_stream(user, stream));
+}
+
 static opdock_status constant_figures(void *user, uint64_t *free_bytes, uint64_t *total_bytes) {
     *free_bytes = *total_bytes = CAPACITY;
     return OPDOCK_OK;
@@ -134,6 +144,7 @@ void spoil_memory(opdock_device_desc *desc) {
     desc->allocate = allocate;
     desc->free = release;
     desc->copy = copy;
+    desc->copy_from_peer = copy_from_peer;
     if (has("leaks_without_figures") || has("leaks_where_the_host_cannot_see")) desc->memory_info = NULL;
     if (has("leaks_with_constant_figures")) desc->memory_info = constant_figures;
 }

@@ -104,4 +104,20 @@ pub struct opdock_device_desc {
             seconds: *mut f64,
         ) -> opdock_status,
     >,
+
+    /// Since 1.1, and optional: queues on `stream` a copy of `bytes` (never 0) to this device from another of its kind,
+    /// whose `user` is `peer`. The source is complete, and stays valid and unchanged until the copy completes.
+    /// For two devices that cannot reach each other, return `OPDOCK_UNSUPPORTED` and queue nothing.
+    pub copy_from_peer: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            to: *mut c_void,
+            to_offset: u64,
+            peer: *mut c_void,
+            from: *const c_void,
+            from_offset: u64,
+            bytes: u64,
+            stream: *mut c_void,
+        ) -> opdock_status,
+    >,
 }
