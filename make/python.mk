@@ -24,6 +24,16 @@ test-torch-device: python-package
 	$(PYTEST) tests/pytorch/device
 	$(PYTEST) tests/pytorch/device --adapter=bare
 	$(PYTEST) tests/pytorch/device/takeover
+	$(PYTEST) tests/pytorch/runtime -m 'not zoo'
+	$(PYTEST) tests/pytorch/runtime -m 'not zoo' -k 'not turned_off' --adapter=sim-reduced
+
+# Not part of `make test`: it prints each model's allocations, and what it reserves.
+.PHONY: test-torch-memory
+test-torch-memory: export PYTHONPATH := $(PYTHON_PACKAGE)
+test-torch-memory: python-package
+	$(PYTEST) tests/pytorch/runtime -rP --adapter=sim
+	$(PYTEST) tests/pytorch/runtime -rP --adapter=sim-reduced
+	$(PYTEST) tests/pytorch/runtime -rP --adapter=opencl
 
 FIXED_ADAPTER := $(abspath $(OUT))/libopdock_fixed.so
 

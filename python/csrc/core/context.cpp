@@ -27,6 +27,15 @@ opdock_status run_on_torch_threads(void *, int64_t count, opdock_task_fn task, v
     });
 }
 
+c10::Storage new_scratch(c10::Device device, uint64_t bytes) {
+    if (device.is_privateuseone()) {
+        return {c10::Storage::use_byte_size_t(), bytes, private_use_hooks.allocate_scratch(device, bytes)};
+    }
+    return at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(device)).storage();
+}
+
+void *base_of(const c10::Storage &scratch) { return adapter_address(scratch.data_ptr()).base; }
+
 } // namespace
 
 Context::Context(c10::Device device) : device_(device), raw_(sized<opdock_context>()) {
@@ -62,16 +71,15 @@ opdock_status Context::scratch_allocate(void *user, uint64_t bytes, uint64_t ali
     Context &self = *static_cast<Context *>(user);
     return guarded([&] {
         TORCH_CHECK(alignment <= DEVICE_ALIGNMENT, "torch cannot align device memory to ", alignment, " bytes");
-        at::Tensor memory = at::empty({static_cast<int64_t>(bytes)}, at::dtype(at::kByte).device(self.device_));
-        *out = memory.storage().mutable_data();
-        self.scratch_.push_back(std::move(memory));
+        self.scratch_.push_back(new_scratch(self.device_, bytes));
+        *out = base_of(self.scratch_.back());
     });
 }
 
 opdock_status Context::scratch_free(void *user, void *base) {
     Context &self = *static_cast<Context *>(user);
     return guarded([&] {
-        std::erase_if(self.scratch_, [&](const at::Tensor &memory) { return memory.storage().data() == base; });
+        std::erase_if(self.scratch_, [&](const c10::Storage &memory) { return base_of(memory) == base; });
     });
 }
 

@@ -25,7 +25,7 @@ class Context {
     template <class Function, class... Values>
     opdock_status launch(const char *name, Function function, const Values &...values) const {
         const auto run = [&] { return function(&raw_, values...); };
-        return is_profiling ? profile_launch(name, device_, run) : run();
+        return is_profiling || launch_tracer ? observe_launch(name, device_, run) : run();
     }
 
     opdock_status dispatch(const opdock::Op &op, const void *args) const {
@@ -62,7 +62,7 @@ class Context {
     c10::Device device_;
     opdock_context raw_;
     std::optional<opdock::Stream> imported_stream_;
-    std::vector<at::Tensor> scratch_;
+    std::vector<c10::Storage> scratch_;
     std::list<Output> outputs_;
 };
 

@@ -87,6 +87,12 @@ opdock_status profile_launch(const char *kernel, c10::Device device, c10::functi
     return status;
 }
 
+opdock_status observe_launch(const char *kernel, c10::Device device, c10::function_ref<opdock_status()> launch) {
+    const LaunchTracer tracer = launch_tracer;
+    const auto traced = [&] { return tracer && device.is_privateuseone() ? tracer(kernel, device, launch) : launch(); };
+    return is_profiling ? profile_launch(kernel, device, traced) : traced();
+}
+
 void bind_profile(pybind11::module_ &module) {
     module.def("start_profile", start_profile).def("stop_profile", stop_profile);
 }

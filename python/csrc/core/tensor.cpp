@@ -92,14 +92,15 @@ opdock_tensor describe(const at::TensorBase &tensor) {
                       "opdock: expected a dense tensor with memory of its own, got a ", tensor.toString());
     TORCH_CHECK_VALUE(!tensor.is_conj() && !tensor.is_neg(),
                       "opdock: got a lazily conjugated or negated tensor; call resolve_conj() and resolve_neg() first");
+    const AdapterAddress start = adapter_address(tensor.storage().mutable_data_ptr());
     opdock_tensor view{};
-    view.data = tensor.storage().mutable_data();
+    view.data = start.base;
     view.device = device_behind(tensor.device()).info().location;
     view.ndim = static_cast<int32_t>(tensor.dim());
     view.dtype = dtype_of(tensor.scalar_type());
     view.shape = tensor.sizes().data();
     view.strides = tensor.strides().data();
-    view.byte_offset = tensor.storage_offset() * tensor.itemsize();
+    view.byte_offset = start.offset + tensor.storage_offset() * tensor.itemsize();
     return view;
 }
 

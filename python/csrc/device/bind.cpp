@@ -1,11 +1,14 @@
 // What opdock/device calls.
 #include "core/bindings.h"
 #include "device/bind_debug.h"
+#include "device/bind_dlpack.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/hooks.h"
+#include "device/host_memory.h"
 #include "device/kernels.h"
 #include "device/memory.h"
+#include "device/profilers.h"
 #include "device/reference_kernel.h"
 #include "device/runtime.h"
 #include "device/switches.h"
@@ -88,11 +91,16 @@ py::list list_fallbacks() {
     return fallbacks;
 }
 
-void install(const std::vector<std::string> &names) {
+void install(const std::vector<std::string> &names, bool caches_memory) {
     install_runtime(names);
-    install_allocator();
+    install_allocator(caches_memory);
+    install_pinned_allocator();
     install_hooks();
+    install_kineto_profiler();
+    install_legacy_profiler();
 }
+
+uint64_t features_of(const std::string &device) { return opdock::Device(device).info().features; }
 
 torch::CppFunction kernel_named(const std::string &name) {
 #define OPDOCK_TORCH_KERNEL(kernel) {#kernel, c10::BoxedKernel::makeFromFunction<&run_##kernel>()}
@@ -185,6 +193,7 @@ void bind_device(py::module_ &module) {
         .def("load_adapter", load_adapter)
         .def("adapters", list_adapters)
         .def("devices", list_devices, py::arg("kind") = "cpu")
+        .def("features", features_of)
         .def("operators", list_operators)
         .def("fallbacks", list_fallbacks)
         .def("install", install)
@@ -204,6 +213,7 @@ void bind_device(py::module_ &module) {
         .def("wait_count", wait_count)
         .def("in_forked_child", in_forked_child);
     bind_debug(module.attr("device"));
+    bind_dlpack(module.attr("device"));
 }
 
 } // namespace opdock_torch

@@ -1,7 +1,7 @@
 // Copies to, from and within the device.
+#include "device/host_memory.h"
 #include "device/kernels.h"
 #include "device/lowered.h"
-#include "device/memory.h"
 #include "device/mirror.h"
 #include "device/runtime.h"
 #include "device/transfer.h"
@@ -34,11 +34,13 @@ bool are_same_view(const at::Tensor &to, const at::Tensor &from) {
            to.strides() == from.strides();
 }
 
-// Whether the adapter's `copy` can do it.
+// Whether it only moves a run of bytes.
 bool is_plain_copy(const at::Tensor &to, const at::Tensor &from) {
-    const bool between_devices = to.device() != from.device() && !to.is_cpu() && !from.is_cpu();
-    return !between_devices && have_same_encoding(to, from) && have_same_dense_layout(to, from) &&
-           !share_bytes(to, from);
+    return have_same_encoding(to, from) && have_same_dense_layout(to, from) && !share_bytes(to, from);
+}
+
+bool is_between_devices(const at::Tensor &to, const at::Tensor &from) {
+    return to.device() != from.device() && !to.is_cpu() && !from.is_cpu();
 }
 
 void copy_plainly(const at::Tensor &to, const at::Tensor &from, bool non_blocking) {
@@ -81,7 +83,11 @@ void copy_elements(const at::Tensor &to, const at::Tensor &from, bool non_blocki
         return;
     }
     if (is_plain_copy(to, from)) {
-        copy_plainly(to, from, non_blocking);
+        if (!is_between_devices(to, from)) {
+            copy_plainly(to, from, non_blocking);
+        } else if (!copy_from_peer(to, from)) {
+            convert_on_host(to, from);
+        }
     } else if (to.device() == from.device()) {
         convert_on_device(to, from);
     } else if (is_worth_packing(from)) {

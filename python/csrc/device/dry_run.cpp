@@ -78,6 +78,8 @@ void postpone_data_access(const Operator &op, const c10::Argument &argument, boo
 }
 
 void run_until_data_is_needed(const Operator &op, Stack stack) {
+    // The profiler would take this for the real call, and drop that one's device time.
+    const at::DisableRecordFunctionGuard unprofiled;
     try {
         op.callBoxed(stack);
     } catch (const c10::NotImplementedError &) {

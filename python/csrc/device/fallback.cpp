@@ -83,6 +83,8 @@ void call_on_cpu(const Operator &op, Stack &stack) {
     if (op.schema().name() == "aten::native_layer_norm_backward") {
         convert_layer_norm_statistics(stack);
     }
+    // The profiler has the call already, and would count it twice.
+    const at::DisableRecordFunctionGuard unprofiled;
     op.callBoxed(stack);
 }
 

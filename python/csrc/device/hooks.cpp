@@ -1,6 +1,7 @@
 #include "device/hooks.h"
 
 #include "device/generator.h"
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "device/runtime.h"
 

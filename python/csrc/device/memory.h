@@ -1,21 +1,14 @@
-// Device and pinned memory. A device storage's data pointer is what the adapter's `allocate` gave, which may be a
-// handle: nothing here adds an offset to it.
+// Torch's allocator of device memory. A storage's data pointer may be made up: `adapter_address` gives the adapter's.
 #pragma once
 
 #include <c10/core/Storage.h>
-#include <c10/core/Stream.h>
 
 namespace opdock_torch {
 
-void install_allocator();
-
-c10::Allocator *pinned_allocator();
-bool is_pinned(const void *address);
+// Unless `keeps_memory`, each tensor is an allocation of the adapter.
+void install_allocator(bool keeps_memory);
 
 // Keeps as many of the bytes as still fit.
 void resize_storage(const c10::Storage &storage, size_t bytes);
-
-// Keeps host memory alive until the work queued on the stream so far is complete.
-void keep_until_done(c10::Storage host_memory, c10::Stream stream);
 
 } // namespace opdock_torch

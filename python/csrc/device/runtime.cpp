@@ -1,6 +1,7 @@
 #include "device/runtime.h"
 
 #include "core/devices.h"
+#include "core/tensor.h"
 
 #include <c10/core/Allocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -47,8 +48,7 @@ c10::Device device_at(c10::DeviceIndex index) { return {c10::kPrivateUse1, index
 c10::Stream stream_at(c10::Device device, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device, id); }
 
 DeviceState &state_of(c10::Device device) {
-    TORCH_CHECK(!in_forked_child(),
-                "opdock: a forked process cannot use its parent's device; use the 'spawn' start method");
+    refuse_forked_child();
     return *device_states[resolved(device).index()];
 }
 
@@ -121,6 +121,26 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         return previous;
     }
 
+    // The adapter's own handle, which is NULL for the default stream.
+    void *getStreamNativeHandle(c10::Stream stream) const override {
+        void *native = nullptr;
+        if (const opdock_stream *handle = state_of(stream).handle) {
+            check(api().opdock_stream_native(handle, &native));
+        }
+        return native;
+    }
+
+    // The dtypes that the device can hold. What its kernels lack runs on the host.
+    c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+        c10::DeviceCapability capability;
+        for (size_t type = 0; type < c10::NUMBER_OF_DEVICE_CAPABILITIES; ++type) {
+            if (!try_dtype_of(static_cast<c10::ScalarType>(type))) {
+                capability.capability_data.capability_bits &= ~(uint64_t{1} << type);
+            }
+        }
+        return capability;
+    }
+
     // Adapters can query only events. A new event for each query might never be seen complete, so one is recorded
     // only after new work.
     bool queryStream(const c10::Stream &stream) const override {
@@ -182,18 +202,28 @@ void install_runtime(const std::vector<std::string> &device_names) {
     }
     torch::utils::register_fork_handler_for_device_init(c10::kPrivateUse1);
     c10::impl::registerDeviceGuard(c10::kPrivateUse1, new Guard);
-    private_use_hooks = {
-        [](c10::DeviceIndex index) -> const opdock::Device & { return state_of(device_at(index)).device; },
-        [](c10::DeviceIndex index) { return context_of(current_stream(device_at(index))).stream; },
+    private_use_hooks.device = [](c10::DeviceIndex index) -> const opdock::Device & {
+        return state_of(device_at(index)).device;
+    };
+    private_use_hooks.current_stream = [](c10::DeviceIndex index) -> const opdock_stream * {
+        StreamState &state = state_of(current_stream(device_at(index)));
+        state.used = true;
+        return state.handle;
     };
 }
 
 bool in_forked_child() { return torch::utils::is_device_in_bad_fork(c10::kPrivateUse1); }
 
+void refuse_forked_child() {
+    TORCH_CHECK(!in_forked_child(),
+                "opdock: a forked process cannot use its parent's device; use the 'spawn' start method");
+}
+
 c10::DeviceIndex device_count() { return static_cast<c10::DeviceIndex>(device_states.size()); }
 
 c10::Device resolved(c10::Device device) {
-    TORCH_CHECK_VALUE(device.is_privateuseone(), "opdock: expected an opdock device, got ", device);
+    TORCH_CHECK_VALUE(device.is_privateuseone(), "opdock: expected a device of type ", c10::kPrivateUse1, ", got ",
+                      device);
     TORCH_CHECK_VALUE(device.index() < device_count(), "opdock: there is no device ", device, "; the adapter has ",
                       +device_count());
     return device.has_index() ? device : device_at(current_index);

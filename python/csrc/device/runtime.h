@@ -14,6 +14,15 @@ void install_runtime(const std::vector<std::string> &device_names);
 // True in the child of a fork, which has none of the adapter's threads or driver state.
 bool in_forked_child();
 
+void refuse_forked_child();
+
+// For a deleter, which cannot throw. A forked child leaves its parent's memory alone.
+template <class Body> void free_or_warn(Body &&body) noexcept {
+    if (!in_forked_child() && guarded(body) != OPDOCK_OK) {
+        TORCH_WARN("opdock: memory could not be freed: ", api().opdock_last_error());
+    }
+}
+
 c10::DeviceIndex device_count();
 
 // The device with its index filled in and checked.

@@ -132,6 +132,8 @@ Shapes run_meta_kernel(const Operator &op, std::span<const c10::IValue> argument
             stack.push_back(map_tensors(value, meta_like));
         }
     }
+    // The profiler would take this for the real call, and drop that one's device time.
+    const at::DisableRecordFunctionGuard unprofiled;
     try {
         op.callBoxed(stack);
     } catch (const std::exception &error) {

@@ -1,7 +1,10 @@
 #include "device/transfer.h"
 
+#include "core/devices.h"
+#include "device/host_memory.h"
 #include "device/memory.h"
 #include "device/runtime.h"
+#include "device/trace.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_strided.h>
@@ -9,11 +12,26 @@
 namespace opdock_torch {
 namespace {
 
-int32_t direction_of_copy(c10::Device to, c10::Device from) {
+struct CopyDirection {
+    int32_t code;
+    const char *name_in_profile;
+};
+
+CopyDirection direction_of_copy(c10::Device to, c10::Device from) {
     if (to.is_cpu()) {
-        return OPDOCK_COPY_TO_HOST;
+        return {OPDOCK_COPY_TO_HOST, "Memcpy DtoH"};
     }
-    return from.is_cpu() ? OPDOCK_COPY_TO_DEVICE : OPDOCK_COPY_ON_DEVICE;
+    if (from.is_cpu()) {
+        return {OPDOCK_COPY_TO_DEVICE, "Memcpy HtoD"};
+    }
+    return {OPDOCK_COPY_ON_DEVICE, "Memcpy DtoD"};
+}
+
+AdapterAddress start_of_range(const c10::DataPtr &data, size_t storage_bytes, size_t offset, size_t bytes) {
+    // A storage can be shrunk under its tensors, as sharded training does.
+    TORCH_CHECK(bytes == 0 || offset + bytes <= storage_bytes, "opdock: a tensor reaches past the end of its storage");
+    const AdapterAddress start = adapter_address(data);
+    return {start.base, start.offset + offset};
 }
 
 } // namespace
@@ -24,18 +42,43 @@ size_t span_bytes(const at::TensorBase &tensor) {
 
 c10::Stream queue_copy(const c10::Storage &to, size_t to_offset, const c10::Storage &from, size_t from_offset,
                        size_t bytes) {
-    // A storage can be shrunk under its tensors, as sharded training does.
-    TORCH_CHECK(bytes == 0 || (to_offset + bytes <= to.nbytes() && from_offset + bytes <= from.nbytes()),
-                "opdock: a tensor reaches past the end of its storage");
-    const int32_t direction = direction_of_copy(to.device(), from.device());
+    const AdapterAddress target = start_of_range(to.mutable_data_ptr(), to.nbytes(), to_offset, bytes);
+    const AdapterAddress source = start_of_range(from.data_ptr(), from.nbytes(), from_offset, bytes);
+    const CopyDirection direction = direction_of_copy(to.device(), from.device());
     const c10::Stream stream = current_stream(to.device().is_cpu() ? from.device() : to.device());
-    const opdock_context context = context_of(stream);
-    check(api().opdock_memory_copy(&context, to.mutable_data(), to_offset, from.data(), from_offset, bytes, direction));
+    check(trace_copy(direction.name_in_profile, bytes, stream, [&] {
+        const opdock_context context = context_of(stream);
+        return api().opdock_memory_copy(&context, target.base, target.offset, source.base, source.offset, bytes,
+                                        direction.code);
+    }));
     return stream;
 }
 
 c10::Stream queue_copy(const at::TensorBase &to, const at::TensorBase &from) {
     return queue_copy(to.storage(), first_byte(to), from.storage(), first_byte(from), span_bytes(from));
+}
+
+bool copy_from_peer(const at::TensorBase &to, const at::TensorBase &from) {
+    if (!to.is_privateuseone() || !from.is_privateuseone()) {
+        return false;
+    }
+    const size_t bytes = span_bytes(from);
+    const auto target = start_of_range(to.storage().mutable_data_ptr(), to.storage().nbytes(), first_byte(to), bytes);
+    const auto source = start_of_range(from.storage().data_ptr(), from.storage().nbytes(), first_byte(from), bytes);
+    // A stream cannot wait for another device's event, so the host orders the two.
+    synchronize(current_stream(from.device()));
+    const c10::Stream stream = current_stream(to.device());
+    const opdock_status status = trace_copy("Memcpy PtoP", bytes, stream, [&] {
+        const opdock_context context = context_of(stream);
+        return api().opdock_memory_copy_from_peer(&context, target.base, target.offset,
+                                                  device_behind(from.device()).get(), source.base, source.offset, bytes);
+    });
+    if (status == OPDOCK_UNSUPPORTED) {
+        return false;
+    }
+    check(status);
+    synchronize(stream);
+    return true;
 }
 
 void reshape_in_place(const at::TensorBase &tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {

@@ -18,6 +18,9 @@ c10::Stream queue_copy(const c10::Storage &to, size_t to_offset, const c10::Stor
 // The same for the span of two tensors that have the same layout.
 c10::Stream queue_copy(const at::TensorBase &to, const at::TensorBase &from);
 
+// The same between two devices, and it waits. Gives false if the adapter has no direct way between them.
+bool copy_from_peer(const at::TensorBase &to, const at::TensorBase &from);
+
 // Gives a device tensor these sizes and strides, and grows its storage if they need more.
 void reshape_in_place(const at::TensorBase &tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 

@@ -16,6 +16,7 @@ from . import (
     _compile,
     _decompositions,
     _dispatch,
+    _dlpack,
     _fallbacks,
     _lowerings,
     _names,
@@ -60,11 +61,12 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
         )
     _absent.remove_module(name)
     _names.check(name)
+    caches_memory = _caches_memory()
     defined = _catalog.operators(devices[0])
     takeover = _takeover.plan(defined)
     torch.utils.backend_registration.rename_privateuse1_backend(name)
 
-    _C.device.install([device.name for device in devices])
+    _C.device.install([device.name for device in devices], caches_memory)
     _catalog.registered.extend(devices)
     torch._register_device_module(name, _torch_module)
     torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -77,6 +79,7 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     _autocast.register()
     _compile.register(takeover.operators())
     _triton.keep_apart_from_drivers_llvm()
+    _dlpack.register()
     _aten.register("PrivateUse1")
     _backend.serve(name)
     copyreg.pickle(torch.Generator, _reduce_generator)
@@ -93,6 +96,13 @@ def _restore_under_name(storage: Any, location: str) -> Any:
     if device_type != _catalog.DEFAULT_TYPE:
         return None
     return torch.serialization.default_restore_location(storage, _catalog.device_type() + colon + index)
+
+
+def _caches_memory() -> bool:
+    setting = os.environ.get("OPDOCK_MEMORY_CACHE") or "on"
+    if setting not in ("on", "off"):
+        raise ValueError(f"OPDOCK_MEMORY_CACHE must be 'on' or 'off', got {setting!r}")
+    return setting == "on"
 
 
 def _reduce_generator(generator: torch.Generator) -> Any:

@@ -1,13 +1,14 @@
 """`torch.opdock`: for the opdock device what `torch.cuda` is for CUDA. The names and arguments are torch's."""
 
 import contextlib
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
 
 from .. import _C
-from . import _catalog
+from . import _catalog, _dlpack, _properties
 
 __all__ = [
     *("is_available", "is_initialized", "device_count", "current_device", "set_device", "device", "get_device_name"),
@@ -15,6 +16,7 @@ __all__ = [
     *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "memory_stats"),
     *("reset_accumulated_memory_stats", "reset_peak_memory_stats", "mem_get_info", "empty_cache"),
     *("manual_seed", "manual_seed_all", "seed", "initial_seed", "get_rng_state", "set_rng_state"),
+    *("seed_all", "get_rng_state_all", "set_rng_state_all", "get_device_properties", "from_dlpack"),
     *("get_amp_supported_dtype", "is_bf16_supported"),
 ]
 
@@ -34,6 +36,8 @@ memory_reserved = torch.accelerator.memory_reserved
 memory_stats = torch.accelerator.memory_stats
 reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+
+from_dlpack = _dlpack.from_dlpack
 
 # Torch's checkpointing saves the state of a device's generator only if it finds this.
 _initialized = True
@@ -89,6 +93,11 @@ def get_device_name(device: _Device = None) -> str:
     return f"{found.name} ({found.description})" if found.description else found.name
 
 
+def get_device_properties(device: _Device = None) -> _properties.DeviceProperties:
+    index = _index(device)
+    return _properties.of_device(index, get_device_name(index))
+
+
 def default_stream(device: _Device = None) -> torch.Stream:
     return Stream(stream_id=0, device_index=_index(device), device_type=current_stream().device_type)
 
@@ -114,6 +123,10 @@ def seed() -> None:
     _generator().seed()
 
 
+def seed_all() -> None:
+    manual_seed_all(_generator(0).seed())
+
+
 def initial_seed() -> int:
     return _generator().initial_seed()
 
@@ -124,6 +137,21 @@ def get_rng_state(device: _Device = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
     _generator(device).set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    states = list(new_states)
+    if len(states) > device_count():
+        raise ValueError(f"got {len(states)} states, but the adapter has {device_count()} devices")
+    # A spare generator refuses a bad state before any device's has changed.
+    for state in states:
+        torch.Generator().set_state(state)
+    for index, state in enumerate(states):
+        set_rng_state(state, index)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -158,8 +158,6 @@ def test_what_only_cuda_has_raises(device):
     data = torch.ones(4, 3, device=device)
     with pytest.raises(RuntimeError, match="only available on CPU"):
         ForkingPickler.dumps(data)
-    with pytest.raises(ValueError, match="Unknown device type opdock"):
-        torch.from_dlpack(data)
     with pytest.raises(NotImplementedError, match=r"aten::mm\.dtype"):
         torch.mm(data.half(), data.half().t(), out_dtype=torch.float32)
     # The message, which is about CUDA, depends on the machine and on how torch was built.

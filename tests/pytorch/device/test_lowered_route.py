@@ -63,9 +63,9 @@ def test_numbers_and_sizes_are_not_part_of_a_program(device):
 
 def test_a_number_is_not_uploaded(device):
     data = torch.ones(4, device=device)
-    before = torch.opdock.memory_stats()["num_device_alloc"]
+    before = torch.opdock.memory_stats()["allocation.all.allocated"]
     data.mul_(2).sub_(torch.tensor(0.5, dtype=torch.double))
-    assert torch.opdock.memory_stats()["num_device_alloc"] == before
+    assert torch.opdock.memory_stats()["allocation.all.allocated"] == before
     assert data.tolist() == [1.5] * 4
 
 

@@ -84,12 +84,12 @@ def test_pinned_memory_and_non_blocking_copies(device):
 def test_memory_statistics(device, adapter):
     before = torch.opdock.memory_allocated(1)
     torch.opdock.reset_peak_memory_stats(1)
-    data = torch.empty(1000, device="opdock:1")
+    data = torch.empty(1024, device="opdock:1")
     assert torch.opdock.memory_allocated(1) == torch.accelerator.memory_allocated(1) == before + data.nbytes
     data.sin().cos()
     del data
     torch.opdock.empty_cache()
-    assert torch.opdock.memory_allocated(1) == before and torch.opdock.max_memory_allocated(1) == before + 12_000
+    assert torch.opdock.memory_allocated(1) == before and torch.opdock.max_memory_allocated(1) == before + 3 * 4096
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 58, device="opdock:1")
     assert torch.opdock.memory_stats(1)["num_ooms"] == 1

@@ -1,0 +1,31 @@
+"""What the cache does for the models of the zoo."""
+
+import pytest
+import torch
+from models import training, zoo
+
+QUICK = {"resnet", "transformer", "dlrm"}
+WARM_UP_STEPS = 5
+# By adapter and model: what they reserve at most, where that is over 1.25 times the peak in use.
+KNOWN_EXCESS = {
+    # One convolution's scratch is a third of the peak, and among handles it cannot share a segment with other scratch.
+    ("sim-reduced", "unet"): 1.55,
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.zoo] * (it not in QUICK)) for it in zoo.TASKS])
+def test_a_steady_step_allocates_nothing_and_little_is_reserved(device, meter, adapter, name):
+    model, batch, loss = zoo.task(name)
+    model.to(device)
+    optimizer = training.SGD(model.parameters())
+    allocations = []
+    for _ in range(WARM_UP_STEPS + 2):
+        before = meter.allocations.device + meter.allocations.pinned
+        optimizer.zero_grad()
+        loss(model, training.moved(batch, device)).backward()
+        optimizer.step()
+        allocations.append(meter.allocations.device + meter.allocations.pinned - before)
+    ratio = torch.opdock.max_memory_reserved() / torch.opdock.max_memory_allocated()
+    print(f"{name}: reserved {ratio:.2f} times the peak in use; allocations in each step: {allocations}")
+    assert allocations[WARM_UP_STEPS:] == [0, 0]
+    assert ratio <= KNOWN_EXCESS.get((adapter, name), 1.25)
