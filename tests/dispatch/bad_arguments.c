@@ -117,7 +117,7 @@ static void memory(void) {
     REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, NULL, base, 0, 8), "peer");
     REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, sim.device, base, 0, 8), "the context's own device");
     REFUSED(opdock_memory_copy_from_peer(&sim, base, 0, peer, NULL, 0, 8), "from NULL");
-    FAILS(opdock_memory_copy_from_peer(&sim, base, 0, cpu, host, 0, 8), OPDOCK_UNSUPPORTED, "no direct copy from cpu:0");
+    FAILS(opdock_memory_copy_from_peer(&sim, base, 0, cpu, host, 0, 8), OPDOCK_UNSUPPORTED, "no direct copy from cpu");
     OK(opdock_memory_free(&sim, base, OPDOCK_MEMORY_DEVICE));
     OK(opdock_context_synchronize(&sim));
 }

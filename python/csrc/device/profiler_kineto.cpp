@@ -93,7 +93,8 @@ class KinetoSession final : public libkineto::IActivityProfilerSession {
     std::vector<libkineto::ResourceInfo> getResourceInfos() override {
         std::vector<libkineto::ResourceInfo> rows;
         for (const auto &[device, stream] : streams_) {
-            rows.push_back({.id = stream, .sortIndex = stream, .deviceId = device, .name = c10::str("stream ", stream)});
+            const std::string name = c10::str("stream ", stream);
+            rows.push_back({.id = stream, .sortIndex = stream, .deviceId = device, .name = name});
         }
         return rows;
     }

@@ -70,8 +70,9 @@ bool copy_from_peer(const at::TensorBase &to, const at::TensorBase &from) {
     const c10::Stream stream = current_stream(to.device());
     const opdock_status status = trace_copy("Memcpy PtoP", bytes, stream, [&] {
         const opdock_context context = context_of(stream);
-        return api().opdock_memory_copy_from_peer(&context, target.base, target.offset,
-                                                  device_behind(from.device()).get(), source.base, source.offset, bytes);
+        const opdock_device *peer = device_behind(from.device()).get();
+        return api().opdock_memory_copy_from_peer(&context, target.base, target.offset, peer, source.base,
+                                                  source.offset, bytes);
     });
     if (status == OPDOCK_UNSUPPORTED) {
         return false;

@@ -1,4 +1,7 @@
-"""What the cache does for the models of the zoo."""
+"""What the cache does for the models of the zoo.
+
+Pinned memory is not counted: how much is in flight depends on how far the host runs ahead of the device.
+"""
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ WARM_UP_STEPS = 5
 # By adapter and model: what they reserve at most, where that is over 1.25 times the peak in use.
 KNOWN_EXCESS = {
     # One convolution's scratch is a third of the peak, and among handles it cannot share a segment with other scratch.
-    ("sim-reduced", "unet"): 1.55,
+    ("sim-reduced", "unet"): 1.35,
 }
 
 
@@ -20,11 +23,11 @@ def test_a_steady_step_allocates_nothing_and_little_is_reserved(device, meter, a
     optimizer = training.SGD(model.parameters())
     allocations = []
     for _ in range(WARM_UP_STEPS + 2):
-        before = meter.allocations.device + meter.allocations.pinned
+        before = meter.allocations.device
         optimizer.zero_grad()
         loss(model, training.moved(batch, device)).backward()
         optimizer.step()
-        allocations.append(meter.allocations.device + meter.allocations.pinned - before)
+        allocations.append(meter.allocations.device - before)
     ratio = torch.opdock.max_memory_reserved() / torch.opdock.max_memory_allocated()
     print(f"{name}: reserved {ratio:.2f} times the peak in use; allocations in each step: {allocations}")
     assert allocations[WARM_UP_STEPS:] == [0, 0]
