@@ -17,9 +17,9 @@ void launch(const opdock::Op &op, std::initializer_list<c10::IValue> arguments) 
 }
 
 Tensor along(const Tensor &vector, int64_t dim, int64_t ndim) {
-    at::DimVector sizes(ndim, 1);
+    std::vector<int64_t> sizes(ndim, 1);
     sizes[dim] = vector.numel();
-    return view_of(vector, sizes, at::DimVector(ndim, at_least_1d(vector).stride(0)));
+    return view_of(vector, sizes, std::vector<int64_t>(ndim, at_least_1d(vector).stride(0)));
 }
 
 Tensor new_in_format(IntArrayRef sizes, c10::ScalarType type, c10::MemoryFormat format) {

@@ -152,7 +152,7 @@ Expr Pass::counter(at::IntArrayRef steps, int64_t start) {
 }
 
 Expr Pass::position(int64_t dim, int64_t ndim) {
-    at::DimVector steps(ndim, 0);
+    std::vector<int64_t> steps(ndim, 0);
     steps[dim] = 1;
     return counter(steps);
 }
