@@ -23,6 +23,7 @@ test-pytorch: python-package
 test-torch-device: python-package
 	$(PYTEST) tests/pytorch/device
 	$(PYTEST) tests/pytorch/device --adapter=bare
+	$(PYTEST) tests/pytorch/device --adapter=sim-without-primitives -m 'sim_only and without_primitives'
 	$(PYTEST) tests/pytorch/device/takeover
 	$(PYTEST) tests/pytorch/runtime -m 'not zoo'
 	$(PYTEST) tests/pytorch/runtime -m 'not zoo' -k 'not turned_off' --adapter=sim-reduced

@@ -15,8 +15,12 @@ struct ResultIterator final : at::TensorIteratorBase {
     const at::Tensor &maybe_get_output(int64_t index) override { return output(index); }
 
     void set_output_raw_strided(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
-                                at::TensorOptions) override {
+                                at::TensorOptions options) override {
         at::OperandInfo &result = operands_[index];
+        std::vector<int64_t> of_format;
+        if (options.memory_format_opt() == c10::MemoryFormat::ChannelsLast) {
+            strides = of_format = c10::get_channels_last_strides_2d(sizes);
+        }
         if (!result.tensor_base().defined()) {
             result.tensor(c10::MaybeOwned<at::TensorBase>::owned(new_tensor(sizes, result.target_dtype, strides)));
             result.current_dtype = result.target_dtype;

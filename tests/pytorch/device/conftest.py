@@ -2,7 +2,7 @@
 
 pytest tests/pytorch/device
 pytest tests/pytorch/device --adapter=bare
-pytest tests/pytorch/device --adapter=sim-without-primitives -m without_primitives
+pytest tests/pytorch/device --adapter=sim-without-primitives -m 'sim_only and without_primitives'
 pytest tests/pytorch/device/takeover
 """
 

@@ -151,7 +151,7 @@ def test_results_have_the_cpus_strides(device):
     ],
 )
 def test_an_invalid_call_raises_as_on_the_cpu(device, function):
-    with pytest.raises(RuntimeError) as on_cpu:
+    with pytest.raises((RuntimeError, IndexError)) as on_cpu:
         function(GRID.clone())
     with pytest.raises(on_cpu.type, match=re.escape(str(on_cpu.value)[:40])):
         on_device(device, function, GRID)

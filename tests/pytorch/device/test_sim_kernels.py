@@ -46,6 +46,7 @@ def test_a_product_into_one_of_its_factors_uses_the_old_values(device):
     assert_close(data.cpu(), host @ host)
 
 
+@pytest.mark.without_primitives
 def test_a_declined_call_runs_on_the_host_with_the_kernels_reason(device, new_fallbacks):
     data = torch.tensor([-1, 2]).to(device)
     assert (data + 0.5).tolist() == [-0.5, 2.5]
@@ -53,6 +54,13 @@ def test_a_declined_call_runs_on_the_host_with_the_kernels_reason(device, new_fa
     assert fallback.operator == "aten::add.out" and "sim computes only in f32" in fallback.reason
     with opdock.device.forbid_fallback(), pytest.raises(NotImplementedError, match="sim computes only in f32"):
         data.relu()
+
+
+@pytest.mark.with_primitives
+def test_a_declined_call_goes_on_to_the_primitives(device):
+    data = torch.tensor([-1, 2]).to(device)
+    with opdock.device.forbid_fallback():
+        assert (data + 0.5).tolist() == [-0.5, 2.5] and data.relu().tolist() == [0, 2]
 
 
 def test_more_dimensions_than_opdock_takes_run_on_the_host(device, new_fallbacks):

@@ -145,13 +145,20 @@ def test_seeding(device):
     torch.opdock.set_rng_state(state)
     assert draw() == second
 
+
+@pytest.mark.without_primitives
+def test_a_generator_gives_the_cpus_numbers(device):
     own = torch.Generator(device).manual_seed(3)
     expected = torch.rand(5, generator=torch.Generator().manual_seed(3))
     assert torch.rand(5, device=device, generator=own).tolist() == expected.tolist()
+
+
+def test_a_generator_of_the_cpu_is_refused(device):
     with pytest.raises(RuntimeError, match="Expected an 'opdock' device type for generator"):
         torch.rand(5, device=device, generator=torch.Generator())
 
 
+@pytest.mark.without_primitives
 def test_fallbacks_are_counted_and_listed_by_cost(device, new_fallbacks):
     small, large = torch.ones(2).to(device), torch.randn(300, 300).to(device)
     assert new_fallbacks() == {} and opdock.device.fallback_report() == "No operator fell back to the host."
@@ -166,6 +173,7 @@ def test_fallbacks_are_counted_and_listed_by_cost(device, new_fallbacks):
     assert new_fallbacks() == {"aten::sin.out": 2, "aten::sort.values_stable": 5}
 
 
+@pytest.mark.without_primitives
 def test_forbidding_fallback_refuses_computation_but_not_transfers(device):
     data = torch.ones(2, 3, dtype=torch.double).to(device)
     with opdock.device.forbid_fallback():
@@ -187,6 +195,7 @@ def test_forbidding_fallback_refuses_computation_but_not_transfers(device):
 
 
 @pytest.mark.parametrize("patterns", ["*\r", "\t*\t", "1", "true", "aten::cos*\n, aten::sin*"])
+@pytest.mark.without_primitives
 def test_patterns_for_torchs_operators_are_read_like_any_others(device, patterns):
     data = torch.ones(1).to(device)
     with opdock.device.forbid_fallback(patterns), pytest.raises(NotImplementedError, match="forbidden"):

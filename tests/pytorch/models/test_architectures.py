@@ -30,10 +30,10 @@ def test_inference(device, name):
 @pytest.mark.quick
 @pytest.mark.parametrize("name", ["resnet", "unet", "dlrm", "transformer", "vit", "gpt2", "llama"])
 def test_a_steady_step_never_waits(device, name):
-    """An index out of range is reported by the next wait, so one that is planted shows where that is."""
     model, batch, loss = zoo.task(name)
-    # The library itself reads a padding mask back.
-    batch.pop("attention_mask", None)
+    # Transformers itself reads back a padding mask, and the tokens if they could be padding.
+    if batch.pop("attention_mask", None) is not None:
+        model.config.pad_token_id = None
     model, batch = model.to(device), moved(batch, device)
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -44,14 +44,11 @@ def test_a_steady_step_never_waits(device, name):
         optimizer.step()
 
     step()
-    try:
-        torch.zeros(1, device=device)[torch.ones(1, dtype=torch.int64, device=device)]
-    except IndexError:
-        # The adapter is synchronous, and has nothing to wait for.
-        return
+    waits = opdock._C.device.wait_count()
     step()
-    with pytest.raises(IndexError):
-        torch.opdock.synchronize()
+    assert opdock._C.device.wait_count() == waits
+    next(model.parameters()).cpu()
+    assert opdock._C.device.wait_count() > waits
 
 
 @pytest.mark.quick

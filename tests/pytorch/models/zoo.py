@@ -90,7 +90,8 @@ def unet():
 def torchs_transformer():
     def loss(model, batch):
         causal = model.generate_square_subsequent_mask(LENGTH, device=batch["source"].device)
-        output = model(batch["source"], batch["target"], tgt_mask=causal, src_key_padding_mask=batch["padding"])
+        padding = dict.fromkeys(["src_key_padding_mask", "memory_key_padding_mask"], batch["padding"])
+        output = model(batch["source"], batch["target"], tgt_mask=causal, tgt_is_causal=True, **padding)
         return F.smooth_l1_loss(output, batch["target"])
 
     batch = {"source": torch.randn(BATCH, LENGTH, 16), "target": torch.randn(BATCH, LENGTH, 16)}
