@@ -8,4 +8,4 @@ $(OUT)/bench-opencl-launch: benches/opencl/launch.cpp $(HEADERS)
 
 # FILTER is a regular expression for the names of cases, such as 'matmul.*NT|reduce'.
 bench-opencl: opencl $(OUT)/bench-opencl-launch $(VENV)/.ready
-	@OPDOCK_BUILD=$(abspath $(OUT)) PYTHONPATH=tests/operators $(PYTHON) benches/opencl/bench.py '$(FILTER)'
+	@OPDOCK_BUILD=$(abspath $(OUT)) PYTHONPATH=tests/operators $(PYTHON) benches/opencl/kernels.py '$(FILTER)'

@@ -1,5 +1,6 @@
 # The PyTorch binding. It is not part of `all`, which needs no Python.
-.PHONY: python python-package test-pytorch test-torch-device test-torch-operators test-models test-models-quick bench-pytorch
+.PHONY: python python-package test-pytorch test-torch-device test-torch-operators test-models test-models-quick
+.PHONY: bench-pytorch bench-torch-device
 
 PYTHON_ENV := PATH="$(VENV)/bin:$$PATH" OPDOCK_PROFILE=$(PROFILE) CFLAGS="$(WARNINGS)" CXXFLAGS="$(WARNINGS)"
 PYTHON_PACKAGE := $(abspath $(OUT))/python
@@ -68,3 +69,8 @@ bench: bench-pytorch
 bench-pytorch: python-package
 	@PYTHONPATH=$(PYTHON_PACKAGE) OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone \
 		--local-addr=127.0.0.1 --nproc-per-node=2 benches/pytorch/bench.py '$(FILTER)'
+
+# It needs an OpenCL driver. FILTER is a regular expression for tables or cases, such as 'tiny|GPT'.
+bench: bench-torch-device
+bench-torch-device: python-package
+	@PYTHONPATH=$(PYTHON_PACKAGE) $(PYTHON) benches/torch_device/eager.py '$(FILTER)'

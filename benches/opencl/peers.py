@@ -10,13 +10,14 @@ from typing import Any
 
 import opdock_ctypes
 import torch
-from opdock_ctypes import Call, P, fetch, lib
+from opdock_ctypes import Call, fetch, lib
 
 os.environ["DEV"] = "CL"
 # To make, this is the kind of build. To tinygrad, it is a number.
 os.environ.pop("PROFILE", None)
 import tinygrad
 
+P = c.c_void_p
 SIZE = c.c_size_t
 CL_DEVICE_MAX_COMPUTE_UNITS, CL_DEVICE_NAME, CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE = 0x1002, 0x102B, 0x1090, 0x1091
 ROW_MAJOR, PLAIN, TRANSPOSED = 101, 111, 112
@@ -127,7 +128,7 @@ class Queue:
 def with_tinygrad(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Contender:
     """Under its JIT, which keeps the output's buffer. An input is contiguous, or the transpose of that."""
     stored = [tinygrad.Tensor((it if it.is_contiguous() else it.mT).numpy()).realize() for it in inputs]
-    results = []
+    results: list[Any] = []
 
     @tinygrad.TinyJit
     def compute(*tensors: Any) -> Any:

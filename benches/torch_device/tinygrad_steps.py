@@ -67,7 +67,7 @@ def gpt(weights: Weights) -> Callable[[Any], Any]:
 
 
 def device_name() -> str:
-    return tinygrad.Device["CL"].device_name  # type: ignore[attr-defined]
+    return tinygrad.Device["CL"].device_name
 
 
 def tinygrad_step(name: str) -> Callable[[], Any]:

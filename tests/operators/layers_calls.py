@@ -17,7 +17,7 @@ def convolution(operator, batch, size, dtype, taps=3, stride=1, groups=1, dilati
         "convolution_backward_input": ["grad_input", "weight", "grad_output"],
         "convolution_backward_weight": ["input", "grad_weight", "grad_output"],
     }
-    tensors = {name: torch.ones(shape, dtype=dtype) for name, shape in zip(names[operator], shapes)}
+    tensors = {name: torch.ones(shape, dtype=dtype) for name, shape in zip(names[operator], shapes, strict=True)}
     return operator, dict(tensors, stride=[stride] * 2, padding=[padding] * 2, dilation=[dilation] * 2, groups=groups)
 
 

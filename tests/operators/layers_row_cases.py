@@ -28,7 +28,7 @@ def test_softmax(device):
 def check_norm(case, operator, x, y, statistics, eps, **parameters):
     dy = case.values(*y.shape)
     names = ["grad_input", *(f"grad_{name}" for name in parameters)]
-    expected = dict(zip(names, map(case.maybe, gradients(y, dy, x, *parameters.values()))))
+    expected = dict(zip(names, map(case.maybe, gradients(y, dy, x, *parameters.values())), strict=True))
     dtypes = dict.fromkeys(statistics, widened(case.dtype))
     dtypes |= {name: case.random.choice([case.dtype, widened(case.dtype)]) for name in [*parameters, *names[1:]]}
     case.check(operator, {"output": y, **statistics}, dtypes, 4, input=x, eps=eps, **parameters)
@@ -136,7 +136,7 @@ def check_attention(case, shape, groups, depth, width, mask=None, flags=0, dropo
     case.check("attention", {"output": y, "log_sum_exp": case.maybe(log_sum_exp)}, dtypes, 2, **shared)
     dy = case.values(*y.shape)
     found = gradients(y, dy, q, k, v, mask if is_additive else None)
-    expected = dict(zip(["grad_query", "grad_key", "grad_value", "grad_mask"], map(case.maybe, found)))
+    expected = dict(zip(["grad_query", "grad_key", "grad_value", "grad_mask"], map(case.maybe, found), strict=True))
     # The saved output is rounded to the dtype, and all but the value's gradient depend on it.
     slack = 4 + torch.finfo(case.dtype).eps / torch.finfo(widened(case.dtype)).eps / 4
     case.check(
@@ -173,7 +173,7 @@ def test_attention_of_nothing(device):
         y, log_sum_exp = scores.softmax(-1) @ v, scores.logsumexp(-1)
         shared = {"query": q, "key": k, "value": v, "scale": 1.0}
         case.check("attention", {"output": y, "log_sum_exp": log_sum_exp}, **shared)
-        expected = dict(zip(["grad_query", "grad_key", "grad_value"], gradients(y, y, q, k, v)))
+        expected = dict(zip(["grad_query", "grad_key", "grad_value"], gradients(y, y, q, k, v), strict=True))
         case.check("attention_backward", expected, grad_output=y, output=y, log_sum_exp=log_sum_exp, **shared)
 
 

@@ -12,7 +12,9 @@ def check_convolution(case, input_shape, weight_shape, groups=1, padding_after=N
     spatial = len(input_shape) - 2
     lists = {"stride": [1] * spatial, "padding": [0] * spatial, "dilation": [1] * spatial} | lists
     x, weight, bias = case.values(*input_shape), case.values(*weight_shape), case.maybe(case.values(weight_shape[0]))
-    sides = [side for pair in zip(lists["padding"], padding_after or lists["padding"]) for side in pair[::-1]]
+    sides = [
+        side for pair in zip(lists["padding"], padding_after or lists["padding"], strict=True) for side in pair[::-1]
+    ]
     convolve = getattr(F, f"conv{spatial}d")
     y = convolve(F.pad(x, sides[::-1]), weight, bias, lists["stride"], 0, lists["dilation"], groups)
     dy = case.values(*y.shape)
@@ -40,7 +42,7 @@ def test_convolutions(device):
     for case in cases(device, 40):
         taps, lists, (groups, channels, outputs) = random_convolution(case)
         after = None if case.random.random() < 0.7 else case.integers(len(taps), -1, 2)
-        room = zip(taps, lists["dilation"], lists["padding"], after or lists["padding"])
+        room = zip(taps, lists["dilation"], lists["padding"], after or lists["padding"], strict=True)
         sizes = [max(2, (k - 1) * d + 1 - p - q) + case.random.randrange(9 // len(taps)) for k, d, p, q in room]
         shapes = [case.random.randint(1, 3), groups * channels, *sizes], [groups * outputs, channels, *taps]
         check_convolution(case, *shapes, groups, after, **lists)
@@ -50,13 +52,15 @@ def test_transposed_convolutions(device):
     for case in cases(device, 16):
         taps, lists, (groups, channels, outputs) = random_convolution(case)
         stride, padding, dilation = lists.values()
-        extra = [case.random.randrange(max(pair)) for pair in zip(stride, dilation)]
+        extra = [case.random.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
         x = case.values(2, groups * channels, *(2 * side + case.random.randint(1, 2) for side in padding))
         weight, bias = case.values(groups * channels, outputs, *taps), case.maybe(case.values(groups * outputs))
         y = torch.convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
         dy = case.values(*y.shape)
         dx, dw = gradients(y, dy, x, weight)
-        shared = dict(lists, groups=groups, padding_after=[side - more for side, more in zip(padding, extra)])
+        shared = dict(
+            lists, groups=groups, padding_after=[side - more for side, more in zip(padding, extra, strict=True)]
+        )
         case.check("convolution_backward_input", {"grad_input": y}, grad_output=x, weight=weight, bias=bias, **shared)
         case.check("convolution", {"output": dx}, input=dy, weight=weight, **shared)
         case.check("convolution_backward_weight", {"grad_weight": dw}, grad_output=x, input=dy, **shared)
@@ -94,7 +98,9 @@ def random_pool(case, most_dilation=1):
     stride = window if case.random.random() < 0.3 else case.integers(spatial, 1, 4)
     padding = [case.random.choice([0, case.random.randint(0, taps // 2)]) for taps in window]
     dilation = case.integers(spatial, 1, case.random.choice([1, most_dilation]))
-    sizes = [(taps - 1) * gap + case.random.randint(1, 12 // spatial) for taps, gap in zip(window, dilation)]
+    sizes = [
+        (taps - 1) * gap + case.random.randint(1, 12 // spatial) for taps, gap in zip(window, dilation, strict=True)
+    ]
     lists = {"window": window, "stride": stride, "padding": padding, "dilation": dilation}
     return case.values(*case.integers(2, 1, 3), *sizes), lists
 

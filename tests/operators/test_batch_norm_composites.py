@@ -75,7 +75,9 @@ def test_parameters_of_f64_are_converted_exactly_without_f64(device):
 
     narrow = torch.cat([wide.float(), patterns.view(torch.float32)])[None]
     ones, widened = torch.ones_like(narrow), torch.empty(narrow.shape[1], dtype=torch.float64)
-    device.call("batch_norm_backward_reduce", grad_output=narrow, input=ones, mean=ones[0], invstd=ones[0], grad_bias=widened)
+    device.call(
+        "batch_norm_backward_reduce", grad_output=narrow, input=ones, mean=ones[0], invstd=ones[0], grad_bias=widened
+    )
     assert_same(widened, narrow[0].double())
 
 

@@ -60,7 +60,9 @@ def check_scan(device, generator, dtype):
     in_place = output_dtype == dtype and generator.random() < 0.3
     output = Output(values.to(output_dtype), generator)
     arguments = dict(input=output.argument if in_place else scrambled(values, generator), output=output.argument)
-    device.call("scan", dimension=dim, reduction=SCANS[reduction], positions=positions and positions.argument, **arguments)
+    device.call(
+        "scan", dimension=dim, reduction=SCANS[reduction], positions=positions and positions.argument, **arguments
+    )
     case = f"{reduction} of {shape} along {dim}"
     assert_same(output.read(), expected.to(output_dtype), case)
     if positions:
@@ -99,7 +101,9 @@ def test_log_sum_exp_neither_overflows_nor_loses_infinities(device, dtype):
 def test_a_long_sum_loses_no_more_than_a_few_roundings(device, dtype):
     values = torch.full((100_003,), 0.1).to(dtype)
     tolerance = 16 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps / 2
-    torch.testing.assert_close(scan(device, "sum", values, 0).double(), values.double().cumsum(0), rtol=tolerance, atol=0)
+    torch.testing.assert_close(
+        scan(device, "sum", values, 0).double(), values.double().cumsum(0), rtol=tolerance, atol=0
+    )
 
 
 @each("dtype", ELEMENTS)

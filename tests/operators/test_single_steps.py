@@ -106,7 +106,7 @@ def test_random_programs_agree_with_the_cpu_in_place_and_in_any_layout(fixed):
         split, whole = random_call(seed), random_call(seed)
         fixed.call("map", **split)
         open_device("cpu").call("map", **whole)
-        for actual, expected in zip(split["outputs"], whole["outputs"]):
+        for actual, expected in zip(split["outputs"], whole["outputs"], strict=True):
             assert_same(actual.tensor, expected.tensor, f"seed {seed}")
 
 

@@ -145,8 +145,12 @@ Tensor linspace(const Scalar &start, const Scalar &end, int64_t steps, const Ten
 }
 
 Tensor logspace(const Scalar &start, const Scalar &end, int64_t steps, double base, const Tensor &out) {
+    // The CPU first converts the exponents to the result's type.
+    const auto bound = [&](const Scalar &number) {
+        return at::detail::scalar_tensor_static(number, out.scalar_type(), c10::kCPU).item<double>();
+    };
     return generate(out, steps, [&](Pass &pass, Expr index) {
-        const Expr exponent = evenly_spaced(pass, index, start.toDouble(), end.toDouble(), steps, out.scalar_type());
+        const Expr exponent = evenly_spaced(pass, index, bound(start), bound(end), steps, out.scalar_type());
         return pow(pass.scalar(base, exponent), exponent);
     });
 }

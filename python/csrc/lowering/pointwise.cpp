@@ -75,7 +75,9 @@ class PointwiseLowering {
         const auto [value, type, inputs] = evaluate(pass, arguments);
         const at::Tensor out = written_ ? arguments[*written_].toTensor() : at::Tensor();
         if (out.defined()) {
-            require(has(SAME_OUT) ? out.scalar_type() == type : c10::canCast(type, out.scalar_type()));
+            const bool has_numbers = std::ranges::any_of(arguments, &c10::IValue::isScalar);
+            const bool is_strict = has(SAME_OUT) || (has(SAME_OUT_WITH_NUMBERS) && has_numbers);
+            require(is_strict ? out.scalar_type() == type : c10::canCast(type, out.scalar_type()));
             require(at::has_internal_overlap(out) != at::MemOverlap::Yes);
         }
         at::Tensor result = pointwise_result(inputs, type, out);

@@ -30,6 +30,8 @@ enum Trait : unsigned {
     WIDE_FACTOR = 1 << 7,
     // A new result is contiguous. Otherwise its strides follow the inputs'.
     CONTIGUOUS = 1 << 8,
+    // As `SAME_OUT`, in the overloads that take a number in place of a tensor.
+    SAME_OUT_WITH_NUMBERS = 1 << 9,
 };
 
 // The arguments of one call, by their positions in the schema.

@@ -23,11 +23,11 @@ DTYPES = {
 
 
 class Job(NamedTuple):
-    """The first `count` samples of an operator, which is named as in `op_db`."""
+    """The first `sample_count` samples of an operator, which is named as in `op_db`."""
 
     operator: str
     dtype: str
-    count: int
+    sample_count: int
 
 
 @functools.cache
@@ -47,7 +47,9 @@ def calls(job: Job, device: torch.device) -> Iterator[Callable[[], object]]:
     """Each sample forward and backward, then with gaps between its elements, and then in place."""
     info, dtype = operators()[job.operator], DTYPES[job.dtype]
     has_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    for sample in itertools.islice(info.sample_inputs(str(device), dtype, requires_grad=has_gradients), job.count):
+    for sample in itertools.islice(
+        info.sample_inputs(str(device), dtype, requires_grad=has_gradients), job.sample_count
+    ):
         yield functools.partial(_forward_and_backward, info, sample)
         yield functools.partial(_with_gaps, info, sample)
         if info.inplace_variant and not sample.broadcasts_input:

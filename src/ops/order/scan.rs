@@ -24,6 +24,7 @@ struct Lines<'a> {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation for each view")]
 enum Positions<'a> {
     Unwanted,
     /// Those of the call's input are not stored.

@@ -48,7 +48,9 @@ def coefficients(fit: Fit, bits: int) -> list[Any]:
     values = [fit.function(point) for point in points]
     for count in range(2, 40):
         terms = mp.chebyfit(fit.function, [fit.low, fit.high], count)
-        if max(abs(mp.polyval(terms, point) - value) for point, value in zip(points, values)) < 2 ** -(bits + 2):
+        if max(abs(mp.polyval(terms, point) - value) for point, value in zip(points, values, strict=True)) < 2 ** -(
+            bits + 2
+        ):
             return list(reversed(terms))
     raise ArithmeticError(f"no polynomial fits {fit.name}")
 

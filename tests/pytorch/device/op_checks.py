@@ -127,6 +127,9 @@ def evaluate(op, call, device):
     if op.name == "tensor_split":
         # Torch wants the indices on the CPU for every device.
         args = args[0], *call.args[1:]
+    if op.name in ("sort", "argsort") and str(device) == "cpu" and len(args) == 1:
+        # The device's sort is always stable, and the CPU's only when it is asked.
+        kwargs |= {"stable": True}
     torch.default_generator.manual_seed(0)
     torch.opdock.manual_seed_all(0)
     results = call.function(*args, **kwargs)
@@ -215,5 +218,7 @@ class Comparer:
             assert shapes_and_dtypes(actual) == shapes_and_dtypes(expected), "shapes or dtypes differ"
             # The same seed must give the same numbers.
             expected = evaluate(op, call, self.device)
-        assert_close(actual, expected, check.dtype, lambda: expected if is_random else evaluate(op, in_f64(call), "cpu"))
+        assert_close(
+            actual, expected, check.dtype, lambda: expected if is_random else evaluate(op, in_f64(call), "cpu")
+        )
         return True

@@ -6,10 +6,13 @@ Those under f32 may do so in every check.
 FAILURES = {
     # They take CSR tensors, which the device cannot hold.
     "f32": "sparse.mm.reduce sparse.sampled_addmm",
+    # As on CUDA, the saved statistics are f32. The CPU's are bf16.
+    "bf16": "_batch_norm_with_update _native_batch_norm_legit native_batch_norm native_layer_norm",
 }
 
 # On an adapter with the five primitives.
 FALLBACKS = {
+    # Linear algebra, FFT, complex and sparse tensors, a few special functions, and norms with a negative eps.
     "f32": """
         cdouble cfloat chalf cholesky_inverse cholesky_solve complex fft.fft fft.fft2 fft.fftn fft.hfft fft.hfft2
         fft.hfftn fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn
@@ -24,5 +27,17 @@ FALLBACKS = {
         native_layer_norm nn.functional.group_norm nn.functional.layer_norm norm.nuc ormqr pca_lowrank pinverse
         polar special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 stft svd
         svd_lowrank to_sparse torch.ops.aten._scaled_dot_product_flash_attention_for_cpu triangular_solve
+    """,
+    "gradients": "_segment_reduce.lengths _segment_reduce.offsets",
+    "strided": "_segment_reduce.lengths _segment_reduce.offsets",
+    "out": "_native_batch_norm_legit narrow_copy native_batch_norm",
+    # With a `self` that must be broadcast.
+    "inplace": "addbmm",
+    # A step that is a fraction; convolution and pooling of integers.
+    "i64": """
+        arange nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d nn.functional.conv1d
+        nn.functional.conv2d nn.functional.conv3d nn.functional.conv_transpose1d nn.functional.conv_transpose2d
+        nn.functional.conv_transpose3d nn.functional.local_response_norm nn.functional.max_pool2d
+        nn.functional.max_pool3d
     """,
 }

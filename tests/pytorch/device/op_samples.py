@@ -129,13 +129,13 @@ def main():
     options = parse_options()
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    # A spurious warning would fill a training log, so it counts as a failure.
-    warnings.filterwarnings("error", "An output with one or more elements was resized")
 
     comparer = Comparer(str(opdock.register_device(options.adapter)))
     operators = chosen_operators(options)
     report = []
     for name in options.checks:
+        # A spurious warning would fill a training log, so it counts as a failure. Some invalid calls earn theirs.
+        warnings.filterwarnings("ignore" if name == "errors" else "error", "An output with one or more elements")
         report += surprises(name, run(comparer, operators, name, options), options)
     if report:
         raise SystemExit("\n".join(report))

@@ -1,4 +1,4 @@
-"""The route through the primitives. Nothing here needs f64 on the device, so it also runs on `fixed`, which has none."""
+"""The route through the primitives. Nothing here needs f64 on the device, so it also runs on `fixed`."""
 
 import contextlib
 import ctypes
@@ -146,7 +146,7 @@ def test_a_declined_call_is_counted_under_the_name_that_it_always_had(device, ne
     assert_close(host.to(device).sin().cpu(), host.sin())
     [fallback] = opdock.device.fallbacks()
     assert (fallback.operator, fallback.reason) == ("aten::sin.out", "the primitives have no ComplexFloat")
-    with opdock.device.forbid_fallback(), pytest.raises(NotImplementedError, match="aten::sin.out.*forbidden"):
+    with opdock.device.forbid_fallback(), pytest.raises(NotImplementedError, match=r"aten::sin.out.*forbidden"):
         host.to(device).sin()
 
 

@@ -45,7 +45,8 @@ def test_functions_are_accurate_from_zero_to_infinity(device, function, dtype, t
 
 
 @by_name(
-    "atan2 copysign floor_divide fmax fmin fmod heaviside hypot logaddexp maximum minimum nextafter remainder xlogy", torch
+    "atan2 copysign floor_divide fmax fmin fmod heaviside hypot logaddexp maximum minimum nextafter remainder xlogy",
+    torch,
 )
 def test_every_pair_of_edges(device, function):
     x = EDGES[EDGES.abs() != 1e-30].float()
@@ -86,7 +87,10 @@ EXACT = {
     "the mean of ones": (torch.mean, torch.ones(41)),
     "variance far from zero": (lambda x: torch.var_mean(x + 1e7), torch.tensor([0.0, 1, 2])),
     "i64 past 2^53": (lambda x: (x.sum(), x @ x, x.max(), x + (2**60 + 1)), torch.tensor([2**53 + 1, 2])),
-    "beta 0 over NaN": (lambda x: (x[:, :3].addmm(x[2:].t()[:3], x[2:, :3], beta=0), x.addr(x[:, 1], x[0], beta=0)), TIES),
+    "beta 0 over NaN": (
+        lambda x: (x[:, :3].addmm(x[2:].t()[:3], x[2:, :3], beta=0), x.addr(x[:, 1], x[0], beta=0)),
+        TIES,
+    ),
     "whole logarithms": (lambda x: (x.exp2(), x.exp2().log2(), *x.exp2().frexp()), torch.arange(-140.0, 128)),
     "ends of lerp": (lambda x: (x.lerp(x.flip(0), 0), x.lerp(x.flip(0), 1)), torch.tensor([0.1, 1e8])),
     "negative floats to u8": (lambda x: (x.byte(), x.bool(), x.long()), torch.tensor([-1.5, -0.0, 0.5, 200])),

@@ -73,7 +73,9 @@ def recurrent(kind):
 
 def unet():
     def block(inputs, outputs):
-        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, 1, 1, padding_mode="reflect"), nn.GroupNorm(2, outputs), nn.SiLU())
+        return nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, 1, 1, padding_mode="reflect"), nn.GroupNorm(2, outputs), nn.SiLU()
+        )
 
     layers = [block(3, 4), block(4, 8), block(8, 8), nn.ConvTranspose2d(16, 4, 2, 2), nn.Conv2d(8, 3, 1)]
 
@@ -108,7 +110,11 @@ def dlrm_loss(pooled, dense, top, labels):
 
 
 def dlrm():
-    tables = [nn.EmbeddingBag(20, 8, mode="sum"), nn.EmbeddingBag(20, 8, mode="mean"), nn.EmbeddingBag(20, 8, mode="max")]
+    tables = [
+        nn.EmbeddingBag(20, 8, mode="sum"),
+        nn.EmbeddingBag(20, 8, mode="mean"),
+        nn.EmbeddingBag(20, 8, mode="max"),
+    ]
 
     def loss(model, batch):
         bottom, top, *bags = model
@@ -183,7 +189,12 @@ TASKS: dict[str, Callable[..., Task]] = {
     "vit": transformer("ViTForImageClassification", PATCHES, pictures),
     "dinov2": transformer("Dinov2ForImageClassification", PATCHES, functools.partial(pictures, 48)),
     "swin": transformer(
-        "SwinForImageClassification", {"image_size": 32, "embed_dim": 8}, pictures, depths=[2], num_heads=[2], window_size=4
+        "SwinForImageClassification",
+        {"image_size": 32, "embed_dim": 8},
+        pictures,
+        depths=[2],
+        num_heads=[2],
+        window_size=4,
     ),
     "segformer": transformer(
         "SegformerForSemanticSegmentation",

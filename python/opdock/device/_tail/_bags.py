@@ -95,4 +95,6 @@ def _per_sample_weights_backward(
 def _embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = weight[indices.flatten()]
     norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
-    return weight.index_put_((indices.flatten(),), torch.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows))
+    return weight.index_put_(
+        (indices.flatten(),), torch.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows)
+    )

@@ -23,7 +23,9 @@ def _padded(places: Tensor, size: int, padding: int, align_corners: bool) -> Ten
         return places
     if padding == _REFLECTION and (size > 1 or not align_corners):
         start, span = (0, size - 1) if align_corners else (-0.5, size)
-        places = start + span - ((places - start) % (2 * span) - span).abs()
+        distance = (places - start).abs()
+        rest = distance.fmod(span)
+        places = torch.where((distance / span).floor() % 2 == 0, rest, span - rest) + start
     # Unlike `clamp`, this has no gradient on the border itself.
     return torch.where(places > 0, torch.where(places < size - 1, places, size - 1), 0)
 

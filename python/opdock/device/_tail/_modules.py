@@ -45,7 +45,12 @@ def _multi_head_attention(
 
 @lowers("_transformer_encoder_layer_fwd")
 def _encoder_layer(source: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
-    attention, (uses_gelu, norm_first, eps), norms, dense = arguments[:4], arguments[4:7], arguments[7:11], arguments[11:15]
+    attention, (uses_gelu, norm_first, eps), norms, dense = (
+        arguments[:4],
+        arguments[4:7],
+        arguments[7:11],
+        arguments[11:15],
+    )
     mask, mask_type = (*arguments[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:

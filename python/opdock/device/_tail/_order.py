@@ -65,6 +65,13 @@ def _mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _picked((values, positions), dim, end_of_longest_run, keepdim, input.dim())
 
 
+@lowers("mode.values")
+def _mode_into(input: Tensor, dim: int = -1, keepdim: bool = False, *, values: Tensor, indices: Tensor) -> Pair:
+    """Torch's own `out=` form refuses every device but three."""
+    found, positions = _mode(input, dim, keepdim)
+    return values.resize_(found.shape).copy_(found), indices.resize_(found.shape).copy_(positions)
+
+
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")
 def _searchsorted(
     sequence: Tensor,

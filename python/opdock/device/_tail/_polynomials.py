@@ -28,7 +28,10 @@ _FAMILIES: dict[str, tuple[Callable[[Tensor], Tensor], Step]] = {
     "chebyshev_polynomial_w": (lambda x: 2 * x + 1, _chebyshev),
     "hermite_polynomial_h": (lambda x: 2 * x, lambda x, k, last, before: 2 * x * last - 2 * k * before),
     "hermite_polynomial_he": (lambda x: x, lambda x, k, last, before: x * last - k * before),
-    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, last, before: ((2 * k + 1 - x) * last - k * before) / (k + 1)),
+    "laguerre_polynomial_l": (
+        lambda x: 1 - x,
+        lambda x, k, last, before: ((2 * k + 1 - x) * last - k * before) / (k + 1),
+    ),
     "legendre_polynomial_p": (lambda x: x, lambda x, k, last, before: ((2 * k + 1) * x * last - k * before) / (k + 1)),
 }
 

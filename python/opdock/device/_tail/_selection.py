@@ -15,7 +15,9 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 @lowers("masked_scatter_")
-def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if mask.dtype != torch.bool:
+        return NotImplemented
     mask = mask.expand_as(input)
     # Position 0 is for the elements that keep their value.
     values = torch.cat([source.new_empty(1), source.flatten()])

@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._table import KERNELS, counting, like, lowers, widened

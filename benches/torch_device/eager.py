@@ -35,6 +35,11 @@ def wait() -> None:
     torch.accelerator.synchronize()
 
 
+def in_turn(*runs: Run) -> None:
+    for run in runs:
+        run()
+
+
 def seconds_of(run: Run) -> float:
     start = time.perf_counter()
     run()
@@ -101,7 +106,7 @@ def step_cases(device: torch.device) -> Cases:
         ours()
         waits = opdock._C.device.wait_count() - waits
         wait()
-        seconds = medians([lambda: (ours(), wait()), lambda: (peer(), tinygrad_steps.wait()), on_cpu], rounds=5)
+        seconds = medians([partial(in_turn, ours, wait), partial(in_turn, peer, tinygrad_steps.wait), on_cpu], rounds=7)
         ratios = [f"{seconds[1] / seconds[0]:.1f}", f"{seconds[0] / seconds[2]:.1f}"]
         return [*(f"{it * 1e3:.0f}" for it in seconds), *ratios, str(waits)]
 

@@ -142,7 +142,9 @@ def launch_cases() -> Cases:
 def table(title: str, unit: str, headings: list[str], cases: Cases, pattern: str) -> None:
     chosen = [(name, row) for name, row in cases if re.search(pattern, f"{title} {name}")]
     if chosen:
-        print(f"\n| {title}, {unit} | {' | '.join(headings)} | Target | |\n| --- |{' ---: |' * (len(headings) + 1)} --- |")
+        print(
+            f"\n| {title}, {unit} | {' | '.join(headings)} | Target | |\n| --- |{' ---: |' * (len(headings) + 1)} --- |"
+        )
     for name, row in chosen:
         cells, is_met = row()
         print(f"| {name} | {' | '.join(cells)} | {'met' if is_met else 'MISSED'} |", flush=True)
