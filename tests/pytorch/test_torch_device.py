@@ -74,8 +74,17 @@ def test_switches_that_cannot_act_on_a_torch_operator_say_so(tmp_path):
     assert "aten::relu" in trace.read_text()
 
 
-def test_torchs_operator_samples():
-    print(python(FOLDER / "op_samples.py", "sim", "--samples=20"))
+@pytest.mark.parametrize(
+    ("arguments", "primitives"),
+    [
+        (["--fallbacks", "--samples=10"], "1"),
+        (["--fallbacks", "--samples=4", "--checks=all", "--share=0.15"], "1"),
+        (["--samples=5"], "0"),
+    ],
+    ids=["f32", "other checks", "on the host"],
+)
+def test_torchs_operator_samples(arguments, primitives):
+    print(python(FOLDER / "op_samples.py", "sim", *arguments, OPDOCK_SIM_PRIMITIVES=primitives))
 
 
 @pytest.mark.parametrize("name", ["sim", "bare"])

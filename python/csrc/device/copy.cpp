@@ -7,6 +7,7 @@
 #include "device/transfer.h"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/view_as_real.h>
 
 namespace opdock_torch {
 namespace {
@@ -65,8 +66,28 @@ void convert_on_host(const at::Tensor &to, const at::Tensor &from) {
     mirror.write_back();
 }
 
+// The real and imaginary parts as they are stored, along a last dimension.
+at::Tensor stored_parts(const at::Tensor &tensor) { return at::view_as_real(tensor.is_conj() ? tensor.conj() : tensor); }
+
+// The primitives have no complex numbers.
+void convert_to_complex(const at::Tensor &to, const at::Tensor &from) {
+    const at::Tensor parts = stored_parts(to);
+    if (!from.is_complex()) {
+        parts.select(-1, 0).copy_(from);
+        parts.select(-1, 1).zero_();
+        return;
+    }
+    parts.copy_(stored_parts(from));
+    if (to.is_conj() != from.is_conj()) {
+        parts.select(-1, 1).neg_();
+    }
+}
+
 // This is computation, which an adapter may take over and which counts as fallback otherwise.
 void convert_on_device(const at::Tensor &to, const at::Tensor &from) {
+    if (has_primitives() && to.is_complex() && !to.is_neg() && !from.is_neg() && !to.is_alias_of(from)) {
+        return convert_to_complex(to, from);
+    }
     static const Operator copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
     Stack stack{to, from, false};
     run_operator(copy, &stack);

@@ -145,9 +145,10 @@ Tensor linspace(const Scalar &start, const Scalar &end, int64_t steps, const Ten
 }
 
 Tensor logspace(const Scalar &start, const Scalar &end, int64_t steps, double base, const Tensor &out) {
-    // The CPU first converts the exponents to the result's type.
+    // The CPU first converts the exponents to the result's type, unless there is only one.
     const auto bound = [&](const Scalar &number) {
-        return at::detail::scalar_tensor_static(number, out.scalar_type(), c10::kCPU).item<double>();
+        const c10::ScalarType type = steps == 1 ? c10::kDouble : out.scalar_type();
+        return at::detail::scalar_tensor_static(number, type, c10::kCPU).item<double>();
     };
     return generate(out, steps, [&](Pass &pass, Expr index) {
         const Expr exponent = evenly_spaced(pass, index, bound(start), bound(end), steps, out.scalar_type());

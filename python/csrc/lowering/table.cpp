@@ -34,14 +34,15 @@ bool is_other_form(const Operator &form, const Operator &functional) {
 }
 
 // Many of the CPU's kernels refuse an output that overlaps an input, and the others give what only they can say.
-void require_apart(std::span<const c10::IValue> arguments, size_t written, bool has_in_place_form) {
+void require_apart(std::span<const c10::IValue> arguments, size_t written, bool has_in_place_form, bool is_resized) {
     // Then `out=self` is that form, and torch's composites call it so.
     const bool is_in_place = has_in_place_form && arguments[0].isTensor() && arguments[0].is(arguments[written]);
     for (size_t index = is_in_place ? 1 : 0; index < arguments.size(); ++index) {
         for_each_tensor(arguments[index], [&](const at::Tensor &tensor) {
-            const at::MemOverlapStatus overlap = at::get_overlap_status(arguments[written].toTensor(), tensor);
-            require(index == written || tensor.numel() == 0 || overlap == at::MemOverlapStatus::No ||
-                    overlap == at::MemOverlapStatus::TooHard);
+            const at::Tensor &out = arguments[written].toTensor();
+            const at::MemOverlapStatus overlap = at::get_overlap_status(out, tensor);
+            const bool is_apart = overlap == at::MemOverlapStatus::No || overlap == at::MemOverlapStatus::TooHard;
+            require(index == written || tensor.numel() == 0 || (is_resized ? !out.is_alias_of(tensor) : is_apart));
         });
     }
 }
@@ -58,7 +59,8 @@ void lower_through_functional(const Operator &functional, bool has_in_place_form
         const at::Tensor &result = results[index].toTensor();
         require(result.defined() && out.dtype() == result.dtype() && out.device() == result.device());
         require(!is_in_place || out.sizes() == result.sizes());
-        require_apart(arguments, written, has_in_place_form);
+        require(at::has_internal_overlap(out) != at::MemOverlap::Yes);
+        require_apart(arguments, written, has_in_place_form, out.sizes() != result.sizes());
     }
     for (size_t index = 0; index < results.size(); ++index) {
         const at::Tensor &out = arguments[*argument_returned(op, index)].toTensor();

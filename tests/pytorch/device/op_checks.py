@@ -127,8 +127,8 @@ def evaluate(op, call, device):
     if op.name == "tensor_split":
         # Torch wants the indices on the CPU for every device.
         args = args[0], *call.args[1:]
-    if op.name in ("sort", "argsort") and str(device) == "cpu" and len(args) == 1:
-        # The device's sort is always stable, and the CPU's only when it is asked.
+    if op.name in ("sort", "argsort") and len(args) == 1:
+        # Otherwise equal values may come in any order.
         kwargs |= {"stable": True}
     torch.default_generator.manual_seed(0)
     torch.opdock.manual_seed_all(0)

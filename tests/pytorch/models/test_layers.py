@@ -181,3 +181,23 @@ def test_channels_last_is_kept(device):
     data = torch.randn(2, 4, 8, 8, device=device).contiguous(memory_format=torch.channels_last)
     for layer in layers:
         assert layer.to(device)(data).is_contiguous(memory_format=torch.channels_last), layer
+
+
+@pytest.mark.quick
+def test_rotary_embeddings_with_complex_numbers(device):
+    def rotate(heads):
+        angles = torch.outer(torch.arange(5.0), torch.tensor([1, 0.1, 0.01])).to(heads.device)
+        turns = torch.polar(torch.ones_like(angles), angles)
+        pairs = torch.view_as_complex(heads.unflatten(-1, (3, 2)))
+        rotated = torch.view_as_real(pairs * turns + (0.5 - 1j) * pairs.conj() + 2).flatten(-2)
+        return rotated, *torch.autograd.grad(rotated.sin().sum(), heads)
+
+    heads = torch.randn(2, 5, 6)
+    actual = rotate(heads.to(device).requires_grad_())
+    torch.testing.assert_close([it.cpu() for it in actual], list(rotate(heads.requires_grad_())))
+
+
+def test_an_assertion_keeps_its_message(device):
+    torch._assert_async(torch.ones((), device=device), "holds")
+    with pytest.raises(RuntimeError, match="does not hold"):
+        torch._assert_async(torch.zeros((), device=device), "does not hold")

@@ -3,6 +3,7 @@
 # Each adds its rows to the table.
 from . import (  # noqa: F401
     _bags,
+    _complex,
     _grids,
     _losses,
     _modules,

@@ -68,6 +68,12 @@ def _encoder_layer(source: Tensor, width: int, heads: int, *arguments: Any) -> T
     return source
 
 
+@lowers("_assert_async", "_assert_async.msg")
+def _assert(condition: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
+    """It waits, since a fault on the device could not carry the message."""
+    torch._check(bool(condition), lambda: message)
+
+
 @lowers("_weight_norm_interface_backward")
 def _weight_norm_backward(
     gradient: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, dim: int

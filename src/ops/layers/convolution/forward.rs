@@ -27,20 +27,11 @@ pub fn store_bias<'a>(call: &'a Call, output: &Array<'a>, bias: Option<&Array<'a
 
 fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>) -> Result {
     let mut columns = Columns::new(call, problem, false);
-    let last_tap = SPATIAL + problem.axes.len();
-    let terms = Dims::from_iter(SPATIAL..=last_tap);
+    let terms = Dims::from_iter(SPATIAL..=SPATIAL + problem.axes.len());
     for tile in problem.tiles(0, i64::MAX)? {
         let [windows, weight, output] = tile.broadcast(&columns.windows(&tile)?);
         let pass = Pass::new(call);
-        let taps = weight.size(last_tap);
-        let mut term = if std::env::var_os("NN_UNROLL").is_some() && taps <= 7 {
-            (0..taps)
-                .map(|tap| pass.load(&windows.narrow(last_tap, tap, 1)) * pass.load(&weight.narrow(last_tap, tap, 1)))
-                .reduce(|a, b| a + b)
-                .unwrap()
-        } else {
-            pass.load(&windows) * pass.load(&weight)
-        };
+        let mut term = pass.load(&windows) * pass.load(&weight);
         if let Some(bias) = bias {
             // The first term carries the bias, so that the result is rounded once.
             let steps = Dims::from_iter((0..output.ndim()).map(|dim| i64::from(terms.contains(&dim))));

@@ -1,0 +1,44 @@
+"""Enough of complex numbers for rotary position embeddings, as pairs of reals."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._table import lowers
+
+
+def _parts(operands: tuple[Any, Any]) -> list[tuple[Any, Any]] | None:
+    """The real and imaginary parts of each, if the result is complex."""
+    dtype = torch.result_type(*operands)
+    if not dtype.is_complex:
+        return None
+    on_host = [not isinstance(it, Tensor) or it.is_cpu for it in operands]
+    values = [complex(it) if is_number else it.to(dtype) for it, is_number in zip(operands, on_host, strict=True)]
+    return [(it.real, it.imag) for it in values]
+
+
+@lowers("complex")
+def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1).contiguous())
+
+
+@lowers("polar")
+def _polar(length: Tensor, angle: Tensor) -> Tensor:
+    return _complex(length * angle.cos(), length * angle.sin())
+
+
+@lowers("mul.Tensor")
+def _multiply(first: Any, second: Any) -> Any:
+    if (parts := _parts((first, second))) is None:
+        return NotImplemented
+    (a, b), (c, d) = parts
+    return _complex(a * c - b * d, a * d + b * c)
+
+
+@lowers("add.Tensor")
+def _add(first: Any, second: Any, *, alpha: complex = 1) -> Any:
+    if (parts := _parts((first, second if alpha == 1 else second * alpha))) is None:
+        return NotImplemented
+    (a, b), (c, d) = parts
+    return _complex(a + c, b + d)
