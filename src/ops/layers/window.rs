@@ -41,6 +41,13 @@ impl Axis {
         Self { count, padding: self.padding - start * self.stride, ..*self }
     }
 
+    /// Without the taps at either end that read only padding in every window, but with at least one.
+    pub fn trimmed(&self) -> Self {
+        let last = (self.size - 1 + self.padding).div_euclid(self.dilation).clamp(0, self.taps - 1);
+        let first = parts((self.padding - (self.count - 1) * self.stride).max(0), self.dilation).min(last);
+        Self { taps: last - first + 1, padding: self.padding - first * self.dilation, ..*self }
+    }
+
     /// Every tap of every window that reads the input rather than padding, in a few rectangles.
     pub fn inside_pieces(&self) -> Vec<Piece> {
         let mut pieces = Vec::<Piece>::new();
@@ -129,6 +136,13 @@ pub mod tests {
                 found.extend(reads(&axis).iter().map(|[tap, window, at]| [first_tap + tap, first_window + window, *at]));
             }
             prop_assert_eq!(found, reads(&axis));
+        }
+
+        #[test]
+        fn trimming_keeps_every_read(axis in axes()) {
+            let places = |axis: &Axis| Vec::from_iter(reads(axis).iter().map(|&[_, window, at]| [window, at]));
+            prop_assert_eq!(places(&axis.trimmed()), places(&axis));
+            prop_assert!(axis.part(0, 1).trimmed().taps <= axis.size.max(1));
         }
     }
 }

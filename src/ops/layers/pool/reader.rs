@@ -108,7 +108,9 @@ impl<'a> Reader<'a> {
 
     pub fn read(&mut self, tile: &Tile) -> Result<Windows<'a>> {
         let input = (0..SPATIAL).fold(self.input.clone(), |it, dim| it.narrow(dim, tile.start[dim], tile.shape[dim]));
-        let as_axis = |(dim, ranges): (usize, &Ranges)| ranges.as_axis(tile.start[dim], tile.shape[dim]);
+        // A window may be far larger than the input.
+        let as_axis =
+            |(dim, ranges): (usize, &Ranges)| Some(ranges.as_axis(tile.start[dim], tile.shape[dim])?.trimmed());
         if let Some(axes) = (SPATIAL..).zip(&self.ranges).map(as_axis).collect::<Option<Vec<_>>>() {
             return Ok(Windows { values: self.padder.view_or_copy(&input, &axes)?, places: Places::Strided(axes) });
         }

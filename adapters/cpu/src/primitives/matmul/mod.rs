@@ -1,5 +1,6 @@
 //! `matmul`: cuts the output into blocks for the threads, and widens f16 and bf16 one block at a time.
 
+mod multiply;
 mod product;
 mod vector;
 
@@ -100,7 +101,7 @@ impl<'a> Worker<'a> {
                 let a = self.operand(1, a, [first, second, row, done as i64], block.rows, part);
                 let b = self.operand(2, b, [first, second, done as i64, column], part, block.columns);
                 let beta = if done == 0 { beta } else { 1.0 };
-                Product { a, b, sums, alpha, beta }.run(Element::of(output).widened());
+                multiply::run(Product { a, b, sums, alpha, beta }, Element::of(output).widened());
             }
             if !self.sums_in_output {
                 transfer::store(Element::of(output), sums.start, elements);
