@@ -93,7 +93,7 @@ class WaitSpy(Device):
             self.waited[name] = True
         else:
             self.waited[name] = False
-            with pytest.raises(OpdockError, match="index 1 is out of range"):
+            with pytest.raises(OpdockError, match="holds 1, which is out of range"):
                 self.synchronize()
         bad.copy_back()
         call.copy_back()

@@ -74,7 +74,7 @@ def test_a_later_fault_of_another_operator_is_not_blamed_on_an_embedding(device)
     with pytest.raises(OpdockError, match="position 0 holds 7"):
         device.synchronize()
     call.copy_back()
-    with pytest.raises(OpdockError, match="index 1 is out of range"):
+    with pytest.raises(OpdockError, match="holds 1, which is out of range"):
         device.call("gather", input=torch.ones(1), indices=[torch.tensor(1)], output=torch.ones(()))
 
 
