@@ -94,7 +94,7 @@ def from_dlpack(source: Any) -> Tensor:
     device = _torch_device(location)
     if device is None:
         raise BufferError(f"the DLPack device {location} is no {_catalog.device_type()} device")
-    stream = torch.accelerator.current_stream(device).native_handle or None
+    stream = torch.accelerator.current_stream(device).native_handle or None  # type: ignore[attr-defined]
     try:
         capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
