@@ -30,7 +30,11 @@ impl<'a> Space<'a> {
 
     /// A number that two tensors in this space share if their addresses can be compared.
     pub fn allocation_of(self, tensor: &Tensor) -> u64 {
-        if self.has_flat_addresses() { 0 } else { tensor.start().base as u64 }
+        self.allocation_at(tensor.start().base)
+    }
+
+    pub fn allocation_at(self, data: *mut std::ffi::c_void) -> u64 {
+        if self.has_flat_addresses() { 0 } else { data as u64 }
     }
 
     fn check(self, location: opdock_location) -> Result {

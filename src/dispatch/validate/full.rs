@@ -1,6 +1,6 @@
 //! Checks every slot of a call against the schema, and says what is wrong.
 
-use super::overlap;
+use super::overlap::{self, Footprint, Footprints};
 use crate::dispatch::call::ValidCall;
 use crate::ffi::{Handle, read_struct, text};
 use crate::group::Group;
@@ -24,6 +24,7 @@ pub struct UncheckedArgs<'a> {
 struct Findings {
     /// Of each single tensor, by its argument's index.
     extents: [Extent; MAX_ARGUMENTS],
+    footprints: Footprints,
     all_have_strides: bool,
 }
 
@@ -37,13 +38,14 @@ impl<'a> UncheckedArgs<'a> {
     /// Gives `run` the call, with explicit strides for all of its tensors, unless it is invalid.
     pub fn check<T>(&self, context: Context, run: impl FnOnce(ValidCall) -> Result<T>) -> Result<T> {
         let op = self.op;
-        let mut findings = Findings { extents: [Extent::EMPTY; MAX_ARGUMENTS], all_have_strides: true };
+        let mut findings =
+            Findings { extents: [Extent::EMPTY; MAX_ARGUMENTS], footprints: Footprints::NONE, all_have_strides: true };
         for (index, argument) in op.schema.arguments.iter().enumerate() {
             self.check_slot(index, context.device, &mut findings)
                 .map_err(|error| error.context(format_args!("argument '{}'", argument.name)))?;
         }
         let check_overlap_and_run = |args: Args| {
-            overlap::check(op, context.device, args, &findings.extents)?;
+            overlap::check(op, context.device, args, &findings.extents, &findings.footprints)?;
             run(ValidCall { op, context, args })
         };
         // SAFETY: every slot has passed its check.
@@ -73,7 +75,10 @@ impl<'a> UncheckedArgs<'a> {
             // SAFETY: a tensor's pointers can be followed too.
             let descriptor = unsafe { Descriptor::read(tensor) }?;
             findings.all_have_strides &= descriptor.has_strides();
-            descriptor.check(Space::of(device, argument.host), argument.is_written())
+            let (space, is_written) = (Space::of(device, argument.host), argument.is_written());
+            let extent = descriptor.check(space, is_written)?;
+            findings.footprints.push(Footprint { allocation: space.allocation_at(tensor.data), extent, is_written });
+            Ok::<_, Error>(extent)
         };
         // SAFETY: the slot points to a value of the argument's type.
         unsafe {

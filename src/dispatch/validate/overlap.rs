@@ -8,10 +8,41 @@ use opdock_sdk::{Result, Tensor, ensure, try_collect, try_reserve};
 
 type Item<'a> = (&'a Argument, &'a Tensor);
 
+/// With no more tensors than this, looking at every pair is quicker than sorting them.
+const FEW: usize = 12;
+
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    pub allocation: u64,
+    pub extent: Extent,
+    pub is_written: bool,
+}
+
+/// Those of a call's tensors in schema order, as long as they are few.
+pub struct Footprints {
+    first: [Footprint; FEW],
+    count: usize,
+}
+
+impl Footprints {
+    pub const NONE: Self =
+        Self { first: [Footprint { allocation: 0, extent: Extent::EMPTY, is_written: false }; FEW], count: 0 };
+
+    pub fn push(&mut self, footprint: Footprint) {
+        if let Some(place) = self.first.get_mut(self.count) {
+            *place = footprint;
+        }
+        self.count += 1;
+    }
+}
+
 /// `extents` has that of each single tensor, by its argument's index.
-pub fn check(op: &Op, device: &Device, args: Args, extents: &[Extent]) -> Result {
+pub fn check(op: &Op, device: &Device, args: Args, extents: &[Extent], footprints: &Footprints) -> Result {
     if op.slots.has_tensor_lists {
-        return check_with_lists(device, args);
+        return match footprints.first.get(..footprints.count) {
+            Some(few) => check_few(device, args, few),
+            None => check_many(device, args),
+        };
     }
     let item = |index: usize| (&op.schema.arguments[index], args.tensors_at(index)[0]);
     for pair in &op.slots.pairs {
@@ -23,9 +54,22 @@ pub fn check(op: &Op, device: &Device, args: Args, extents: &[Extent]) -> Result
     Ok(())
 }
 
+fn check_few(device: &Device, args: Args, footprints: &[Footprint]) -> Result {
+    let item = |position: usize| args.tensors().nth(position).expect("each tensor has a footprint");
+    for (second, later) in footprints.iter().enumerate() {
+        for (first, earlier) in footprints[..second].iter().enumerate() {
+            let meet = earlier.allocation == later.allocation && earlier.extent.meets(&later.extent);
+            if meet && (earlier.is_written || later.is_written) {
+                check_pair(device, item(first), item(second))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Lists can be long, so this does not look at every pair. Only dense tensors that meet, and tensors that start at one
 /// element, can be refused.
-fn check_with_lists(device: &Device, args: Args) -> Result {
+fn check_many(device: &Device, args: Args) -> Result {
     let tensors = || args.tensors().filter(|(_, tensor)| !tensor.is_empty());
     sweep(device, tensors().filter(|(_, tensor)| is_dense(tensor)), Extent::of)?;
     if tensors().all(|(_, tensor)| is_dense(tensor)) {
