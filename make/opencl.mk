@@ -25,7 +25,9 @@ $(OUT)/opencl-client: tests/opencl/client.cpp tests/support/assertions.h $(HEADE
 	@mkdir -p $(OUT)
 	$(CXX) -std=c++17 $(WARNINGS) -Iinclude $< -pthread -ldl -o $@
 
-CHECK_OPENCL := $(OUT)/opdock check opencl --require-native '*'
+# It has no transport, so its collectives go through the host.
+CHECK_OPENCL := $(OUT)/opdock check opencl \
+	--require-native '*,-all_*,-reduce*,-broadcast*,-send_receive*,-barrier*,-training*'
 PRIMITIVES_ON_OPENCL = OPDOCK_TEST_KINDS=opencl $(PYTEST) tests/operators/test_primitives_*.py
 # $(call in_both_styles,COMMAND)
 in_both_styles = OPDOCK_OPENCL_STYLE=cpu $(1) && OPDOCK_OPENCL_STYLE=gpu $(1)

@@ -27,12 +27,15 @@
 #ifdef __clang__
 // The library's conversions split a vector into halves, which the optimiser does not always join again.
 #define OPDOCK_CONVERT(type, a) __builtin_convertvector(a, type)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #define LIKELY(condition) __builtin_expect(condition, 1)
 #else
 #define OPDOCK_CONVERT(type, a) JOIN(convert_, type)(a)
-#define PREFETCH(address) prefetch(address, 1)
 #define LIKELY(condition) (condition)
+#endif
+#if defined(__clang__) && !defined(OPDOCK_NO_PREFETCH)
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#else
+#define PREFETCH(address) prefetch(address, 1)
 #endif
 #endif
 

@@ -23,7 +23,8 @@ static inline void load_slice(__local Real *slice, int lines, __global const uch
 
 __kernel __attribute__((reqd_work_group_size(SIDE * SIDE, 1, 1))) void matmul_tiled(MATMUL_ARGUMENTS) {
     __local Real a_slice[SLICE * (ROWS + 1)], b_slice[SLICE * (COLUMNS + 1)];
-    const int first_row = get_local_id(0) / SIDE, first_column = get_local_id(0) % SIDE;
+    // Narrowed before it is divided, or Intel's vectoriser for CPUs loses stores.
+    const uint item = get_local_id(0), first_row = item / SIDE, first_column = item % SIDE;
     FOR_EACH_BLOCK(number) {
         const Block block = find_block(&product, number);
         Real sums[ITEM_ROWS][ITEM_COLUMNS] = {{0}};

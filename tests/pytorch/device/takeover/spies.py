@@ -19,7 +19,7 @@ OK, UNSUPPORTED, DEVICE_ERROR = 0, 2, 8
 
 # For each operator, the arguments of its latest call. A tensor is its dtype, shape, strides and byte offset.
 received = {}
-# For each operator, the allocation of each single tensor in its latest call.
+# For each operator, the allocation and byte offset of each single tensor in its latest call.
 allocations = {}
 _kept_alive = []
 
@@ -55,9 +55,8 @@ def _register(operator, kind, status):
     def run(_user, _call, words):
         slots = dict(zip(operator.arguments, words[1 : 1 + len(operator.arguments)], strict=True))
         received[operator.name] = {it.name: decode(it.type, slot) for it, slot in slots.items()}
-        allocations[operator.name] = {
-            it.name: abi.Tensor.from_address(slot).data for it, slot in slots.items() if it.type == "tensor" and slot
-        }
+        tensors = {it.name: abi.Tensor.from_address(slot) for it, slot in slots.items() if it.type == "tensor" and slot}
+        allocations[operator.name] = {name: (it.data, it.byte_offset) for name, it in tensors.items()}
         return status and lib.opdock_fail(status, b"the test's kernel says no")
 
     _kept_alive.append(Kernel(run))

@@ -238,18 +238,24 @@ def test_an_input_that_the_schema_does_not_let_the_result_alias_is_copied(device
     assert len(set(given.values())) == len(given)
 
 
+def place_of(tensor):
+    torch.mul(tensor, tensor)
+    return allocations["aten::mul.out"]["self"]
+
+
 def test_an_input_that_the_result_may_alias_is_not_copied(ones):
     data = ones(2, 2)
+    place = place_of(data)
     data.mul_(data)
-    assert set(allocations["aten::mul.out"].values()) == {data.data_ptr()}
+    assert set(allocations["aten::mul.out"].values()) == {place}
 
 
 def test_in_place_and_aliased_forms_use_the_kernel_that_exists(ones):
     data, batch = ones(2, 2), ones(1, 2, 2)
     with opdock.device.forbid_fallback():
         torch._foreach_mul_([data, batch], [data, batch])
-        assert F.hardtanh_(data) is data and allocations["aten::hardtanh.out"]["out"] == data.data_ptr()
-        assert F.hardtanh(data).data_ptr() == allocations["aten::hardtanh.out"]["out"]
+        assert F.hardtanh_(data) is data and allocations["aten::hardtanh.out"]["out"] == place_of(data)
+        assert place_of(F.hardtanh(data)) == allocations["aten::hardtanh.out"]["out"]
         assert F.hardswish(data, inplace=True) is data
         assert aten.hardswish.out(data, out=ones(0)).shape == (2, 2)
         torch.baddbmm(ones(2), batch, batch).baddbmm_(batch, batch)
