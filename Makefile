@@ -1,7 +1,12 @@
 # The front door. Each part of the project adds its own steps to these targets, in make/*.mk.
 .PHONY: all demo check test lint bench headers clean rust build-tools test-tools lint-rust lint-python
 .DELETE_ON_ERROR:
+# Only `make test` runs targets side by side, once all is built. The makes that its tests start are ordinary ones.
+ifdef SIDE_BY_SIDE
+unexport SIDE_BY_SIDE MAKEFLAGS MFLAGS
+else
 .NOTPARALLEL:
+endif
 
 # `make PROFILE=debug` builds faster and runs slower.
 PROFILE ?= release

@@ -53,7 +53,6 @@ $(OUT)/cuda-harness: $(wildcard tests/cuda/harness/*) tests/support/assertions.h
 		-x c++ /dev/null -o $@ -pthread -ldl
 
 # A sanitizer ends the process, and its report would be lost if pytest captured the descriptors.
-test: test-cuda
 test-cuda: cuda-stand-in gpu-kit
 	OPDOCK_BUILD=$(abspath $(OUT)) $(STAND_IN_SOURCES)/run $(PYTHON) -m pytest --capture=sys tests/cuda/cases
 

@@ -34,7 +34,6 @@ in_both_styles = OPDOCK_OPENCL_STYLE=cpu $(1) && OPDOCK_OPENCL_STYLE=gpu $(1)
 # Patterns for --case, from a file that has one on each line.
 cases_in = '$(shell grep --invert-match '^\#' tests/opencl/$(1).txt | paste --serial --delimiters=,)'
 
-test: test-opencl
 test-opencl: opencl $(POCL) $(OUT)/opencl-client
 	$(PYTEST) tests/opencl
 	OPDOCK_OPENCL_STYLE=gpu $(PYTEST) tests/opencl/test_opencl_kernels.py

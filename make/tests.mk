@@ -17,7 +17,11 @@ check: all
 	$(CARGO_TEST_IN_DEBUG)
 	@echo "make check passed. It leaves to make test: the tests marked ignored above, Valgrind, and the Python tests."
 
-test: test-rust test-python
+# Most tests keep only one core busy. The two longest parts start first.
+TEST_JOBS ?= 2
+test: all deps python-package cuda-stand-in gpu-kit
+	$(MAKE) SIDE_BY_SIDE=1 --jobs=$(TEST_JOBS) --output-sync=target --keep-going $(addprefix --old-file=,$^ rust opencl) \
+		test-rust test-pytorch test-cuda test-opencl test-python
 	@for word in $(LEFT_OUT); do \
 		echo "make test left out the tests named *$$word*. As root, make test-privileged runs them."; \
 	done

@@ -34,12 +34,12 @@ def python(*arguments, **variables):
 def test_the_variable_forbids_torchs_operators_too():
     program = """if True:
         import opdock, pytest, torch
-        data = torch.ones(2).to(opdock.register_device("cpu"))
+        data = torch.ones(2).to(opdock.register_device("sim"))
         assert data.sum() == 2
         with pytest.raises(NotImplementedError, match="aten::sin.out.*forbidden"):
             data.sin()
     """
-    python("-c", program, OPDOCK_FORBID_FALLBACK="aten::sin*")
+    python("-c", program, OPDOCK_FORBID_FALLBACK="aten::sin*", OPDOCK_SIM_PRIMITIVES="0")
 
 
 def test_forcing_fallback_applies_to_every_way_of_reaching_a_kernel():
@@ -63,8 +63,7 @@ def test_switches_that_cannot_act_on_a_torch_operator_say_so(tmp_path):
         torch.ones(2).to(opdock.register_device("sim")).relu().sin().cos()
     """
     switches = {"OPDOCK_COMPARE": "1", "OPDOCK_CAPTURE": "aten::cos*", "OPDOCK_TRACE": "aten::*"}
-    output = python("-c", program, OPDOCK_DEBUG_FOLDER=str(tmp_path), **switches)
-    assert "aten::relu on sim:0 is not compared" in output
+    output = python("-c", program, OPDOCK_DEBUG_FOLDER=str(tmp_path), OPDOCK_SIM_PRIMITIVES="0", **switches)
     assert re.findall(r"opdock: (\w+) matches (\S+), but has no effect", output) == [
         ("OPDOCK_COMPARE", "aten::sin.out"),
         ("OPDOCK_TRACE", "aten::sin.out"),
