@@ -42,7 +42,7 @@ FIXED_ADAPTER := $(abspath $(OUT))/libopdock_fixed.so
 # PoCL is slow to compile, so OpenCL gets the fewest.
 test-models-quick: python-package
 	$(PYTEST) tests/pytorch/models -m quick --adapter=sim
-	$(PYTEST) tests/pytorch/models/test_architectures.py -k 'test_training and (resnet or gpt2)' --adapter=$(FIXED_ADAPTER)
+	$(PYTEST) tests/pytorch/models -m quick -k 'test_training or test_autocast' --adapter=$(FIXED_ADAPTER)
 	$(PYTEST) tests/pytorch/models/test_architectures.py -k 'test_training and resnet' --adapter=opencl
 
 # Not part of `make test`: every model, and on OpenCL the pretrained ones, which it downloads.

@@ -18,6 +18,7 @@ from . import (
     _dispatch,
     _dlpack,
     _fallbacks,
+    _grad_scaler,
     _lowerings,
     _names,
     _takeover,
@@ -77,6 +78,7 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     _decompositions.register([*lowered, *takeover.operators()])
     _vendor_operators.register(defined)
     _autocast.register()
+    _grad_scaler.keep_scale_in_f32()
     _compile.register(takeover.operators())
     _triton.keep_apart_from_drivers_llvm()
     _dlpack.register()

@@ -12,21 +12,21 @@ FAILURES = {
 
 # On an adapter with the five primitives.
 FALLBACKS = {
-    # Linear algebra, FFT, complex and sparse tensors, a few special functions, and norms with a negative eps.
+    # Linear algebra, FFT, sparse tensors, a few special functions, and norms with a negative eps.
     "f32": """
-        cdouble cfloat chalf cholesky_inverse cholesky_solve complex fft.fft fft.fft2 fft.fftn fft.hfft fft.hfft2
-        fft.hfftn fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn
-        fft.rfft fft.rfft2 fft.rfftn geqrf hash_tensor histogram histogramdd igamma igammac linalg.cholesky
-        linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh
-        linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve
-        linalg.lstsq linalg.lstsq.grad_oriented linalg.lu linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve
-        linalg.matrix_norm linalg.matrix_power linalg.matrix_rank linalg.matrix_rank.hermitian linalg.matrix_sqrth
-        linalg.norm linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian linalg.pinv.singular
-        linalg.polar linalg.qr linalg.slogdet linalg.solve linalg.solve_ex linalg.solve_triangular linalg.svd
-        linalg.svdvals linalg.tensorinv linalg.tensorsolve logdet lu lu_solve lu_unpack matrix_exp native_group_norm
+        cholesky_inverse cholesky_solve fft.fft fft.fft2 fft.fftn fft.hfft fft.hfft2 fft.hfftn fft.ifft fft.ifft2
+        fft.ifftn fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn geqrf
+        hash_tensor histogram histogramdd igamma igammac linalg.cholesky linalg.cholesky_ex linalg.cond linalg.det
+        linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh linalg.householder_product linalg.inv linalg.inv_ex
+        linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.lstsq linalg.lstsq.grad_oriented linalg.lu
+        linalg.lu_factor linalg.lu_factor_ex linalg.lu_solve linalg.matrix_norm linalg.matrix_power
+        linalg.matrix_rank linalg.matrix_rank.hermitian linalg.matrix_sqrth linalg.norm
+        linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian linalg.pinv.singular linalg.polar
+        linalg.qr linalg.slogdet linalg.solve linalg.solve_ex linalg.solve_triangular linalg.svd linalg.svdvals
+        linalg.tensorinv linalg.tensorsolve logdet lu lu_solve lu_unpack matrix_exp native_group_norm
         native_layer_norm nn.functional.group_norm nn.functional.layer_norm norm.nuc ormqr pca_lowrank pinverse
-        polar special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 stft svd
-        svd_lowrank to_sparse torch.ops.aten._scaled_dot_product_flash_attention_for_cpu triangular_solve
+        special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 stft svd svd_lowrank
+        to_sparse torch.ops.aten._scaled_dot_product_flash_attention_for_cpu triangular_solve
     """,
     "gradients": "_segment_reduce.lengths _segment_reduce.offsets",
     "strided": "_segment_reduce.lengths _segment_reduce.offsets",

@@ -28,17 +28,23 @@ def _polar(length: Tensor, angle: Tensor) -> Tensor:
     return _complex(length * angle.cos(), length * angle.sin())
 
 
-@lowers("mul.Tensor")
-def _multiply(first: Any, second: Any) -> Any:
+def _store(out: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
+    result = _complex(real, imaginary)
+    return out.resize_(result.shape).copy_(result) if out.shape != result.shape else out.copy_(result)
+
+
+# Torch computes the plain and in-place forms with these.
+@lowers("mul.out")
+def _multiply(first: Any, second: Any, *, out: Tensor) -> Any:
     if (parts := _parts((first, second))) is None:
         return NotImplemented
     (a, b), (c, d) = parts
-    return _complex(a * c - b * d, a * d + b * c)
+    return _store(out, a * c - b * d, a * d + b * c)
 
 
-@lowers("add.Tensor")
-def _add(first: Any, second: Any, *, alpha: complex = 1) -> Any:
+@lowers("add.out")
+def _add(first: Any, second: Any, *, alpha: complex = 1, out: Tensor) -> Any:
     if (parts := _parts((first, second if alpha == 1 else second * alpha))) is None:
         return NotImplemented
     (a, b), (c, d) = parts
-    return _complex(a + c, b + d)
+    return _store(out, a + c, b + d)
