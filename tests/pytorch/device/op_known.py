@@ -6,6 +6,8 @@ Those under f32 may do so in every check.
 FAILURES = {
     # They take CSR tensors, which the device cannot hold.
     "f32": "sparse.mm.reduce sparse.sampled_addmm",
+    # An `out` that overlaps an index only once it has grown gets the right values, where the CPU raises.
+    "errors": "gather",
     # As on CUDA, the saved statistics are f32. The CPU's are bf16.
     "bf16": "_batch_norm_with_update _native_batch_norm_legit native_batch_norm native_layer_norm",
 }
@@ -28,8 +30,8 @@ FALLBACKS = {
         special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 stft svd svd_lowrank
         to_sparse torch.ops.aten._scaled_dot_product_flash_attention_for_cpu triangular_solve
     """,
-    "gradients": "_segment_reduce.lengths _segment_reduce.offsets",
-    "strided": "_segment_reduce.lengths _segment_reduce.offsets",
+    "gradients": "_segment_reduce.lengths _segment_reduce.offsets polar",
+    "strided": "_segment_reduce.lengths _segment_reduce.offsets polar",
     "out": "_native_batch_norm_legit narrow_copy native_batch_norm",
     # With a `self` that must be broadcast.
     "inplace": "addbmm",

@@ -32,7 +32,7 @@ NOT_USED = "refuse a valid call or leave it to the host"
 KNOWN = {
     INVALID_CALL: {
         # Only the data is wrong: indices, offsets, lengths or a mask.
-        *("_embedding_bag", "_embedding_bag_backward", "index_fill", "index_select", "masked_scatter"),
+        *("_embedding_bag", "_embedding_bag_backward", "index", "index_fill", "index_select", "masked_scatter"),
         *("multi_margin_loss", "put", "scatter", "segment_reduce", "take"),
         # The call is valid, but the CPU's kernel lacks broadcasting or strides.
         *("gelu_backward", "max_unpool3d", "nll_loss2d_backward"),
