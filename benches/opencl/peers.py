@@ -52,7 +52,7 @@ class Queue:
         chip = self.ask(self.cl.clGetCommandQueueInfo, self.handle, CL_QUEUE_DEVICE, P())
         self.name = self.ask(self.cl.clGetDeviceInfo, chip, CL_DEVICE_NAME, c.create_string_buffer(512)).value.decode()
         self.compute_units = self.ask(self.cl.clGetDeviceInfo, chip, CL_DEVICE_MAX_COMPUTE_UNITS, c.c_uint()).value
-        theirs = tinygrad.Device["CL"].device_name  # type: ignore[attr-defined]
+        theirs = tinygrad.Device["CL"].device_name
         if theirs != self.name:
             sys.exit(f"opdock chose {self.name}, but tinygrad {theirs}. Leave one driver in OCL_ICD_VENDORS.")
 

@@ -11,7 +11,7 @@ from functools import partial
 import opdock
 import torch
 import workloads
-from bench import medians, wait
+from eager import in_turn, medians, wait
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -85,7 +85,7 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
     losses = torch.tensor([[step().item() for step in steps] for _ in range(3)])
     torch.testing.assert_close(losses, losses[:, :1].expand_as(losses), rtol=1e-3, atol=0)
     counts = [launches_of(step, options.report) for step in steps]
-    seconds = medians([partial(lambda step: (step(), wait()), step) for step in steps], options.rounds)
+    seconds = medians([partial(in_turn, step, wait) for step in steps], options.rounds)
     cells = [f"{count}, {time * 1e3:.0f} ms" for count, time in zip(counts, seconds, strict=True)]
     return [*cells, *(f"{seconds[0] / time:.2f}" for time in seconds[1:])]
 

@@ -37,7 +37,8 @@ fn finite_moments(values: impl Iterator<Item = f64>, centre: f64) -> (f64, f64) 
     (sum / count, (squares / count).sqrt())
 }
 
-/// What rounding can leave of a sum over a call's first float input whose terms cancel.
+/// What rounding can leave of a sum over a call's first float input whose terms cancel. As in a product of matrices,
+/// the second may magnify them.
 #[derive(Clone, Copy, Default)]
 pub struct Noise {
     per_term: f64,
@@ -46,12 +47,17 @@ pub struct Noise {
 
 impl Noise {
     pub fn of(inputs: &[Snapshot]) -> Self {
-        let Some(input) = inputs.iter().find(|input| input.dtype.is_float()) else { return Self::default() };
+        let mut floats = inputs.iter().filter(|input| input.dtype.is_float());
+        let Some(input) = floats.next() else { return Self::default() };
+        let magnifier = floats.next().map_or(1.0, |second| {
+            let numbers = second.numbers();
+            finite_moments((0..numbers.len()).map(|index| numbers.at(index)), 0.0).1.max(1.0)
+        });
         let numbers = input.numbers();
         let values = || (0..numbers.len()).map(|index| numbers.at(index));
         let spread = finite_moments(values(), finite_moments(values(), 0.0).0).1;
         let rounding = if input.dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        Self { per_term: (16.0 * rounding * spread).min(f64::MAX), terms: numbers.len() }
+        Self { per_term: (16.0 * rounding * spread * magnifier).min(f64::MAX), terms: numbers.len() }
     }
 
     fn floor(self, results: usize) -> f64 {

@@ -123,3 +123,16 @@ def test_the_compare_switch_finds_a_wrong_kernel_in_any_program(adapter):
 def test_the_reference_is_given_every_kind_of_argument_as_torch_gave_it():
     done = python(HERE / "round_trip.py", OPDOCK_COMPARE="aten::*")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_product_that_cancels_is_not_blamed_for_the_rounding_of_a_large_factor():
+    program = """if True:
+        import opdock, torch
+        device = opdock.register_device("sim")
+        torch.manual_seed(0)
+        basis = torch.linalg.qr(torch.randn(64, 64)).Q
+        # The rows are orthogonal to the columns, so nothing is left of the product but rounding.
+        (basis[:2].to(device) @ (1000 * basis[2:5].T).to(device)).cpu()
+    """
+    done = python("-c", program, OPDOCK_COMPARE="aten::mm.out")
+    assert done.returncode == 0 and "differs" not in done.stderr, done.stderr
