@@ -239,7 +239,8 @@ def test_an_input_that_the_schema_does_not_let_the_result_alias_is_copied(device
 
 
 def place_of(tensor):
-    torch.mul(tensor, tensor)
+    with opdock.device.forbid_fallback(""):
+        torch.mul(tensor, tensor)
     return allocations["aten::mul.out"]["self"]
 
 
