@@ -19,6 +19,9 @@ constexpr double BUDGET = 1.25;
 // The same while that peak rises. Little of what is idle then will fit what comes.
 constexpr double BUDGET_WHILE_RISING = 1.0625;
 
+// A request is small beside a block that would hold this many.
+constexpr size_t SMALL_SHARE = 8;
+
 constexpr std::array MEMORY_FIGURES{
     &MemoryStats::allocation,     &MemoryStats::segment,         &MemoryStats::active,
     &MemoryStats::inactive_split, &MemoryStats::allocated_bytes, &MemoryStats::reserved_bytes,
@@ -113,12 +116,20 @@ Block *MemoryCache::find_or_reserve(const Request &request) {
     if (!has_room_for(request, BUDGET)) {
         collect_by_waiting(request.stream);
         const Fits later = search(request);
-        if (later.best || later.last_resort) {
-            return later.best ? later.best : later.last_resort;
+        if (later.best) {
+            return later.best;
+        }
+        if (later.last_resort && !would_spoil(*later.last_resort, request)) {
+            return later.last_resort;
         }
     }
     Block *reserved = reserve(request);
     return reserved ? reserved : find_any(request);
+}
+
+// A little scratch at the start of a large segment would make the large scratch of an inner call take another.
+bool MemoryCache::would_spoil(const Block &block, const Request &request) const {
+    return must_start_segment(request.purpose) && request.bytes < block.bytes / SMALL_SHARE;
 }
 
 Block *MemoryCache::find_any(Request request) {

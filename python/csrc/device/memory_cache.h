@@ -63,6 +63,7 @@ class MemoryCache {
     Block *find_any(Request request);
     Fits search(const Request &request);
     bool must_start_segment(Purpose purpose) const { return has_handles_ && purpose == Purpose::Scratch; }
+    bool would_spoil(const Block &block, const Request &request) const;
     bool has_room_for(const Request &request, double times_the_peak);
 
     Block *reserve(const Request &request);

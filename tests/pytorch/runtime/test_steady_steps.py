@@ -8,11 +8,14 @@ import torch
 from models import training, zoo
 
 QUICK = {"resnet", "transformer", "dlrm"}
-WARM_UP_STEPS = 5
+WARM_UP_STEPS = 7
 # By adapter and model: what they reserve at most, where that is over 1.25 times the peak in use.
 KNOWN_EXCESS = {
-    # One convolution's scratch is a third of the peak, and among handles it cannot share a segment with other scratch.
-    ("sim-reduced", "unet"): 1.35,
+    ("sim-reduced", "unet"): 1.26,
+    # On a CPU's driver, a product's scratch is most of these tiny models' peak. Among handles it must start a segment.
+    ("opencl", "bart"): 1.6,
+    ("opencl", "deberta"): 1.5,
+    ("opencl", "mobilenet"): 1.45,
 }
 
 

@@ -106,9 +106,11 @@ def results(function, inputs, device):
 
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
-def test_a_random_graph(device, seed):
+def test_a_random_graph(device, adapter, seed):
     is_exact = seed % 2 == 0
-    function, inputs = random_graph(seed, EXACT if is_exact else EXACT + ROUNDED, DTYPES)
+    # Without f64, a chain with such a step runs on the host, whose functions round in their own way.
+    dtypes = [it for it in DTYPES if it != torch.float64 or not str(adapter).endswith("libopdock_fixed.so")]
+    function, inputs = random_graph(seed, EXACT if is_exact else EXACT + ROUNDED, dtypes)
     compiled = torch.compile(function, fullgraph=True, dynamic=seed % 6 == 5)
     actual = results(compiled, inputs, device)
     torch.testing.assert_close(actual, results(function, inputs, device), rtol=0, atol=0)

@@ -241,6 +241,7 @@ def test_an_input_that_the_schema_does_not_let_the_result_alias_is_copied(device
 def place_of(tensor):
     with opdock.device.forbid_fallback(""):
         torch.mul(tensor, tensor)
+    del received["aten::mul.out"]
     return allocations["aten::mul.out"]["self"]
 
 
