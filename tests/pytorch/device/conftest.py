@@ -3,7 +3,10 @@
 pytest tests/pytorch/device
 pytest tests/pytorch/device --adapter=bare
 pytest tests/pytorch/device --adapter=sim-without-primitives -m 'sim_only and without_primitives'
+pytest tests/pytorch/device --adapter=opencl -m with_primitives
 pytest tests/pytorch/device/takeover
+
+Many of the other tests need two devices. `--adapter=fixed` is for the folder `compile`, since tests here use f64.
 """
 
 import os

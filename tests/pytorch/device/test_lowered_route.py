@@ -1,4 +1,4 @@
-"""The route through the primitives. Nothing here needs f64 on the device, so it also runs on `fixed`."""
+"""The route through the primitives."""
 
 import contextlib
 import ctypes
