@@ -130,7 +130,8 @@ fn worst_element(op: &Op, host: &Snapshot, device: &Snapshot, noise: Noise) -> O
             let equal = expected.numbers.bytes_at(index) == actual.numbers.bytes_at(index);
             return if equal { 0.0 } else { 2.0 + (got - wanted).abs() };
         };
-        if wanted == got || (wanted.is_nan() && got.is_nan()) || (wanted.abs() <= floor && got.abs() <= floor) {
+        let is_noise = (wanted.abs() <= floor && got.abs() <= floor) || (got - wanted).abs() <= floor / 4.0;
+        if wanted == got || (wanted.is_nan() && got.is_nan()) || is_noise {
             return 0.0;
         }
         let subnormal_step = if dtype == DType::F16 { 2f64.powi(-24) } else { 0.0 };

@@ -133,6 +133,8 @@ def test_a_product_that_cancels_is_not_blamed_for_the_rounding_of_a_large_factor
         basis = torch.linalg.qr(torch.randn(64, 64)).Q
         # The rows are orthogonal to the columns, so nothing is left of the product but rounding.
         (basis[:2].to(device) @ (1000 * basis[2:5].T).to(device)).cpu()
+        # And little more than rounding here.
+        (basis[:2].to(device) @ (basis[2:4] + 5e-6 * basis[:2]).T.to(device)).cpu()
     """
     done = python("-c", program, OPDOCK_COMPARE="aten::mm.out")
     assert done.returncode == 0 and "differs" not in done.stderr, done.stderr
