@@ -1,7 +1,6 @@
 """Puts the primitives between an adapter's own kernels and the host, if the adapter has all five."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from .. import _C
 from . import _dispatch, _operators, _tail
@@ -10,23 +9,23 @@ from ._catalog import Operator
 PRIMITIVES = {"map", "map_reduce", "matmul", "gather", "scatter"}
 
 
-def _python_rows() -> dict[str, Callable[..., Any]]:
-    """Functions by overload, tried after the rows of csrc/lowering. One declines by returning `NotImplemented`."""
-    return _tail.KERNELS
+def claimed_families(taken_over: Collection[str]) -> frozenset[str]:
+    """Those that must stay operators, to reach the adapter's kernel or the host that they are forced to."""
+    forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
+    return frozenset(_operators.family(operator) for operator in [*taken_over, *forced])
 
 
 def register(defined: list[Operator], taken_over: Collection[str]) -> list[str]:
     """Gives the operators that are lowered from now on, but for those that already had a route."""
     on_device = {operator.name for operator in defined if operator.on_device}
     if on_device.issuperset(PRIMITIVES):
-        _C.lowering.add(_python_rows())
+        # These are tried after the rows of csrc/lowering.
+        _C.lowering.add(_tail.KERNELS)
     elif on_device & {"attention", "rms_norm"}:
         # Torch has no operator that an adapter could take over for these.
         _C.lowering.add_named("attention" in on_device, "rms_norm" in on_device)
     else:
         return []
-    forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
-    claimed = {_operators.family(operator) for operator in [*taken_over, *forced]}
-    lowered: list[str] = _C.lowering.enable(_dispatch.routed(taken_over), claimed)
+    lowered: list[str] = _C.lowering.enable(_dispatch.routed(taken_over), claimed_families(taken_over))
     _C.device.register_kernels("PrivateUse1", dict.fromkeys(lowered, "operator"))
     return lowered

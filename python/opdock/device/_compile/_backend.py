@@ -11,8 +11,10 @@ from torch.fx import GraphModule
 from torch.fx.graph import _BoxedCodeGen
 
 from ... import _C
-from .. import _dispatch, _operators
+from .. import _lowerings
 from . import _chains, _decompositions, _random, _views
+
+_claimed_families = functools.cache(_lowerings.claimed_families)
 
 
 def compile_graph(module: GraphModule, inputs: list[Any], taken_over: frozenset[str]) -> Callable[..., Any]:
@@ -29,13 +31,6 @@ def compile_graph(module: GraphModule, inputs: list[Any], taken_over: frozenset[
     # As for Inductor. Otherwise DDP's split graphs miscount the outputs of an operator with effects.
     with config.patch(unlift_effect_tokens=True):
         return backend(module, inputs)
-
-
-@functools.cache
-def _claimed_families(taken_over: frozenset[str]) -> frozenset[str]:
-    """Those that must stay operators, to reach the adapter's kernel or the host that they are forced to."""
-    forced = _C.device.forced_among(_dispatch.operators_that_can_fall_back())
-    return frozenset(_operators.family(operator) for operator in [*taken_over, *forced])
 
 
 def _compile_aten_graph(claimed: frozenset[str] | None, module: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
