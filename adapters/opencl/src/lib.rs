@@ -11,6 +11,7 @@ mod sync;
 use opdock_sdk::abi::*;
 use opdock_sdk::{DeviceInfo, Registrar, Result};
 use runtime::{KIND, LazyChip};
+use std::sync::Arc;
 
 opdock_sdk::export_adapter!(KIND, register);
 
@@ -18,8 +19,8 @@ fn register(registrar: &mut Registrar) -> Result {
     if !registrar.has_primitives() {
         return registrar.note("no device: the library has ABI version 1.0, and 1.1 or later is needed");
     }
-    let settings = &*Box::leak(Box::new(settings::Settings::from_environment()?));
-    let found = match runtime::discover(settings) {
+    let settings = Arc::new(settings::Settings::from_environment()?);
+    let found = match runtime::discover(&settings) {
         Ok(found) => found,
         Err(reason) => return registrar.note(&format!("no device: {reason}")),
     };
@@ -34,7 +35,7 @@ fn register(registrar: &mut Registrar) -> Result {
         let description = &properties.description.clone();
         let (location_type, flags) = (OPDOCK_LOCATION_OPENCL, OPDOCK_DEVICE_PINNED_MEMORY);
         let info = DeviceInfo { kind: KIND, description, location_type, flags };
-        registrar.async_device(info, LazyChip::new(properties, settings))?;
+        registrar.async_device(info, LazyChip::new(properties, Arc::clone(&settings)))?;
     }
     kernels::register(registrar)
 }

@@ -13,20 +13,20 @@ use crate::sync::lock;
 use opdock_sdk::{Result, StreamHandle};
 use opencl_sys::CL_CONTEXT_PLATFORM;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub const KIND: &str = "opencl";
 
 /// What is registered as the device. Until it is used, it has no context and takes no memory.
 pub struct LazyChip {
     pub properties: Properties,
-    settings: &'static Settings,
+    settings: Arc<Settings>,
     chip: OnceLock<Chip>,
     opening: Mutex<()>,
 }
 
 impl LazyChip {
-    pub fn new(properties: Properties, settings: &'static Settings) -> Self {
+    pub fn new(properties: Properties, settings: Arc<Settings>) -> Self {
         Self { properties, settings, chip: OnceLock::new(), opening: Mutex::new(()) }
     }
 
@@ -48,7 +48,7 @@ impl LazyChip {
         if let Some(chip) = self.chip.get() {
             return Ok(chip);
         }
-        let chip = Chip::open(&self.properties, self.settings)
+        let chip = Chip::open(&self.properties, &self.settings)
             .map_err(|error| error.context(format_args!("opening {}", self.properties.description)))?;
         Ok(self.chip.get_or_init(|| chip))
     }
