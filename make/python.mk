@@ -66,9 +66,11 @@ test-huggingface: python-package
 
 # FILTER=all_reduce runs one table.
 bench: bench-pytorch
+ON_TWO_RANKS = PYTHONPATH=$(PYTHON_PACKAGE):benches/batch_norm OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run \
+	--standalone --local-addr=127.0.0.1 --nproc-per-node=2
 bench-pytorch: python-package
-	@PYTHONPATH=$(PYTHON_PACKAGE) OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone \
-		--local-addr=127.0.0.1 --nproc-per-node=2 benches/pytorch/bench.py '$(FILTER)'
+	@$(ON_TWO_RANKS) benches/pytorch/all_reduce.py '$(FILTER)'
+	@$(ON_TWO_RANKS) benches/pytorch/sync_batch_norm.py '$(FILTER)'
 
 # It needs an OpenCL driver. FILTER is a regular expression for tables or cases, such as 'tiny|GPT'.
 bench: bench-torch-device
