@@ -1929,6 +1929,136 @@ typedef struct opdock_attention_backward_args {
     const opdock_tensor *grad_mask;
 } opdock_attention_backward_args;
 
+// ---- 14. Fused batch norm -------------------------------------------------------------------------------------------
+//
+// Since 1.1. Batch norm, an optional residual addition and ReLU, with the types and rules of section 7. The library
+// makes the last two operators, the whole layer, of the first three and section 7's statistics, and those three of the
+// five primitives. So kernels for the first three are all that an adapter needs to fuse the layer itself.
+
+// `fused_batch_norm_elemt`: batch norm, an addition and ReLU in one pass. With `z` the result of `batch_norm_elemt`
+// plus `residual`, computed in the statistics' type, `output = z <= 0 ? 0 : z`. So a NaN stays one.
+//
+// The mask has a bit for each element: 0 if `z <= 0`, and otherwise 1. It is u8 with any strides. Call an element
+// `[n, c, s]`, where `s` counts the `S` positions of the dimensions after the channels in row-major order; `S` is 1
+// if there are none. The caller chooses one of two shapes, and a kernel tells them apart by dimension 1:
+//
+// - `[N, C, ceil(S / 8)]` suits contiguous data. The element's bit is `mask[n, c, s / 8] >> s % 8 & 1`.
+// - `[N, ceil(C / 8), S]` suits channels-last data and `[N, C]`. The bit is `mask[n, c / 8, s] >> c % 8 & 1`.
+//
+// With one channel, dimension 2 tells them apart. Bits that belong to no element are written as 0, and never read.
+typedef struct opdock_fused_batch_norm_elemt_args {
+    uint64_t struct_size;
+    const opdock_tensor *input;
+    // Optional, with the input's dtype and shape.
+    const opdock_tensor *residual;
+    // Optional.
+    const opdock_tensor *weight;
+    // Optional.
+    const opdock_tensor *bias;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Optional, out, for the backward calls.
+    const opdock_tensor *mask;
+} opdock_fused_batch_norm_elemt_args;
+
+// `fused_batch_norm_backward_reduce`: `batch_norm_backward_reduce` of the masked gradient. That is `grad_output` where
+// the mask's bit is 1, and elsewhere 0, even if `grad_output` is not finite there.
+typedef struct opdock_fused_batch_norm_backward_reduce_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *mask;
+    const opdock_tensor *input;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional, out.
+    const opdock_tensor *sum_dy;
+    // Optional, out.
+    const opdock_tensor *sum_dy_xmu;
+    // Optional, out.
+    const opdock_tensor *grad_weight;
+    // Optional, out.
+    const opdock_tensor *grad_bias;
+} opdock_fused_batch_norm_backward_reduce_args;
+
+// `fused_batch_norm_backward_elemt`: `batch_norm_backward_elemt` of the masked gradient.
+typedef struct opdock_fused_batch_norm_backward_elemt_args {
+    uint64_t struct_size;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *mask;
+    const opdock_tensor *input;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    // Optional.
+    const opdock_tensor *weight;
+    // Summed over all ranks.
+    const opdock_tensor *sum_dy;
+    // Summed over all ranks.
+    const opdock_tensor *sum_dy_xmu;
+    // One dimension: each rank's elements per channel, or only their total.
+    const opdock_tensor *counts;
+    // Optional, out. May be `grad_output`.
+    const opdock_tensor *grad_input;
+    // Optional, out: the masked gradient itself.
+    const opdock_tensor *grad_residual;
+} opdock_fused_batch_norm_backward_elemt_args;
+
+// `fused_batch_norm_forward`: `sync_batch_norm_forward`, with `fused_batch_norm_elemt` as its last step. Ranks may
+// differ in whether they have a residual or a mask, and in the mask's shape.
+typedef struct opdock_fused_batch_norm_forward_args {
+    uint64_t struct_size;
+    // Optional: without it, this rank's batch is the whole batch.
+    const struct opdock_group *group;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *residual;
+    // Optional.
+    const opdock_tensor *weight;
+    // Optional.
+    const opdock_tensor *bias;
+    // Optional, in and out.
+    const opdock_tensor *running_mean;
+    // Optional, in and out.
+    const opdock_tensor *running_var;
+    double momentum;
+    double eps;
+    // Out. May be `input`.
+    const opdock_tensor *output;
+    // Optional, out, for the backward call.
+    const opdock_tensor *mask;
+    // Out, for the backward call.
+    const opdock_tensor *mean;
+    // Out, for the backward call.
+    const opdock_tensor *invstd;
+    // Out, `[1]`, for the backward call: elements per channel over all ranks.
+    const opdock_tensor *count;
+} opdock_fused_batch_norm_forward_args;
+
+// `fused_batch_norm_backward`: the gradients of `fused_batch_norm_forward`, with one all-reduce. It is
+// `sync_batch_norm_backward` of the masked gradient, and needs neither the output nor the residual.
+typedef struct opdock_fused_batch_norm_backward_args {
+    uint64_t struct_size;
+    // Optional.
+    const struct opdock_group *group;
+    const opdock_tensor *grad_output;
+    const opdock_tensor *mask;
+    const opdock_tensor *input;
+    // Optional.
+    const opdock_tensor *weight;
+    const opdock_tensor *mean;
+    const opdock_tensor *invstd;
+    const opdock_tensor *count;
+    // Optional, out. May be `grad_output`.
+    const opdock_tensor *grad_input;
+    // Optional, out: the masked gradient.
+    const opdock_tensor *grad_residual;
+    // Optional, out: this rank's share.
+    const opdock_tensor *grad_weight;
+    // Optional, out: this rank's share.
+    const opdock_tensor *grad_bias;
+} opdock_fused_batch_norm_backward_args;
+
 #ifdef __cplusplus
 }
 #endif

@@ -45,7 +45,7 @@ test-operators: all $(VENV)/.ready
 .PHONY: test-table-composites
 test-table-composites: all $(VENV)/.ready
 	OPDOCK_TEST_SLOW_KINDS=opencl $(PYTEST) -k opencl \
-		$(addprefix tests/operators/test_,batch_norm.py batch_norm_composites.py embedding.py order.py)
+		$(addprefix tests/operators/test_,batch_norm.py batch_norm_composites.py fused_batch_norm.py embedding.py order.py)
 
 test-privileged: all deps python-package
 	$(CARGO_TEST) --tests -- --include-ignored $(PRIVILEGED)

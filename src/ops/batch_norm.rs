@@ -1,7 +1,7 @@
 //! What makes a batch-norm call valid.
 
 use super::expect::{any_float, exactly, finite_and_not_negative};
-use opdock_sdk::{DType, Output, Registrar, Result, Tensor, TensorArgument, ensure, ops};
+use opdock_sdk::{DType, Output, Packing, Registrar, Result, Tensor, TensorArgument, ensure, ops};
 
 /// The channels of a call, and the dtype of its statistics.
 struct Channels {
@@ -61,6 +61,64 @@ fn one_count(count: &Tensor) -> Result {
     exactly("count", count, DType::I64, &[1])
 }
 
+fn some_counts(counts: &Tensor) -> Result {
+    ensure!(
+        counts.dtype() == DType::I64 && matches!(counts.shape(), [ranks] if *ranks > 0),
+        "argument 'counts': expected i64 of shape [ranks] or [1], got {counts}"
+    );
+    Ok(())
+}
+
+fn mask_of<'a>(mask: impl TensorArgument<'a>, input: &Tensor) -> Result {
+    let Some(mask) = mask.present() else { return Ok(()) };
+    ensure!(
+        mask.dtype() == DType::U8 && Packing::of(input, mask).is_some(),
+        "argument 'mask': expected u8{:?} or u8{:?}, got {mask}",
+        Packing::Positions.mask_shape(input),
+        Packing::Channels.mask_shape(input)
+    );
+    Ok(())
+}
+
+fn elemt(args: &ops::opdock_batch_norm_elemt_args) -> Result {
+    let channels = Channels::of_input(args.input)?;
+    channels.parameter("weight", args.weight)?;
+    channels.parameter("bias", args.bias)?;
+    channels.mean_and_invstd(args.mean, args.invstd)?;
+    like_input("output", args.output, args.input)
+}
+
+fn backward_reduce(args: &ops::opdock_batch_norm_backward_reduce_args) -> Result {
+    let channels = Channels::of_input(args.input)?;
+    like_input("grad_output", args.grad_output, args.input)?;
+    channels.mean_and_invstd(args.mean, args.invstd)?;
+    channels.statistic("sum_dy", args.sum_dy)?;
+    channels.statistic("sum_dy_xmu", args.sum_dy_xmu)?;
+    channels.parameter("grad_weight", args.grad_weight)?;
+    channels.parameter("grad_bias", args.grad_bias)
+}
+
+fn layer_forward(args: &ops::opdock_sync_batch_norm_forward_args) -> Result {
+    let channels = Channels::of_input(args.input)?;
+    channels.parameter("weight", args.weight)?;
+    channels.parameter("bias", args.bias)?;
+    channels.running(args.running_mean, args.running_var, args.momentum, args.eps)?;
+    like_input("output", args.output, args.input)?;
+    channels.mean_and_invstd(args.mean, args.invstd)?;
+    one_count(args.count)
+}
+
+fn layer_backward(args: &ops::opdock_sync_batch_norm_backward_args) -> Result {
+    let channels = Channels::of_input(args.input)?;
+    like_input("grad_output", args.grad_output, args.input)?;
+    channels.parameter("weight", args.weight)?;
+    channels.mean_and_invstd(args.mean, args.invstd)?;
+    one_count(args.count)?;
+    like_input("grad_input", args.grad_input, args.input)?;
+    channels.parameter("grad_weight", args.grad_weight)?;
+    channels.parameter("grad_bias", args.grad_bias)
+}
+
 pub fn register(registrar: &mut Registrar) -> Result {
     registrar.define::<ops::BatchNormStats>(|_, args| {
         Channels::of_input(args.input)?.mean_and_invstd(args.mean, args.invstd)?;
@@ -72,22 +130,8 @@ pub fn register(registrar: &mut Registrar) -> Result {
         channels.running(args.running_mean, args.running_var, args.momentum, args.eps)?;
         channels.mean_and_invstd(args.mean, args.invstd)
     })?;
-    registrar.define::<ops::BatchNormElemt>(|_, args| {
-        let channels = Channels::of_input(args.input)?;
-        channels.parameter("weight", args.weight)?;
-        channels.parameter("bias", args.bias)?;
-        channels.mean_and_invstd(args.mean, args.invstd)?;
-        like_input("output", args.output, args.input)
-    })?;
-    registrar.define::<ops::BatchNormBackwardReduce>(|_, args| {
-        let channels = Channels::of_input(args.input)?;
-        like_input("grad_output", args.grad_output, args.input)?;
-        channels.mean_and_invstd(args.mean, args.invstd)?;
-        channels.statistic("sum_dy", args.sum_dy)?;
-        channels.statistic("sum_dy_xmu", args.sum_dy_xmu)?;
-        channels.parameter("grad_weight", args.grad_weight)?;
-        channels.parameter("grad_bias", args.grad_bias)
-    })?;
+    registrar.define::<ops::BatchNormElemt>(|_, args| elemt(args))?;
+    registrar.define::<ops::BatchNormBackwardReduce>(|_, args| backward_reduce(args))?;
     registrar.define::<ops::BatchNormBackwardElemt>(|_, args| {
         let channels = Channels::of_input(args.input)?;
         like_input("grad_output", args.grad_output, args.input)?;
@@ -95,11 +139,7 @@ pub fn register(registrar: &mut Registrar) -> Result {
         channels.parameter("weight", args.weight)?;
         channels.statistic("sum_dy", args.sum_dy)?;
         channels.statistic("sum_dy_xmu", args.sum_dy_xmu)?;
-        let counts = args.counts;
-        ensure!(
-            counts.dtype() == DType::I64 && matches!(counts.shape(), [ranks] if *ranks > 0),
-            "argument 'counts': expected i64 of shape [ranks] or [1], got {counts}"
-        );
+        some_counts(args.counts)?;
         like_input("grad_input", args.grad_input, args.input)
     })?;
     registrar.define::<ops::BatchNormMoments>(|_, args| {
@@ -113,23 +153,40 @@ pub fn register(registrar: &mut Registrar) -> Result {
         channels.mean_and_invstd(args.mean, args.invstd)?;
         one_count(args.count)
     })?;
-    registrar.define::<ops::SyncBatchNormForward>(|_, args| {
-        let channels = Channels::of_input(args.input)?;
-        channels.parameter("weight", args.weight)?;
-        channels.parameter("bias", args.bias)?;
-        channels.running(args.running_mean, args.running_var, args.momentum, args.eps)?;
-        like_input("output", args.output, args.input)?;
-        channels.mean_and_invstd(args.mean, args.invstd)?;
-        one_count(args.count)
+    registrar.define::<ops::SyncBatchNormForward>(|_, args| layer_forward(args))?;
+    registrar.define::<ops::SyncBatchNormBackward>(|_, args| layer_backward(args))
+}
+
+pub fn register_fused(registrar: &mut Registrar) -> Result {
+    registrar.define::<ops::FusedBatchNormElemt>(|_, args| {
+        elemt(&args.unfused())?;
+        like_input("residual", args.residual, args.input)?;
+        mask_of(args.mask, args.input)
     })?;
-    registrar.define::<ops::SyncBatchNormBackward>(|_, args| {
+    registrar.define::<ops::FusedBatchNormBackwardReduce>(|_, args| {
+        backward_reduce(&args.unfused())?;
+        mask_of(args.mask, args.input)
+    })?;
+    registrar.define::<ops::FusedBatchNormBackwardElemt>(|_, args| {
         let channels = Channels::of_input(args.input)?;
         like_input("grad_output", args.grad_output, args.input)?;
-        channels.parameter("weight", args.weight)?;
+        mask_of(args.mask, args.input)?;
         channels.mean_and_invstd(args.mean, args.invstd)?;
-        one_count(args.count)?;
+        channels.parameter("weight", args.weight)?;
+        channels.statistic("sum_dy", args.sum_dy)?;
+        channels.statistic("sum_dy_xmu", args.sum_dy_xmu)?;
+        some_counts(args.counts)?;
         like_input("grad_input", args.grad_input, args.input)?;
-        channels.parameter("grad_weight", args.grad_weight)?;
-        channels.parameter("grad_bias", args.grad_bias)
+        like_input("grad_residual", args.grad_residual, args.input)
+    })?;
+    registrar.define::<ops::FusedBatchNormForward>(|_, args| {
+        layer_forward(&args.unfused())?;
+        like_input("residual", args.residual, args.input)?;
+        mask_of(args.mask, args.input)
+    })?;
+    registrar.define::<ops::FusedBatchNormBackward>(|_, args| {
+        layer_backward(&args.unfused())?;
+        mask_of(args.mask, args.input)?;
+        like_input("grad_residual", args.grad_residual, args.input)
     })
 }

@@ -26,8 +26,11 @@ pub fn register(registrar: &mut Registrar) -> Result {
     primitives::register(registrar)?;
     layers::register(registrar)?;
     order::register(registrar)?;
+    batch_norm::register_fused(registrar)?;
     batch_norm_composites::register(registrar)?;
     registrar.composite::<ops::SyncBatchNormForward>(composite::sync_batch_norm_forward)?;
     registrar.composite::<ops::SyncBatchNormBackward>(composite::sync_batch_norm_backward)?;
+    registrar.composite::<ops::FusedBatchNormForward>(composite::fused_batch_norm_forward)?;
+    registrar.composite::<ops::FusedBatchNormBackward>(composite::fused_batch_norm_backward)?;
     Ok(())
 }

@@ -13,12 +13,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import batch_norm_reference as bn
+import fused_batch_norm_reference as fused
 import pytest
 import torch
 from opdock_ctypes import BUILD, Device, check, fetch, lib
 
 RANKS = 2
 LAYOUTS = [bn.contiguous, bn.channels_last]
+PACKINGS = [fused.POSITIONS, fused.CHANNELS]
 
 
 def scenario(rows, shape, dtype=torch.float32, parameter_dtype=None, change=lambda x: x):
@@ -53,6 +55,11 @@ SCENARIOS = ORDINARY | {
     "ones": scenario((1, 1), (2, 40_000), torch.float16, torch.float16, torch.ones_like),
     "nan": scenario((2, 2), (5, 3), change=with_nan),
 }
+FUSED = {
+    f"fused, {name}": SimpleNamespace(rows=case.rows, batch=fused.with_residual(case.batch))
+    for name, case in ORDINARY.items()
+    if name != "a large mean"
+}
 
 
 def run_rank(device_name, folder):
@@ -63,6 +70,9 @@ def run_rank(device_name, folder):
     for name, case in SCENARIOS.items():
         own = bn.rows_of(case.batch, sum(case.rows[:rank]), sum(case.rows[: rank + 1]))
         results[name] = bn.whole_layer(device, own, [LAYOUTS[rank]] * 3, group=group)
+    for name, case in FUSED.items():
+        own = fused.rows_of(case.batch, sum(case.rows[:rank]), sum(case.rows[: rank + 1]))
+        results[name] = fused.step(device, own, PACKINGS[rank], [LAYOUTS[rank]] * 4, group=group)
     check(lib.opdock_group_destroy(group))
     torch.save(results, Path(folder, f"{rank}.pt"))
 
@@ -77,8 +87,9 @@ def results_of_ranks(device_name):
 
 def combined(device, name):
     """The scenario's batch, and the ranks' results as one process would have them."""
-    batch, ranks = SCENARIOS[name].batch, [results[name] for results in results_of_ranks(device.name)]
-    actual = {name: torch.cat([rank[name] for rank in ranks]) for name in ("output", "grad_input")}
+    batch, ranks = (SCENARIOS | FUSED)[name].batch, [results[name] for results in results_of_ranks(device.name)]
+    of_data = ranks[0].keys() & {"output", "grad_input", "grad_residual"}
+    actual = {name: torch.cat([rank[name] for rank in ranks]) for name in of_data}
     actual |= {name: sum(rank[name] for rank in ranks) for name in ("grad_weight", "grad_bias")}
     for name in "mean", "invstd", "running_mean", "running_var", "count":
         torch.testing.assert_close(ranks[0][name], ranks[1][name], rtol=0, atol=0, equal_nan=True, msg=name)
@@ -98,6 +109,12 @@ def test_ranks_match_torch_on_the_concatenated_batch(device, name):
         bn.assert_matches(actual, expected, batch, set(expected) - {"invstd", "running_var"})
     else:
         bn.assert_matches(actual, expected, batch)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_ranks_match_torch_on_the_concatenated_batch(device, name):
+    batch, actual = combined(device, name)
+    fused.assert_matches(actual, batch)
 
 
 def test_every_rank_is_empty(device):

@@ -136,7 +136,7 @@ def blank(shape, dtype):
     return torch.full(shape, FILLER, dtype=dtype)
 
 
-def _prepare(batch, layouts, small_layout, in_place):
+def prepare(batch, layouts, small_layout, in_place):
     """Every tensor of a step, by its name in the operators' schemas."""
     x, dy, channels = layouts[0](batch.x), layouts[1](batch.dy), batch.x.shape[1:2]
     small = {name: getattr(batch, name) for name in ("weight", "bias", "running_mean", "running_var")}
@@ -149,14 +149,14 @@ def _prepare(batch, layouts, small_layout, in_place):
     return tensors
 
 
-def _caller(device, tensors):
+def caller(device, tensors):
     def call(operator, names, **others):
         device.call(operator, **{name: tensors[name] for name in names.split()} | others)
 
     return call
 
 
-def _check_memory(tensors, batch, in_place):
+def check_memory(tensors, batch, in_place):
     for name, tensor in tensors.items():
         if tensor is not None and name != "count":
             assert_gaps_untouched(tensor)
@@ -167,19 +167,19 @@ def _check_memory(tensors, batch, in_place):
 
 def whole_layer(device, batch, layouts=(contiguous,) * 3, small_layout=contiguous, in_place=False, group=None):
     """One step with `sync_batch_norm_forward` and `_backward`. `layouts` arrange x, dy and the results."""
-    tensors = _prepare(batch, layouts, small_layout, in_place)
-    call, x = _caller(device, tensors), tensors["output" if in_place else "input"]
+    tensors = prepare(batch, layouts, small_layout, in_place)
+    call, x = caller(device, tensors), tensors["output" if in_place else "input"]
     names = "weight bias running_mean running_var output mean invstd count"
     call("sync_batch_norm_forward", names, input=x, group=group, momentum=MOMENTUM, eps=EPS)
     names = "grad_output input weight mean invstd count grad_input grad_weight grad_bias"
     call("sync_batch_norm_backward", names, group=group)
-    return _check_memory(tensors, batch, in_place)
+    return check_memory(tensors, batch, in_place)
 
 
 def one_by_one(device, batch, layouts=(contiguous,) * 3, small_layout=contiguous, in_place=False):
     """The same step with PyTorch's five operators."""
-    tensors = _prepare(batch, layouts, small_layout, in_place)
-    call, x = _caller(device, tensors), tensors["output" if in_place else "input"]
+    tensors = prepare(batch, layouts, small_layout, in_place)
+    call, x = caller(device, tensors), tensors["output" if in_place else "input"]
     means, invstds = (blank((1, x.shape[1]), tensors["mean"].dtype) for _ in range(2))
     counts = tensors["count"] = torch.tensor([elements_per_channel(x)])
     call("batch_norm_stats", "input", eps=EPS, mean=means[0], invstd=invstds[0])
@@ -189,4 +189,4 @@ def one_by_one(device, batch, layouts=(contiguous,) * 3, small_layout=contiguous
     call("batch_norm_backward_reduce", "grad_output input mean invstd sum_dy sum_dy_xmu grad_weight grad_bias")
     names = "grad_output input mean invstd weight sum_dy sum_dy_xmu grad_input"
     call("batch_norm_backward_elemt", names, counts=counts)
-    return _check_memory(tensors, batch, in_place)
+    return check_memory(tensors, batch, in_place)

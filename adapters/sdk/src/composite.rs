@@ -1,4 +1,4 @@
-//! Whole-layer sync batch norm, composed of its pieces and one collective in each direction.
+//! Whole-layer batch norm, plain and fused, composed of its pieces and one collective in each direction.
 //!
 //! The library runs these for a device with no kernel of its own. A kernel that improves on only some calls passes the
 //! others here, since with a group it may not decline.
@@ -39,7 +39,8 @@ impl<'a> Workspace<'a> {
     }
 }
 
-pub fn sync_batch_norm_forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
+/// Everything of the forward pass but the output.
+fn batch_statistics(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
     let (channels, statistics) = (args.input.shape()[1], args.input.dtype().statistics());
     let ranks = call.group_size(args.group)? as i64;
     // One rank's record is its count and then its moments, padded to whole counts. The gathered records come first.
@@ -82,7 +83,11 @@ pub fn sync_batch_norm_forward(call: &Call, args: &opdock_sync_batch_norm_forwar
         mean: args.mean,
         invstd: args.invstd,
         count: args.count,
-    })?;
+    })
+}
+
+pub fn sync_batch_norm_forward(call: &Call, args: &opdock_sync_batch_norm_forward_args) -> Result {
+    batch_statistics(call, args)?;
     call.dispatch::<ops::BatchNormElemt>(&opdock_batch_norm_elemt_args {
         struct_size: ops::BatchNormElemt::ARGS_SIZE,
         input: args.input,
@@ -94,24 +99,35 @@ pub fn sync_batch_norm_forward(call: &Call, args: &opdock_sync_batch_norm_forwar
     })
 }
 
-pub fn sync_batch_norm_backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
+pub fn fused_batch_norm_forward(call: &Call, args: &opdock_fused_batch_norm_forward_args) -> Result {
+    batch_statistics(call, &args.unfused())?;
+    call.dispatch::<ops::FusedBatchNormElemt>(&opdock_fused_batch_norm_elemt_args {
+        struct_size: ops::FusedBatchNormElemt::ARGS_SIZE,
+        input: args.input,
+        residual: args.residual,
+        weight: args.weight,
+        bias: args.bias,
+        mean: args.mean,
+        invstd: args.invstd,
+        output: args.output,
+        mask: args.mask,
+    })
+}
+
+/// Runs `reduce`, which writes this rank's `sum_dy` and `sum_dy_xmu`, and then `elemt` with their sums over the ranks.
+fn with_gradient_sums(
+    call: &Call,
+    args: &opdock_sync_batch_norm_backward_args,
+    reduce: impl FnOnce(&Output, &Output) -> Result,
+    elemt: impl FnOnce(&Tensor, &Tensor) -> Result,
+) -> Result {
     let (channels, statistics) = (args.input.shape()[1], args.input.dtype().statistics());
     let element = statistics.size() as i64;
     let workspace = Workspace::new(call, args.input, channels.checked_mul(2 * element))?;
     let sum_dy = workspace.view(0, statistics, &[channels], None);
     let sum_dy_xmu = workspace.view(channels * element, statistics, &[channels], None);
     let both_sums = workspace.view(0, statistics, &[2, channels], None);
-    call.dispatch::<ops::BatchNormBackwardReduce>(&opdock_batch_norm_backward_reduce_args {
-        struct_size: ops::BatchNormBackwardReduce::ARGS_SIZE,
-        grad_output: args.grad_output,
-        input: args.input,
-        mean: args.mean,
-        invstd: args.invstd,
-        sum_dy: Some(&sum_dy),
-        sum_dy_xmu: Some(&sum_dy_xmu),
-        grad_weight: args.grad_weight,
-        grad_bias: args.grad_bias,
-    })?;
+    reduce(&sum_dy, &sum_dy_xmu)?;
     // Even a rank that wants no input gradient takes part: its peers may want theirs.
     if let Some(group) = args.group {
         call.dispatch::<ops::AllReduce>(&opdock_all_reduce_args {
@@ -122,17 +138,72 @@ pub fn sync_batch_norm_backward(call: &Call, args: &opdock_sync_batch_norm_backw
             reduction: OPDOCK_REDUCE_SUM,
         })?;
     }
-    let Some(grad_input) = args.grad_input else { return Ok(()) };
-    call.dispatch::<ops::BatchNormBackwardElemt>(&opdock_batch_norm_backward_elemt_args {
-        struct_size: ops::BatchNormBackwardElemt::ARGS_SIZE,
-        grad_output: args.grad_output,
-        input: args.input,
-        mean: args.mean,
-        invstd: args.invstd,
-        weight: args.weight,
-        sum_dy: &sum_dy,
-        sum_dy_xmu: &sum_dy_xmu,
-        counts: args.count,
-        grad_input,
+    elemt(&sum_dy, &sum_dy_xmu)
+}
+
+pub fn sync_batch_norm_backward(call: &Call, args: &opdock_sync_batch_norm_backward_args) -> Result {
+    let reduce = |sum_dy: &Output, sum_dy_xmu: &Output| {
+        call.dispatch::<ops::BatchNormBackwardReduce>(&opdock_batch_norm_backward_reduce_args {
+            struct_size: ops::BatchNormBackwardReduce::ARGS_SIZE,
+            grad_output: args.grad_output,
+            input: args.input,
+            mean: args.mean,
+            invstd: args.invstd,
+            sum_dy: Some(sum_dy),
+            sum_dy_xmu: Some(sum_dy_xmu),
+            grad_weight: args.grad_weight,
+            grad_bias: args.grad_bias,
+        })
+    };
+    with_gradient_sums(call, args, reduce, |sum_dy, sum_dy_xmu| {
+        let Some(grad_input) = args.grad_input else { return Ok(()) };
+        call.dispatch::<ops::BatchNormBackwardElemt>(&opdock_batch_norm_backward_elemt_args {
+            struct_size: ops::BatchNormBackwardElemt::ARGS_SIZE,
+            grad_output: args.grad_output,
+            input: args.input,
+            mean: args.mean,
+            invstd: args.invstd,
+            weight: args.weight,
+            sum_dy,
+            sum_dy_xmu,
+            counts: args.count,
+            grad_input,
+        })
+    })
+}
+
+pub fn fused_batch_norm_backward(call: &Call, args: &opdock_fused_batch_norm_backward_args) -> Result {
+    let reduce = |sum_dy: &Output, sum_dy_xmu: &Output| {
+        call.dispatch::<ops::FusedBatchNormBackwardReduce>(&opdock_fused_batch_norm_backward_reduce_args {
+            struct_size: ops::FusedBatchNormBackwardReduce::ARGS_SIZE,
+            grad_output: args.grad_output,
+            mask: args.mask,
+            input: args.input,
+            mean: args.mean,
+            invstd: args.invstd,
+            sum_dy: Some(sum_dy),
+            sum_dy_xmu: Some(sum_dy_xmu),
+            grad_weight: args.grad_weight,
+            grad_bias: args.grad_bias,
+        })
+    };
+    with_gradient_sums(call, &args.unfused(), reduce, |sum_dy, sum_dy_xmu| {
+        if args.grad_input.is_none() && args.grad_residual.is_none() {
+            return Ok(());
+        }
+        call.dispatch::<ops::FusedBatchNormBackwardElemt>(&opdock_fused_batch_norm_backward_elemt_args {
+            struct_size: ops::FusedBatchNormBackwardElemt::ARGS_SIZE,
+            grad_output: args.grad_output,
+            mask: args.mask,
+            input: args.input,
+            mean: args.mean,
+            invstd: args.invstd,
+            weight: args.weight,
+            sum_dy,
+            sum_dy_xmu,
+            counts: args.count,
+            grad_input: args.grad_input,
+            grad_residual: args.grad_residual,
+        })
     })
 }

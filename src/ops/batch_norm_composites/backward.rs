@@ -1,11 +1,45 @@
 //! The gradients.
 
 use super::channels::{Data, Parameter, total_count};
+use super::mask::Flags;
 use opdock_sdk::compose::{Array, Combine, Pass};
 use opdock_sdk::ops::*;
-use opdock_sdk::{Call, Result};
+use opdock_sdk::program::Expr;
+use opdock_sdk::{Call, Result, Tensor};
+
+/// The output's gradient, which is 0 wherever a mask says so.
+struct Gradient<'a> {
+    values: Array<'a>,
+    is_kept: Option<Array<'a>>,
+}
+
+impl<'a> Gradient<'a> {
+    fn whole(grad_output: &'a Tensor) -> Self {
+        Self { values: Array::of(grad_output), is_kept: None }
+    }
+
+    fn masked(call: &'a Call, grad_output: &'a Tensor, mask: &'a Tensor) -> Result<Self> {
+        if grad_output.is_empty() {
+            return Ok(Self::whole(grad_output));
+        }
+        Ok(Self { values: Array::of(grad_output), is_kept: Some(Flags::unpack(call, grad_output, mask)?.of_elements) })
+    }
+
+    fn load<'p>(&self, pass: &'p Pass<'a>) -> Expr<'p> {
+        let value = pass.load(&self.values);
+        self.is_kept.as_ref().map_or(value, |is_kept| pass.load(is_kept).select(value, 0.0))
+    }
+}
 
 pub fn reduce(call: &Call, args: &opdock_batch_norm_backward_reduce_args) -> Result {
+    reduce_gradient(call, args, &Gradient::whole(args.grad_output))
+}
+
+pub fn fused_reduce(call: &Call, args: &opdock_fused_batch_norm_backward_reduce_args) -> Result {
+    reduce_gradient(call, &args.unfused(), &Gradient::masked(call, args.grad_output, args.mask)?)
+}
+
+fn reduce_gradient<'a>(call: &'a Call, args: &opdock_batch_norm_backward_reduce_args<'a>, dy: &Gradient<'a>) -> Result {
     let data = Data::of(args.input);
     let [sum_dy, sum_dy_xmu] = match [args.sum_dy, args.sum_dy_xmu] {
         [Some(sum_dy), Some(sum_dy_xmu)] => [sum_dy, sum_dy_xmu].map(Array::of_output),
@@ -16,7 +50,7 @@ pub fn reduce(call: &Call, args: &opdock_batch_norm_backward_reduce_args) -> Res
     };
     let pass = Pass::new(call);
     let centred = pass.load(&data.values) - data.load_per_channel(&pass, &Array::of(args.mean));
-    let dy = pass.load(&Array::of(args.grad_output));
+    let dy = dy.load(&pass);
     pass.store(&data.align(&sum_dy), dy);
     pass.store(&data.align(&sum_dy_xmu), dy * centred);
     pass.reduce(Combine::Sum, &data.batch_dims())?;
@@ -39,6 +73,29 @@ pub fn reduce(call: &Call, args: &opdock_batch_norm_backward_reduce_args) -> Res
 }
 
 pub fn elemt(call: &Call, args: &opdock_batch_norm_backward_elemt_args) -> Result {
+    write_gradients(call, args, &Gradient::whole(args.grad_output), None)
+}
+
+pub fn fused_elemt(call: &Call, args: &opdock_fused_batch_norm_backward_elemt_args) -> Result {
+    let dy = Gradient::masked(call, args.grad_output, args.mask)?;
+    let grad_residual = args.grad_residual.map(Array::of_output);
+    match (args.unfused(), grad_residual) {
+        (Some(unfused), grad_residual) => write_gradients(call, &unfused, &dy, grad_residual),
+        (None, Some(grad_residual)) => {
+            let pass = Pass::new(call);
+            pass.store(&grad_residual, dy.load(&pass));
+            pass.map()
+        }
+        (None, None) => Ok(()),
+    }
+}
+
+fn write_gradients<'a>(
+    call: &'a Call,
+    args: &opdock_batch_norm_backward_elemt_args<'a>,
+    dy: &Gradient<'a>,
+    grad_residual: Option<Array<'a>>,
+) -> Result {
     let data = Data::of(args.input);
     if data.values.is_empty() {
         return Ok(());
@@ -56,9 +113,12 @@ pub fn elemt(call: &Call, args: &opdock_batch_norm_backward_elemt_args) -> Resul
     pass.map()?;
 
     let pass = Pass::new(call);
-    let dy = pass.load(&Array::of(args.grad_output));
+    let dy = dy.load(&pass);
     let [mean, mean_dy, slope, scale] =
         [Array::of(args.mean), mean_dy, slope, scale].map(|array| data.load_per_channel(&pass, &array));
     pass.store(&Array::of_output(args.grad_input), (dy - mean_dy - (pass.load(&data.values) - mean) * slope) * scale);
+    if let Some(grad_residual) = grad_residual {
+        pass.store(&grad_residual, dy);
+    }
     pass.map()
 }

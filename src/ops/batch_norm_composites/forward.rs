@@ -1,6 +1,7 @@
 //! One rank's statistics, and normalising with them.
 
 use super::channels::{Data, Parameter, not_negative};
+use super::mask::Flags;
 use opdock_sdk::compose::{Array, Combine, Pass, fill};
 use opdock_sdk::ops::*;
 use opdock_sdk::program::{Expr, Number};
@@ -96,7 +97,12 @@ pub fn write_count(call: &Call, output: &Output, count: i64) -> Result {
     pass.map()
 }
 
-pub fn elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result {
+/// Runs a pass over the data, in which `store` is given the normalised value.
+fn with_normalised<'a>(
+    call: &'a Call,
+    args: &opdock_batch_norm_elemt_args<'a>,
+    store: impl for<'p> Fn(&'p Pass<'a>, Expr<'p>),
+) -> Result {
     let data = Data::of(args.input);
     let floats = |tensor| Parameter::new(Array::of(tensor), data.number()).floats(call);
     let weight = args.weight.map(floats).transpose()?;
@@ -112,6 +118,27 @@ pub fn elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result {
     if let Some(bias) = bias {
         output = output + load(bias);
     }
-    pass.store(&Array::of_output(args.output), output);
+    store(&pass, output);
     pass.map()
+}
+
+pub fn elemt(call: &Call, args: &opdock_batch_norm_elemt_args) -> Result {
+    with_normalised(call, args, |pass, normalised| pass.store(&Array::of_output(args.output), normalised))
+}
+
+pub fn fused_elemt(call: &Call, args: &opdock_fused_batch_norm_elemt_args) -> Result {
+    if args.input.is_empty() {
+        return Ok(());
+    }
+    let flags = args.mask.map(|mask| Flags::new(call, args.input, mask)).transpose()?;
+    with_normalised(call, &args.unfused(), |pass, normalised| {
+        let sum = args.residual.map_or(normalised, |residual| normalised + pass.load(&Array::of(residual)));
+        let is_kept = !sum.less_equal(0.0);
+        pass.store(&Array::of_output(args.output), is_kept.select(sum, 0.0));
+        if let Some(flags) = &flags {
+            pass.store(&flags.of_elements, is_kept);
+        }
+    })?;
+    let (Some(flags), Some(mask)) = (flags, args.mask) else { return Ok(()) };
+    flags.pack(call, &Array::of_output(mask))
 }

@@ -3,6 +3,7 @@
 mod backward;
 mod channels;
 mod forward;
+mod mask;
 mod merge;
 mod moments_from_stats;
 
@@ -18,7 +19,10 @@ pub fn register(registrar: &mut Registrar) -> Result {
     registrar.composite_of_primitives::<ops::BatchNormGatherStatsWithCounts>(merge::gather_stats)?;
     registrar.composite_of_primitives::<ops::BatchNormMergeMoments>(merge::merge_moments)?;
     registrar.composite_of_primitives::<ops::BatchNormBackwardReduce>(backward::reduce)?;
-    registrar.composite_of_primitives::<ops::BatchNormBackwardElemt>(backward::elemt)
+    registrar.composite_of_primitives::<ops::BatchNormBackwardElemt>(backward::elemt)?;
+    registrar.composite_of_primitives::<ops::FusedBatchNormElemt>(forward::fused_elemt)?;
+    registrar.composite_of_primitives::<ops::FusedBatchNormBackwardReduce>(backward::fused_reduce)?;
+    registrar.composite_of_primitives::<ops::FusedBatchNormBackwardElemt>(backward::fused_elemt)
 }
 
 /// Prefers a device's own `batch_norm_stats` to its primitives, so it also serves devices that have none.
