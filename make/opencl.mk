@@ -25,6 +25,11 @@ $(OUT)/opencl-client: tests/opencl/client.cpp tests/support/assertions.h $(HEADE
 	@mkdir -p $(OUT)
 	$(CXX) -std=c++17 $(WARNINGS) -Iinclude $< -pthread -ldl -o $@
 
+GPU_LAYER := $(OUT)/opencl-gpu-layer.so
+$(GPU_LAYER): tests/opencl/gpu_layer.c | $(POCL)
+	@mkdir -p $(OUT)
+	$(CC) -std=gnu11 $(WARNINGS) -idirafter $(DEPS)/pocl/include -shared -fPIC -pthread $< -o $@
+
 # It has no transport, so its collectives go through the host.
 CHECK_OPENCL := $(OUT)/opdock check opencl \
 	--require-native '*,-all_*,-reduce*,-broadcast*,-send_receive*,-barrier*,-training*'
@@ -34,7 +39,7 @@ in_both_styles = OPDOCK_OPENCL_STYLE=cpu $(1) && OPDOCK_OPENCL_STYLE=gpu $(1)
 # Patterns for --case, from a file that has one on each line.
 cases_in = '$(shell grep --invert-match '^\#' tests/opencl/$(1).txt | paste --serial --delimiters=,)'
 
-test-opencl: opencl $(POCL) $(OUT)/opencl-client
+test-opencl: opencl $(POCL) $(OUT)/opencl-client $(GPU_LAYER)
 	$(PYTEST) tests/opencl
 	OPDOCK_OPENCL_STYLE=gpu $(PYTEST) tests/opencl/test_opencl_kernels.py
 	OPDOCK_OPENCL_STYLE=gpu $(PRIMITIVES_ON_OPENCL) -k 'every_transpose or any_strides or test_gather or gives_the_bits'
@@ -43,8 +48,11 @@ test-opencl: opencl $(POCL) $(OUT)/opencl-client
 test-primitives-opencl: opencl $(POCL)
 	$(call in_both_styles,$(PRIMITIVES_ON_OPENCL))
 
-test-opencl-full: opencl $(POCL)
+test-opencl-full: opencl $(POCL) $(GPU_LAYER)
 	$(call in_both_styles,$(CHECK_OPENCL) --timeout 600)
+	OPENCL_LAYERS=$(abspath $(GPU_LAYER)) OPDOCK_OPENCL_STYLE=gpu CL_KERNEL_WORK_GROUP_SIZE=64 \
+		CL_DEVICE_LOCAL_MEM_SIZE=4096 CL_DEVICE_MAX_COMPUTE_UNITS=32 \
+		$(CHECK_OPENCL) --timeout 600 --case $(call cases_in,sample),matmul,scatter
 
 test-opencl-intel: opencl $(POCL) $(DEPS)/intel-opencl/.ready
 	export OCL_ICD_VENDORS=$(DEPS)/intel-opencl/etc/OpenCL/vendors; $(call in_both_styles,$(CHECK_OPENCL) --timeout 600)

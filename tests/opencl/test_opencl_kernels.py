@@ -1,4 +1,4 @@
-"""`map` and `map_reduce` against torch, at the sizes where a launch changes its shape. Each test needs few programs.
+"""The kernels against torch, at the sizes where a launch changes its shape. Each test needs few programs.
 
 `make test-opencl` runs this file in both styles.
 """
@@ -118,6 +118,12 @@ def test_a_split_keeps_outputs_of_several_types_apart(device):
     )
     for output in outputs:
         assert torch.equal(output, values.sum(0, keepdim=True).to(output.dtype))
+
+
+def test_a_scatter_that_is_sorted_in_parts_keeps_its_order(device):
+    values, index, table = torch.randn(270_000), torch.randint(0, 3, (270_000,)), torch.zeros(3, 1)
+    device.call("scatter", input=values, indices=[index], reduction=REDUCTIONS["sum"], output=table)
+    assert table.flatten().tolist() == [values[index == place].numpy().cumsum()[-1] for place in range(3)]
 
 
 def test_the_vector_functions_are_accurate_over_all_of_f32(device):

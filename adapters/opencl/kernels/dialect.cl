@@ -53,16 +53,24 @@
 #define OPDOCK_MATH_F64(name) name
 
 // Every driver has these conversions, even without f16 arithmetic, and most chips have an instruction for each.
-static inline OPDOCK_F32 widen_half(OPDOCK_U16 bits) { return VECTOR(vload_half)(0, (const half *)&bits); }
+// Only bytes may alias halves: a compiler may move an access to any other type past the conversion.
+typedef union {
+    OPDOCK_U16 bits;
+    uchar bytes[2 * LANES];
+} Halves;
+static inline OPDOCK_F32 widen_half(OPDOCK_U16 bits) {
+    const Halves halves = {bits};
+    return VECTOR(vload_half)(0, (const half *)halves.bytes);
+}
 static inline OPDOCK_U16 narrow_half(OPDOCK_F32 value) {
 #if LANES == 16 && defined(__F16C__)
     // PoCL's own works lane by lane.
     const ushort8 low = __builtin_astype(__builtin_ia32_vcvtps2ph256(value.lo, 0), ushort8);
     return (ushort16)(low, __builtin_astype(__builtin_ia32_vcvtps2ph256(value.hi, 0), ushort8));
 #else
-    OPDOCK_U16 bits;
-    VECTOR(vstore_half)(value, 0, (half *)&bits);
-    return bits;
+    Halves halves;
+    VECTOR(vstore_half)(value, 0, (half *)halves.bytes);
+    return halves.bits;
 #endif
 }
 #define OPDOCK_WIDEN_F16(a) widen_half(a)

@@ -27,13 +27,21 @@ typedef struct {
     } dims[DIMS];  // The innermost comes first.
 } Walk;
 
+#if UNROLLS_DIMS
+// Each of a GPU's work items would copy the whole walk to slow memory to index it with a variable.
+#define EACH_OUTER_DIM(end) UNROLL for (int dim = 1; dim < DIMS; dim++) if (dim < (end))
+#else
+#define EACH_OUTER_DIM(end) for (int dim = 1; dim < (end); dim++)
+#endif
+
 // Sets each operand's offset for a position. Gives how many positions are left in its row.
-static inline long find_position(const Walk *walk, long position, long first_column, long width, long *at) {
+static inline __attribute__((always_inline)) long find_position(const Walk *walk, long position, long first_column,
+                                                                long width, long *at) {
     const long column = take_digit(&position, width);
     UNROLL for (int it = 0; it < OPERANDS; it++) {
         at[it] = walk->starts[it] + (first_column + column) * walk->dims[0].steps[it];
     }
-    for (int dim = 1; dim < walk->ndim; dim++) {
+    EACH_OUTER_DIM(walk->ndim) {
         const long digit = take_digit(&position, walk->dims[dim].size);
         UNROLL for (int it = 0; it < OPERANDS; it++) at[it] += digit * walk->dims[dim].steps[it];
     }

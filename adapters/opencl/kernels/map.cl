@@ -85,7 +85,7 @@ typedef struct {
 #endif
 
 KERNEL(map) {
-    const long first = get_group_id(0) * P.share, end = AT_MOST(first + P.share, P.tiles);
+    const long first = GROUP_NUMBER * P.share, end = AT_MOST(first + P.share, P.tiles);
     NO_UNROLL for (long tile = first; tile < end; tile++) {
         long index = tile;
         const long left = take_digit(&index, P.across) * P.width, right = AT_MOST(left + P.width, SIZE(0));

@@ -23,6 +23,7 @@ typedef struct {
     long block_rows, block_columns, row_blocks, column_blocks;
     long parts, part_depth;  // With more than one part, each one's sums go to a matrix of their own.
     long blocks, blocks_in_group;
+    long first_group;  // Of this launch, since a call with much work is cut into several.
     long alpha, beta, has_c;
     Operand a, b, c, output;
 } Product;
@@ -63,7 +64,7 @@ static inline Block find_block(const Product *product, long number) {
 }
 
 #define FOR_EACH_BLOCK(number)                                                                            \
-    for (long number = get_group_id(0) * product.blocks_in_group,                                         \
+    for (long number = (product.first_group + (long)get_group_id(0)) * product.blocks_in_group,           \
               end_of_blocks = AT_MOST(number + product.blocks_in_group, product.blocks);                  \
          number < end_of_blocks; number++)
 

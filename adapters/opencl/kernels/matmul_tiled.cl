@@ -3,8 +3,8 @@
 //
 // SIDE                        of the square
 // ITEM_ROWS, ITEM_COLUMNS     that each item sums
+// SLICE                       the depth of a slice
 
-#define SLICE 16
 #define ROWS (SIDE * ITEM_ROWS)
 #define COLUMNS (SIDE * ITEM_COLUMNS)
 

@@ -13,6 +13,8 @@ typedef struct {
 } Operand;
 
 typedef struct {
+    // A call with much work is cut into several launches. This one starts at that group.
+    long first_group;
     long rank, sizes[DIMS];
     Operand operands[OPERANDS];
     // The bits of the integers and then of the reals, each in the program's type. An array cannot be empty.
@@ -28,6 +30,7 @@ typedef struct {
 #endif
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name(TENSORS PARAMETERS)
 
+#define GROUP_NUMBER (P.nest.first_group + (long)get_group_id(0))
 #define SIZE(dim) P.nest.sizes[dim]
 #define STEP(operand, dim) P.nest.operands[operand].steps[dim]
 #define EACH_OPERAND UNROLL for (int operand = 0; operand < OPERANDS; operand++)

@@ -99,5 +99,5 @@ static inline Totals merge(Totals a, Totals b) {
     WITH_POSITIONS(WRITE_LANES(1, I64, totals.position));
 
 #define DECLARE_RANGES                                                                                             \
-    const long first_unit = get_group_id(0) * P.share, end_unit = AT_MOST(first_unit + P.share, P.units);          \
+    const long first_unit = GROUP_NUMBER * P.share, end_unit = AT_MOST(first_unit + P.share, P.units);             \
     const long first_step = get_group_id(1) * P.steps_each, end_step = AT_MOST(first_step + P.steps_each, P.steps)

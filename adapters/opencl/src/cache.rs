@@ -151,6 +151,28 @@ mod tests {
     }
 
     #[test]
+    fn removing_the_folder_at_any_moment_gives_only_misses() {
+        let (cache, _folder) = cache(1 << 24);
+        std::thread::scope(|scope| {
+            let users = [1, 2].map(|byte| {
+                let cache = &cache;
+                scope.spawn(move || {
+                    let (key, binary) = (byte.to_string(), vec![byte; 50_000]);
+                    for _ in 0..100 {
+                        cache.write(&key, &binary);
+                        assert!(cache.read(&key).is_none_or(|found| found == binary));
+                    }
+                })
+            });
+            while !users.iter().all(|user| user.is_finished()) {
+                _ = fs::remove_dir_all(&cache.folder);
+            }
+        });
+        cache.write("key", b"binary");
+        assert_eq!(cache.read("key").unwrap(), b"binary");
+    }
+
+    #[test]
     fn a_reader_never_misses_while_writers_race() {
         let (cache, _folder) = cache(1 << 24);
         cache.write("key", &[0; 50_000]);

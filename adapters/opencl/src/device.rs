@@ -27,9 +27,10 @@ fn latest(event: EventHandle) -> Result<Option<Arc<Event>>> {
 unsafe impl Device for LazyChip {
     fn allocate(&self, bytes: u64, alignment: u64, memory: MemoryKind, stream: StreamHandle) -> Result<Native> {
         let chip = self.open()?;
+        let queue = chip.queue(stream);
         match memory {
-            MemoryKind::Device => chip.pool.allocate(bytes, chip.queue(stream)).map(Buffer::into_raw),
-            MemoryKind::Pinned => chip.pinned.allocate(bytes, alignment),
+            MemoryKind::Device => chip.pool.allocate(bytes, queue).map(Buffer::into_raw),
+            MemoryKind::Pinned => chip.pool.with_room(bytes, queue, || chip.pinned.allocate(bytes, alignment)),
         }
     }
 

@@ -5,6 +5,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 const DEFAULT_CACHE_MIB: u64 = 1024;
+/// Enough for the scratch memory of most calls.
+const DEFAULT_KEEP_MIB: u64 = 64;
+
+/// Drivers read these themselves, and make another program of the same source and options.
+const DRIVER_VARIABLES: [&str; 4] =
+    ["AMD_OCL_BUILD_OPTIONS", "AMD_OCL_BUILD_OPTIONS_APPEND", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME"];
 
 /// The kind of device that launches are shaped for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,11 +26,15 @@ pub struct Settings {
     /// `None` keeps compiled programs in memory only.
     pub cache_folder: Option<PathBuf>,
     pub cache_bytes: u64,
+    /// The most freed memory that is kept through a wait.
+    pub keep_bytes: u64,
     /// `None` follows the device's type.
     pub style: Option<Style>,
     pub allows_f64: bool,
     /// For the driver's compiler.
     pub build_options: String,
+    /// Those of `DRIVER_VARIABLES` that are set, with their values.
+    pub driver_variables: String,
 }
 
 impl Settings {
@@ -38,10 +48,11 @@ impl Settings {
     fn read(environment: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variable = |name: &str| environment(name).filter(|value| !value.is_empty());
         let text = |name: &str| variable(name).map(|value| value.to_string_lossy().into_owned());
-        let cache_mib = match text("OPDOCK_OPENCL_CACHE_MIB") {
-            None => DEFAULT_CACHE_MIB,
-            Some(value) => value.parse().map_err(|_| refusal("OPDOCK_OPENCL_CACHE_MIB", "a whole number", &value))?,
+        let mib_as_bytes = |name: &str, default: u64| -> Result<u64> {
+            let parse = |value: String| value.parse().map_err(|_| refusal(name, "a whole number", &value));
+            Ok(text(name).map_or(Ok(default), parse)?.saturating_mul(1 << 20))
         };
+        let assignment = |name: &&str| text(name).map(|value| format!("{name}={value}\n"));
         let style = match text("OPDOCK_OPENCL_STYLE").as_deref() {
             None => None,
             Some("cpu") => Some(Style::Cpu),
@@ -55,10 +66,12 @@ impl Settings {
         };
         Ok(Self {
             cache_folder: cache_folder(variable)?,
-            cache_bytes: cache_mib.saturating_mul(1 << 20),
+            cache_bytes: mib_as_bytes("OPDOCK_OPENCL_CACHE_MIB", DEFAULT_CACHE_MIB)?,
+            keep_bytes: mib_as_bytes("OPDOCK_OPENCL_KEEP_MIB", DEFAULT_KEEP_MIB)?,
             style,
             allows_f64,
             build_options: text("OPDOCK_OPENCL_OPTIONS").unwrap_or_default(),
+            driver_variables: DRIVER_VARIABLES.iter().filter_map(assignment).collect(),
         })
     }
 }
@@ -103,8 +116,8 @@ mod tests {
 
     #[test]
     fn a_bad_value_is_refused_by_name() {
-        for name in ["OPDOCK_OPENCL_CACHE", "OPDOCK_OPENCL_CACHE_MIB", "OPDOCK_OPENCL_STYLE", "OPDOCK_OPENCL_F64"] {
-            let error = read(&[(name, "maybe")]).unwrap_err();
+        for name in ["CACHE", "CACHE_MIB", "KEEP_MIB", "STYLE", "F64"].map(|end| format!("OPDOCK_OPENCL_{end}")) {
+            let error = read(&[(&name, "maybe")]).unwrap_err();
             assert!(error.message().starts_with(&format!("{name} must be")), "{error}");
         }
     }

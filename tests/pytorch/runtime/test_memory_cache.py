@@ -1,9 +1,11 @@
 """The caches of device and pinned memory, held to what the adapter itself sees."""
 
+import mmap
 import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +34,17 @@ def test_freed_memory_is_kept_until_the_cache_is_emptied(device, meter):
     assert torch.accelerator.max_memory_reserved() == 1024
     free, total = torch.accelerator.get_memory_info()
     assert total - free == 1024
+
+
+def test_an_emptied_cache_does_not_stay_in_the_adapters_pool(device, meter):
+    # The memory of every adapter that is tested is this process's.
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    block(device, 128 * MIB).copy_(torch.ones(128 * MIB, dtype=torch.uint8))
+    before = resident()
+    torch.opdock.empty_cache()
+    assert before - resident() > 100 * MIB
 
 
 def test_a_segment_is_split_and_joined_again(device, meter):

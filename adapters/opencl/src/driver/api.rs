@@ -79,6 +79,7 @@ functions! {
     clGetProgramBuildInfo: clGetProgramBuildInfo_t,
     clReleaseProgram: clReleaseProgram_t,
     clCreateKernel: clCreateKernel_t,
+    clGetKernelWorkGroupInfo: clGetKernelWorkGroupInfo_t,
     clSetKernelArg: clSetKernelArg_t,
     clReleaseKernel: clReleaseKernel_t,
 }
@@ -130,10 +131,15 @@ macro_rules! cl_create {
 }
 pub(crate) use cl_create;
 
-/// As `cl!`, for a `clGet...Info`: `cl_info!(u64, ...)` gives one number, and `cl_info!(text, ...)` a `String`.
+/// As `cl!`, for a `clGet...Info`: `cl_info!(u64, ...)` gives one number, and `text` or `bytes` any length.
 macro_rules! cl_info {
+    (bytes, $function:ident($($argument:expr),*)) => {
+        $crate::driver::expansion::query(|size, value, needed| {
+            $crate::driver::cl!($function($($argument,)* size, value, needed))
+        })
+    };
     (text, $function:ident($($argument:expr),*)) => {
-        $crate::driver::expansion::query(|size, value, needed| $crate::driver::cl!($function($($argument,)* size, value, needed)))
+        $crate::driver::cl_info!(bytes, $function($($argument),*))
             .map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches('\0').trim().to_owned())
     };
     ($type:ty, $function:ident($($argument:expr),*)) => {{

@@ -1,7 +1,8 @@
 //! The driver's objects, each released when its owner is dropped. The driver keeps one alive while queued work uses it.
 
 use super::api::{api, cl, cl_create, cl_info};
-use opdock_sdk::Result;
+use opdock_sdk::abi::OPDOCK_DEVICE_ERROR;
+use opdock_sdk::{Error, Result};
 use opencl_sys::*;
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -136,6 +137,13 @@ impl Queue<'_> {
     pub fn finish(self) -> Result {
         // SAFETY: the queue is live.
         unsafe { cl!(clFinish(self.raw())) }
+    }
+
+    /// As `finish`, but it also learns of work that a GPU gave up, which a driver need show only in events.
+    pub fn finish_and_check(self) -> Result {
+        let outcome = self.mark().and_then(|marker| self.finish().and_then(|()| marker.is_done()));
+        let hint = "The device may have been reset, as it is after a kernel that runs too long";
+        outcome.map(drop).map_err(|cause| Error::new(OPDOCK_DEVICE_ERROR, format!("{cause}. {hint}")))
     }
 
     /// An event that completes after the work queued so far.

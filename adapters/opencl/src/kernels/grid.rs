@@ -1,7 +1,9 @@
-//! How many work groups a launch gets.
+//! How many work groups a launch gets, and how many work items each has.
 
-use crate::runtime::Properties;
+use crate::runtime::{Grid, Kernel, Properties};
 use crate::settings::Style;
+use opdock_sdk::{Error, Result};
+use std::ops::Range;
 
 /// Work is counted in loads and stores of one element. Less than this is not worth waking another of a CPU's threads.
 const WORK_OF_A_THREAD: u64 = 1 << 17;
@@ -11,6 +13,8 @@ const GROUPS_FOR_A_CORE: u64 = 4;
 const GROUPS_FOR_A_COMPUTE_UNIT: u64 = 8;
 /// The least that any driver takes in one dimension. Past it, PoCL also compiles the kernel again.
 const MOST_GROUPS: u64 = 65_534;
+/// A watchdog resets a GPU whose kernel runs for some seconds. A slow compute unit should do this much in under one.
+const MOST_WORK_OF_A_COMPUTE_UNIT: u64 = 1 << 27;
 
 /// How many groups keep the device busy with `work`.
 pub fn groups_wanted(properties: &Properties, work: u64) -> u64 {
@@ -19,6 +23,64 @@ pub fn groups_wanted(properties: &Properties, work: u64) -> u64 {
         Style::Cpu => (work / WORK_OF_A_THREAD).clamp(1, units * GROUPS_FOR_A_CORE),
         Style::Gpu => units * GROUPS_FOR_A_COMPUTE_UNIT,
     }
+}
+
+/// Cuts a grid's first dimension into as many launches as its `work` needs. Each of them still fills the device.
+#[inline]
+pub fn slices(properties: &Properties, groups: u64, work: u64) -> impl Iterator<Item = Range<u64>> {
+    let units = properties.compute_units as u64;
+    let most_work = units * MOST_WORK_OF_A_COMPUTE_UNIT;
+    let each = if properties.style == Style::Cpu || work <= most_work {
+        groups
+    } else {
+        (groups / work.div_ceil(most_work)).max(units * GROUPS_FOR_A_COMPUTE_UNIT)
+    };
+    let slice_from = move |first: u64| first..groups.min(first + each);
+    std::iter::successors(Some(slice_from(0)), move |last| (last.end < groups).then(|| slice_from(last.end)))
+}
+
+/// For a kernel that takes any grid and loops over what is left: a work item for each of `items`, as far as it allows.
+pub fn item_for_each(properties: &Properties, kernel: &Kernel, items: u64) -> Grid {
+    let group = kernel.allowed_group(properties.group_size);
+    Grid::line(items.div_ceil(group as u64).min(MOST_GROUPS), group)
+}
+
+/// How an attempt ended, with a kernel that is compiled for one size of work group.
+#[must_use]
+pub enum Attempt {
+    Launched,
+    /// Nothing was queued. A group of up to this many work items may do.
+    NeedsSmallerGroup(usize),
+}
+
+impl Attempt {
+    /// The driver may need a few bytes of local memory itself.
+    pub fn refuse_local(properties: &Properties, bytes: u64, group: usize) -> Option<Self> {
+        (bytes >= properties.local_bytes).then_some(Self::NeedsSmallerGroup(group / 2))
+    }
+
+    #[inline]
+    pub fn refuse_group(kernel: &Kernel, group: usize) -> Option<Self> {
+        let allowed = kernel.allowed_group(group);
+        if allowed == group {
+            return None;
+        }
+        kernel.save_unused();
+        Some(Self::NeedsSmallerGroup(allowed))
+    }
+}
+
+/// Tries ever smaller groups. Every call starts from the largest, so that its sums do not depend on earlier calls.
+#[inline]
+pub fn with_largest_group(properties: &Properties, attempt: impl Fn(usize) -> Result<Attempt>) -> Result {
+    let mut group = properties.group_size;
+    while group > 0 {
+        match attempt(group)? {
+            Attempt::Launched => return Ok(()),
+            Attempt::NeedsSmallerGroup(smaller) => group = smaller,
+        }
+    }
+    Err(Error::unsupported(format!("the device has only {} bytes of local memory", properties.local_bytes)))
 }
 
 /// Pieces of work, dealt to groups in runs.

@@ -1,6 +1,6 @@
 //! `map`: chooses the tiles of kernels/map.cl.
 
-use super::grid::Shares;
+use super::grid::{Attempt, Shares, with_largest_group};
 use super::nest::{Launch, Nest, Order};
 use super::source::{LANES, Source, type_name};
 use super::target::Target;
@@ -29,9 +29,13 @@ pub fn map(call: &Call, args: &opdock_map_args) -> Result {
     let target = Target::of(call)?;
     target.check_f64(args.program.uses_f64())?;
     let nest = Nest::new(args, args.outputs[0].shape(), None);
+    with_largest_group(target.properties, |group| launch(&target, &nest, group))
+}
+
+fn launch(target: &Target, nest: &Nest, group: usize) -> Result<Attempt> {
     let Tiles { dims, size, transposed } = match target.properties.style {
-        Style::Cpu => cpu_tiles(&nest),
-        Style::Gpu => gpu_tiles(&nest, target.properties.group_size as u64),
+        Style::Cpu => cpu_tiles(nest),
+        Style::Gpu => gpu_tiles(nest, group as u64),
     };
     let [across, down] = [0, 1].map(|side| nest.size(dims[side]).div_ceil(size[side]));
     let outer = (0..nest.shape.len()).rev().filter(|dim| !dims.contains(dim));
@@ -43,9 +47,10 @@ pub fn map(call: &Call, args: &opdock_map_args) -> Result {
         order: Order::new(dims[0], dims[1], outer),
         plan: &[size[0], size[1], across, down, tiles, shares.each],
         groups: [shares.groups, 1],
+        group,
     };
     // SAFETY: the tiles cover the nest, and the kernel cuts those at its edges.
-    unsafe { nest.launch(&target, launch, |source| finish(source, &nest, transposed)) }
+    unsafe { nest.launch(target, launch, |source| finish(source, nest, transposed)) }
 }
 
 /// The last dimension and the one before it.

@@ -1,5 +1,6 @@
 //! A program's call as a nest of loops, and its launch. This is the host's side of kernels/nest.cl.
 
+use super::grid::{Attempt, slices};
 use super::source::{LANES, Source};
 use super::target::{Target, first_element};
 use crate::driver::Buffer;
@@ -13,6 +14,8 @@ use opdock_sdk::{DType, List, Native, Result, Tensor};
 const MAX_DIMS: usize = OPDOCK_MAX_DIMS as usize;
 /// Nearly every call has no more, so that one kernel serves them all.
 const USUAL_DIMS: usize = 8;
+/// The fields of the kernel's `Nest` before its arrays.
+const NEST_WORDS: usize = 2;
 
 /// A tensor or a counter.
 #[derive(Clone, Copy)]
@@ -77,6 +80,8 @@ pub struct Launch<'a> {
     /// The fields of the kernel's `Parameters` before its `Nest`.
     pub plan: &'a [u64],
     pub groups: [u64; 2],
+    /// The work items of each.
+    pub group: usize,
 }
 
 impl<'a> Nest<'a> {
@@ -133,7 +138,7 @@ impl<'a> Nest<'a> {
 
     /// How many dimensions fit in the kernel's arguments, beside a plan of `plan_words`.
     fn dims_by_value(&self, plan_words: usize, argument_bytes: usize) -> usize {
-        let fixed = self.tensors().len() + plan_words + 1 + self.operands.len() + self.scalar_words();
+        let fixed = self.tensors().len() + plan_words + NEST_WORDS + self.operands.len() + self.scalar_words();
         ((argument_bytes / 8).saturating_sub(fixed) / (1 + self.operands.len())).min(USUAL_DIMS)
     }
 
@@ -145,15 +150,14 @@ impl<'a> Nest<'a> {
     ///
     /// # Safety
     /// With that plan and those groups, the kernel visits only places in the nest.
-    pub unsafe fn launch(&self, target: &Target, launch: Launch, finish: impl FnOnce(&mut Source)) -> Result {
+    pub unsafe fn launch(&self, target: &Target, launch: Launch, finish: impl FnOnce(&mut Source)) -> Result<Attempt> {
         let fitting = self.dims_by_value(launch.plan.len(), target.properties.argument_bytes);
         let by_value = launch.order.len <= fitting;
         let dims = if by_value { fitting } else { MAX_DIMS };
-        let (lanes, group) = match target.properties.style {
-            Style::Cpu => (LANES, 1),
-            Style::Gpu => (1, target.properties.group_size),
-        };
-        let variant = [self.program.id() as u64, u64::from(launch.variant) << 1 | u64::from(by_value)];
+        let lanes = if target.properties.style == Style::Cpu { LANES } else { 1 };
+        let group = launch.group;
+        let choices = u64::from(launch.variant) << 32 | (group as u64) << 1 | u64::from(by_value);
+        let variant = [self.program.id() as u64, choices];
         let kernel = target.chip.kernels.get(Key { variant, name: launch.kernel }, || {
             let mut source = self.source(target, lanes)?;
             source.define("DIMS", dims);
@@ -163,15 +167,21 @@ impl<'a> Nest<'a> {
             finish(&mut source);
             Ok(source.into_text())
         })?;
+        if let Some(refusal) = Attempt::refuse_group(kernel, group) {
+            return Ok(refusal);
+        }
 
-        let words = self.words(&launch, dims);
-        let in_memory = if by_value { None } else { Some(Buffer::holding(target.chip.context, &words)?) };
-        let parameters = in_memory.as_ref().map_or(Argument::Words(&words), |buffer| Argument::Buffer(buffer.raw()));
-        let arguments = self.tensors().iter().map(|tensor| Argument::Buffer(tensor.buffer)).chain([parameters]);
-        let mut grid = Grid::line(launch.groups[0] as usize, group);
-        grid.groups[1] = launch.groups[1] as usize;
-        // SAFETY: every place in the nest is an element of each tensor.
-        unsafe { kernel.launch(target.queue, arguments, grid) }
+        let mut words = self.words(&launch, dims);
+        for slice in slices(target.properties, launch.groups[0], self.work()) {
+            words[launch.plan.len()] = slice.start as i64;
+            let in_memory = if by_value { None } else { Some(Buffer::holding(target.chip.context, &words)?) };
+            let parameters = in_memory.as_ref().map_or(Argument::Words(&words), |it| Argument::Buffer(it.raw()));
+            let arguments = self.tensors().iter().map(|tensor| Argument::Buffer(tensor.buffer)).chain([parameters]);
+            let grid = Grid { groups: [slice.end - slice.start, launch.groups[1]], group };
+            // SAFETY: every place in the nest is an element of each tensor.
+            unsafe { kernel.launch(target.queue, arguments, grid) }?;
+        }
+        Ok(Attempt::Launched)
     }
 
     #[cold]
@@ -192,12 +202,12 @@ impl<'a> Nest<'a> {
         Ok(source)
     }
 
-    /// The kernel's `Parameters`.
+    /// The kernel's `Parameters`, with a `first_group` of 0.
     fn words(&self, launch: &Launch, dims: usize) -> Vec<i64> {
-        let count = launch.plan.len() + (1 + self.operands.len()) * (1 + dims) + self.scalar_words();
+        let count = launch.plan.len() + NEST_WORDS + dims + self.operands.len() * (1 + dims) + self.scalar_words();
         let mut words = Vec::with_capacity(count);
         words.extend(launch.plan.iter().map(|&field| field as i64));
-        words.push(launch.order.len as i64);
+        words.extend([0, launch.order.len as i64]);
         launch.order.append(&mut words, self.shape, 1, dims);
         for operand in &self.operands {
             words.push(operand.start);

@@ -78,7 +78,7 @@ impl Chip {
             properties: properties.clone(),
             context,
             default_queue,
-            pool: Pool::new(context, properties, mapper),
+            pool: Pool::new(context, properties, mapper, settings.keep_bytes),
             pinned: Pinned::new(context, mapper),
             kernels: Kernels::new(Compiler::new(context, properties, settings), properties.is_cpu),
             faults: Faults::new(context),
@@ -99,7 +99,12 @@ impl Chip {
     pub fn synchronize(&self, queue: Queue) -> Result {
         let freed_so_far = self.pool.clock();
         let fault = self.faults.take(queue);
-        queue.finish()?;
+        // Nothing resets a CPU, so there the check is not worth its time.
+        if self.properties.acts_as_gpu() {
+            queue.finish_and_check()?;
+        } else {
+            queue.finish()?;
+        }
         self.pool.note_finished(queue, freed_so_far);
         fault
     }

@@ -1,9 +1,9 @@
 //! Compiled kernels, which are kept for the life of the process, and their launches.
 
-use super::program::{Compiler, Program};
-use crate::driver::{KernelObject, Queue, cl, cl_create};
+use super::program::{Compiled, Compiler, Program};
+use crate::driver::{KernelObject, Queue, cl};
 use crate::sync::lock;
-use opdock_sdk::{Result, c_text};
+use opdock_sdk::Result;
 use opencl_sys::cl_mem;
 use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
@@ -30,14 +30,14 @@ pub enum Argument<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
     /// How many work groups, in each dimension.
-    pub groups: [usize; 3],
-    /// How many work items in each.
-    pub group: [usize; 3],
+    pub groups: [u64; 2],
+    /// How many work items in each, all in the first dimension.
+    pub group: usize,
 }
 
 impl Grid {
-    pub fn line(groups: usize, group: usize) -> Self {
-        Self { groups: [groups, 1, 1], group: [group, 1, 1] }
+    pub fn line(groups: u64, group: usize) -> Self {
+        Self { groups: [groups, 1], group }
     }
 }
 
@@ -46,6 +46,7 @@ pub struct Kernel {
     state: Mutex<State>,
     /// A CPU's driver generates code on one of its own threads, as the kernel first runs.
     compiles_at_launch: bool,
+    largest_group: usize,
 }
 
 struct State {
@@ -55,6 +56,21 @@ struct State {
 }
 
 impl Kernel {
+    /// The most work items, up to `wanted`, that it can have in a group. On a GPU that depends on its registers.
+    #[inline]
+    pub fn allowed_group(&self, wanted: usize) -> usize {
+        wanted.min(self.largest_group)
+    }
+
+    /// For one that will not be launched, so that the next process learns its limit without compiling it.
+    #[cold]
+    pub fn save_unused(&self) {
+        let new_program = lock(&self.state).new_program.take();
+        if let Some(program) = new_program {
+            program.save();
+        }
+    }
+
     /// # Safety
     /// The buffers are live, and with these arguments and this grid the kernel stays inside them.
     pub unsafe fn launch<'a>(
@@ -63,9 +79,10 @@ impl Kernel {
         arguments: impl IntoIterator<Item = Argument<'a>>,
         grid: Grid,
     ) -> Result {
-        let global: [usize; 3] = std::array::from_fn(|dim| grid.groups[dim] * grid.group[dim]);
+        let global = [grid.groups[0] as usize * grid.group, grid.groups[1] as usize, 1];
+        let local = [grid.group, 1, 1];
         let mut state = lock(&self.state);
-        let (kernel, global, local) = (state.object.raw(), global.as_ptr(), grid.group.as_ptr());
+        let (kernel, global, local) = (state.object.raw(), global.as_ptr(), local.as_ptr());
         // SAFETY: the driver copies each value, whose size is its own, and the caller vouches for what the kernel does.
         unsafe {
             for (index, argument) in (0..).zip(arguments) {
@@ -125,13 +142,9 @@ impl Kernels {
         if let Some(kernel) = self.find(key) {
             return Ok(kernel);
         }
-        let program = compiler.program(key.name, source)?;
-        // SAFETY: the name is C text, and success gives one reference.
-        let object = unsafe {
-            KernelObject::from_raw(cl_create!(clCreateKernel(program.object.raw(), c_text(key.name).as_ptr()))?)
-        };
+        let Compiled { kernel: object, largest_group, program } = compiler.kernel(key.name, source)?;
         let state = Mutex::new(State { object, new_program: Some(program) });
-        let kernel = Box::leak(Box::new(Kernel { state, compiles_at_launch: self.is_cpu }));
+        let kernel = Box::leak(Box::new(Kernel { state, compiles_at_launch: self.is_cpu, largest_group }));
         lock(&self.compiled).insert(key, kernel);
         Ok(kernel)
     }

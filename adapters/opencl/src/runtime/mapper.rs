@@ -1,6 +1,6 @@
-//! Finds where a new buffer is in host memory.
+//! Places a new buffer: in host memory, or on the device.
 
-use crate::driver::{Buffer, QueueObject, cl, cl_create};
+use crate::driver::{Buffer, Event, QueueObject, cl, cl_create};
 use opdock_sdk::{Native, Result};
 use opencl_sys::*;
 use rustix::mm::{Advice, madvise};
@@ -8,7 +8,7 @@ use std::ptr::{null, null_mut};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Its queue has no other work, so that mapping waits for nobody.
+/// Its queue has no other work, so that it waits for nobody.
 pub struct Mapper(QueueObject);
 
 impl Mapper {
@@ -23,6 +23,17 @@ impl Mapper {
         unsafe {
             cl_create!(clEnqueueMapBuffer(queue, buffer.raw(), CL_BLOCKING, flags, 0, size, 0, null(), null_mut()))
         }
+    }
+
+    /// A GPU's driver puts off an allocation until the buffer is used. Its failure would then be that of a kernel.
+    pub fn put_on_device(&self, buffer: &Buffer) -> Result {
+        let (flags, mut raw) = (CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, null_mut());
+        // SAFETY: the list has one live buffer, and success gives one reference to the event.
+        let migration = unsafe {
+            cl!(clEnqueueMigrateMemObjects(self.0.raw(), 1, &buffer.raw(), flags, 0, null(), &mut raw))?;
+            Event::from_raw(raw)
+        };
+        migration.wait()
     }
 
     /// For a CPU's new buffer. With small pages, the first write to it and every strided walk take much longer.

@@ -2,33 +2,33 @@
 //!
 //! Queued work may still use a freed buffer. So it goes only to the queue that freed it, until that has been waited
 //! for. Giving it back to the driver is always safe: OpenCL delays that until the work is done.
+//!
+//! A wait gives most of them back, as in CUDA's pools. That is how a framework's emptied cache reaches the driver.
 
 use super::discovery::Properties;
 use super::mapper::Mapper;
-use crate::driver::{Buffer, Context, Handle, Queue, QueueObject, cl};
-use crate::settings::Style;
+use crate::driver::{Buffer, Context, Handle, Queue, QueueObject};
 use crate::sync::lock;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
-use opencl_sys::{CL_MEM_READ_WRITE, CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED};
+use opencl_sys::CL_MEM_READ_WRITE;
 use std::collections::{BTreeMap, VecDeque};
-use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
 const SMALLEST_BUFFER: u64 = 512;
 const LARGEST_ROUNDING: u64 = 2 << 20;
 const LEAST_FOR_HUGE_PAGES: u64 = 4 << 20;
-/// The most that is kept, unless a quarter of the device's memory is less.
+/// The most that is kept between waits, unless a quarter of the device's memory is less.
 const MOST_KEPT: u64 = 2 << 30;
 
 pub struct Pool {
     context: &'static Context,
     total_bytes: u64,
     largest_buffer: u64,
-    /// A GPU's driver may put off an allocation, and its failure, until the buffer is used.
+    kept_through_a_wait: u64,
     allocates_lazily: bool,
-    /// Only on a CPU, whose buffers are host memory.
-    mapper: Option<&'static Mapper>,
+    is_host_memory: bool,
+    mapper: &'static Mapper,
     state: Mutex<State>,
 }
 
@@ -61,53 +61,63 @@ fn rounded(bytes: u64) -> u64 {
 }
 
 impl Pool {
-    pub fn new(context: &'static Context, properties: &Properties, mapper: &'static Mapper) -> Self {
+    pub fn new(context: &'static Context, properties: &Properties, mapper: &'static Mapper, keep_bytes: u64) -> Self {
         Self {
             context,
             total_bytes: properties.memory_bytes,
             largest_buffer: properties.largest_buffer,
-            allocates_lazily: properties.style == Style::Gpu,
-            mapper: if properties.is_cpu { Some(mapper) } else { None },
+            kept_through_a_wait: keep_bytes,
+            allocates_lazily: properties.acts_as_gpu(),
+            is_host_memory: properties.is_cpu,
+            mapper,
             state: Mutex::default(),
         }
     }
 
     pub fn allocate(&self, bytes: u64, queue: Queue) -> Result<Buffer> {
-        let refuse = |reason| Error::new(OPDOCK_OUT_OF_MEMORY, format!("{bytes} bytes: {reason}"));
         if bytes > self.largest_buffer {
-            return Err(refuse(format!("the driver's largest buffer has {}", self.largest_buffer)));
+            return Err(refusal(bytes, format_args!("the driver's largest buffer has {}", self.largest_buffer)));
         }
         let size = rounded(bytes).min(self.largest_buffer);
         let mut state = lock(&self.state);
-        let buffer = match state.take(size, queue) {
-            Some(buffer) => buffer,
-            None => {
-                let Some(spare) = self.total_bytes.checked_sub(state.used_bytes + size) else {
-                    return Err(refuse(format!("{} of {} are in use", state.used_bytes, self.total_bytes)));
-                };
-                state.keep_at_most(spare);
-                let retry = |_| {
-                    state.keep_at_most(0);
-                    queue.finish().and_then(|()| self.create(size, queue))
-                };
-                self.create(size, queue).or_else(retry).map_err(refuse_with(bytes))?
-            }
+        let Some(spare) = self.total_bytes.checked_sub(state.used_bytes + size) else {
+            return Err(refusal(bytes, format_args!("{} of {} are in use", state.used_bytes, self.total_bytes)));
         };
         state.used_bytes += size;
-        Ok(buffer)
+        if let Some(buffer) = state.take(size, queue) {
+            return Ok(buffer);
+        }
+        state.keep_at_most(spare);
+        // The driver may wait for the device, and other threads must not.
+        drop(state);
+        self.with_room(bytes, queue, || self.create(size)).inspect_err(|_| lock(&self.state).used_bytes -= size)
     }
 
-    fn create(&self, size: u64, queue: Queue) -> Result<Buffer> {
+    /// Runs `allocate`, and if it fails, runs it again after the driver has got back all that was freed.
+    pub fn with_room<T>(&self, bytes: u64, queue: Queue, allocate: impl Fn() -> Result<T>) -> Result<T> {
+        allocate().or_else(|_| {
+            // A device that is lost fails here. Otherwise memory is what is wanting, whatever the driver's code.
+            self.release_and_wait(queue)?;
+            allocate().map_err(|cause| refusal(bytes, cause))
+        })
+    }
+
+    fn release_and_wait(&self, queue: Queue) -> Result {
+        let mut state = lock(&self.state);
+        state.keep_at_most(0);
+        let freeing_queues: Result<Vec<_>> = state.queues.iter().map(|known| known.object.queue().retain()).collect();
+        drop(state);
+        queue.finish_and_check()?;
+        freeing_queues?.iter().try_for_each(|object| object.queue().finish_and_check())
+    }
+
+    fn create(&self, size: u64) -> Result<Buffer> {
         let buffer = Buffer::new(self.context, CL_MEM_READ_WRITE, size)?;
-        if let Some(mapper) = self.mapper
-            && size >= LEAST_FOR_HUGE_PAGES
-        {
-            mapper.ask_for_huge_pages(&buffer)?;
+        if self.is_host_memory && size >= LEAST_FOR_HUGE_PAGES {
+            self.mapper.ask_for_huge_pages(&buffer)?;
         }
         if self.allocates_lazily {
-            let flags = CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED;
-            // SAFETY: the list has one live buffer.
-            unsafe { cl!(clEnqueueMigrateMemObjects(queue.raw(), 1, &buffer.raw(), flags, 0, null(), null_mut())) }?;
+            self.mapper.put_on_device(&buffer)?;
         }
         Ok(buffer)
     }
@@ -142,6 +152,7 @@ impl Pool {
         if let Some(known) = state.queues.iter_mut().find(|known| known.object.raw() == queue.raw()) {
             known.finished_at = known.finished_at.max(clock);
         }
+        state.keep_at_most(self.kept_through_a_wait);
     }
 
     /// Gives the driver what a queue that is being destroyed has freed.
@@ -153,9 +164,8 @@ impl Pool {
     }
 }
 
-/// Whatever code a driver has for it, a buffer that it cannot make is a want of memory.
-fn refuse_with(bytes: u64) -> impl Fn(Error) -> Error {
-    move |cause| Error::new(OPDOCK_OUT_OF_MEMORY, format!("{bytes} bytes: {cause}"))
+fn refusal(bytes: u64, reason: impl std::fmt::Display) -> Error {
+    Error::new(OPDOCK_OUT_OF_MEMORY, format!("{bytes} bytes: {reason}"))
 }
 
 impl State {

@@ -1,8 +1,8 @@
-//! Turns source into the driver's program: from the disk's cache if it is there, and else with the compiler.
+//! Turns source into the driver's kernel: from the disk's cache if it is there, and else with the compiler.
 
 use super::discovery::Properties;
 use crate::cache::Cache;
-use crate::driver::{Context, Handle, ProgramObject, cl, cl_create, cl_info};
+use crate::driver::{Context, Handle, KernelObject, ProgramObject, cl, cl_create, cl_info};
 use crate::settings::Settings;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, c_text, log};
@@ -21,8 +21,15 @@ pub struct Compiler {
     cache: Option<Arc<Cache>>,
 }
 
+pub struct Compiled {
+    pub kernel: KernelObject,
+    /// The most work items that the driver allows it in a group, rounded down to a power of two.
+    pub largest_group: usize,
+    pub program: Program,
+}
+
 pub struct Program {
-    pub object: ProgramObject,
+    object: ProgramObject,
     /// The cache that lacks it, and its key there.
     unsaved: Option<(Arc<Cache>, String)>,
 }
@@ -39,31 +46,47 @@ impl Program {
 
 impl Compiler {
     pub fn new(context: &'static Context, properties: &Properties, settings: &Settings) -> Self {
+        // A GPU's division is otherwise approximate, so that even `x / x` need not be 1.
+        let division = if properties.has_exact_division { "-cl-fp32-correctly-rounded-divide-sqrt " } else { "" };
         // Without `-w`, some drivers print their count of warnings to the user's terminal.
-        let options = format!("-w {}", settings.build_options);
+        let options = format!("-w {division}{}", settings.build_options);
         Self {
             context,
             device: properties.device,
             options: c_text(options.trim_end()),
-            identity: format!("{}\n{options}\n", properties.identity),
+            identity: format!("{}\n{}{options}\n", properties.identity, settings.driver_variables),
             cache: settings.cache_folder.clone().map(|folder| Arc::new(Cache::new(folder, settings.cache_bytes))),
         }
     }
 
-    /// `name` is for messages.
-    pub fn program(&self, name: &str, source: &str) -> Result<Program> {
+    /// `name` is that of the `__kernel` function.
+    pub fn kernel(&self, name: &str, source: &str) -> Result<Compiled> {
         let start = Instant::now();
         let note = |action| log(OPDOCK_LOG_DEBUG, &format!("opencl: {action} {name} in {:.0?}", start.elapsed()));
         let key = format!("{}{source}", self.identity);
         let binary = self.cache.as_ref().and_then(|cache| cache.read(&key));
         // A driver may refuse its own binary, for example after an update that kept its version.
-        if let Some(Ok(object)) = binary.map(|binary| self.load(&binary)) {
+        if let Some(binary) = binary
+            && let Ok(compiled) =
+                self.load(&binary).and_then(|object| self.find(name, Program { object, unsaved: None }))
+        {
             note("loaded");
-            return Ok(Program { object, unsaved: None });
+            return Ok(compiled);
         }
         let object = self.compile(source).map_err(|error| error.context(format_args!("compiling {name}")))?;
         note("compiled");
-        Ok(Program { object, unsaved: self.cache.clone().map(|cache| (cache, key)) })
+        self.find(name, Program { object, unsaved: self.cache.clone().map(|cache| (cache, key)) })
+    }
+
+    fn find(&self, name: &str, program: Program) -> Result<Compiled> {
+        // SAFETY: the name is C text, success gives one reference, and the answer is a size.
+        unsafe {
+            let kernel =
+                KernelObject::from_raw(cl_create!(clCreateKernel(program.object.raw(), c_text(name).as_ptr()))?);
+            let most =
+                cl_info!(usize, clGetKernelWorkGroupInfo(kernel.raw(), self.device.0, CL_KERNEL_WORK_GROUP_SIZE))?;
+            Ok(Compiled { kernel, largest_group: 1 << most.max(1).ilog2(), program })
+        }
     }
 
     fn compile(&self, source: &str) -> Result<ProgramObject> {

@@ -5,17 +5,16 @@ mod walk;
 
 use super::grid::{Shares, groups_wanted};
 use super::target::Target;
-use crate::runtime::Grid;
 use crate::settings::Style;
 use opdock_sdk::compose::{Array, Combine, sort};
 use opdock_sdk::ops::{OPDOCK_INDEX_ANY_ORDER, opdock_gather_args, opdock_scatter_args};
 use opdock_sdk::{Call, DType, Result};
-use walk::{Action, Indexing, Stage, Walk};
+use walk::{Action, Indexing, Stage, Walk, Workers};
 
 /// A GPU's work item applies up to this many elements in less time than a sort's launches take.
 const SHORT_SEQUENCE: u64 = 512;
-/// The most places that are sorted at once, which bounds the scratch memory.
-const MOST_SORTED: u64 = 1 << 22;
+/// The most places that are sorted at once. They may all go to one work item, which must not outlast the watchdog.
+const MOST_SORTED: u64 = 1 << 18;
 /// Narrower windows would have a CPU's threads share cache lines.
 const LEAST_WINDOW: u64 = 64;
 /// An element's cost, in the loads and stores by which work is counted.
@@ -68,27 +67,20 @@ fn groups_for(indexing: &Indexing) -> u64 {
     groups_wanted(indexing.target.properties, indexing.values.len() as u64 * WORK_OF_AN_ELEMENT)
 }
 
-/// A work item for each of `items`, as far as the grid allows. The kernels loop over the rest.
-fn gpu_grid(indexing: &Indexing, items: u64) -> Grid {
-    let group = indexing.target.properties.group_size;
-    let groups = items.div_ceil(group as u64);
-    Grid::line(Shares::new(groups, groups).groups as usize, group)
-}
-
 /// # Safety
 /// `order` has each dimension once. Elements of different sequences of that length may be applied at the same time.
 unsafe fn in_sequences(indexing: &Indexing, order: &[usize], sequence: u64) -> Result {
     let count = indexing.values.len() as u64;
-    let (span, grid) = match indexing.target.properties.style {
+    let (span, workers) = match indexing.target.properties.style {
         Style::Cpu => {
             let shares = Shares::new(count / sequence, groups_for(indexing));
-            (shares.each * sequence, Grid::line(shares.groups as usize, 1))
+            (shares.each * sequence, Workers::Threads([shares.groups, 1]))
         }
-        Style::Gpu => (sequence, gpu_grid(indexing, count / sequence)),
+        Style::Gpu => (sequence, Workers::Items(count / sequence)),
     };
     let window = indexing.size(order[order.len() - 1]);
     // SAFETY: the caller's promise, and a span is of whole sequences.
-    unsafe { launch_walk(indexing, &Walk { order, positions: 0..count, span, window, run_dim: None }, grid) }
+    unsafe { launch_walk(indexing, &Walk { order, positions: 0..count, span, window, run_dim: None }, workers) }
 }
 
 /// Each of a CPU's threads takes some of every row.
@@ -101,15 +93,15 @@ unsafe fn in_windows(indexing: &Indexing, order: &[usize]) -> Result {
     let shares = Shares::new(width.div_ceil(LEAST_WINDOW), threads);
     let walk = Walk { order, positions: 0..count, span: count, window: shares.each * LEAST_WINDOW, run_dim: None };
     // SAFETY: the caller's promise.
-    unsafe { launch_walk(indexing, &walk, Grid { groups: [1, shares.groups as usize, 1], group: [1; 3] }) }
+    unsafe { launch_walk(indexing, &walk, Workers::Threads([1, shares.groups])) }
 }
 
 /// # Safety
 /// As for `Indexing::launch`.
-unsafe fn launch_walk(indexing: &Indexing, walk: &Walk, grid: Grid) -> Result {
+unsafe fn launch_walk(indexing: &Indexing, walk: &Walk, workers: Workers) -> Result {
     let buffers = [indexing.table.start().base, indexing.values.start().base];
     // SAFETY: the caller's promise.
-    unsafe { indexing.launch(Stage::Walk, &buffers, walk, grid) }
+    unsafe { indexing.launch(Stage::Walk, &buffers, walk, workers) }
 }
 
 /// A stable sort brings the elements for each place together. A row with one index is sorted as one.
@@ -126,11 +118,11 @@ fn sorted(indexing: &Indexing, mut order: Vec<usize>, is_last_parallel: bool) ->
         let buffer = |array: &Array| array.input().start().base;
         let walk = Walk { order: &order, positions: first..first + count, span: 1, window: 0, run_dim };
         // SAFETY: the buffer has an element for each position.
-        unsafe { indexing.launch(Stage::Locate, &[buffer(&unsorted)], &walk, gpu_grid(indexing, count)) }?;
+        unsafe { indexing.launch(Stage::Locate, &[buffer(&unsorted)], &walk, Workers::Items(count)) }?;
         sort(call, &places, &origins, &unsorted, 0)?;
         let buffers = [indexing.table.start().base, indexing.values.start().base, buffer(&places), buffer(&origins)];
         // SAFETY: equal places are together, and one work item takes them all.
-        unsafe { indexing.launch(Stage::ApplySorted, &buffers, &walk, gpu_grid(indexing, count * run)) }?;
+        unsafe { indexing.launch(Stage::ApplySorted, &buffers, &walk, Workers::Items(count * run)) }?;
     }
     Ok(())
 }

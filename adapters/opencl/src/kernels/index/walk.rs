@@ -1,8 +1,10 @@
 //! The loops over a call's values, and the kernels that run them. This is the host's side of kernels/index.cl.
 
+use crate::kernels::grid::item_for_each;
 use crate::kernels::source::{Source, instruction_name, type_name};
 use crate::kernels::target::{Target, first_element};
 use crate::runtime::{Argument, Grid, Kernel, Key};
+use crate::settings::Style;
 use opdock_sdk::abi::OPDOCK_MAX_DIMS;
 use opdock_sdk::compose::Combine;
 use opdock_sdk::ops::{OPDOCK_INDEX_FROM_END, OPDOCK_INDEX_SKIP};
@@ -26,6 +28,14 @@ pub enum Stage {
     /// These two come before and after a sort.
     Locate,
     ApplySorted,
+}
+
+#[derive(Clone, Copy)]
+pub enum Workers {
+    /// A CPU's: how many take spans, and how many take windows.
+    Threads([u64; 2]),
+    /// A GPU's, as far as the grid allows. The kernels loop over the rest.
+    Items(u64),
 }
 
 #[derive(Clone, Copy)]
@@ -84,8 +94,12 @@ impl Indexing<'_> {
     ///
     /// # Safety
     /// They suit the stage, the walk is over the values' shape, and no two work items combine into one place.
-    pub unsafe fn launch(&self, stage: Stage, buffers: &[Native], walk: &Walk, grid: Grid) -> Result {
+    pub unsafe fn launch(&self, stage: Stage, buffers: &[Native], walk: &Walk, workers: Workers) -> Result {
         let (kernel, words) = (self.kernel(stage)?, self.words(walk));
+        let grid = match workers {
+            Workers::Threads(groups) => Grid { groups, group: 1 },
+            Workers::Items(items) => item_for_each(self.target.properties, kernel, items),
+        };
         let buffers = buffers.iter().map(|&buffer| Argument::Buffer(buffer));
         let queue = self.target.queue;
         if stage == Stage::ApplySorted {
@@ -166,6 +180,7 @@ impl Indexing<'_> {
         let item = |number: usize| type_name(Element::of(self.indices[number]));
         source.define("INDICES", numbers.len());
         source.define("DIMS", self.most_dims());
+        source.define("UNROLLS_DIMS", u8::from(self.target.properties.style == Style::Gpu));
         let buffers = numbers.clone().map(|number| format!("__global const uchar *index{number}, "));
         source.define("INDEX_BUFFERS", String::from_iter(buffers));
         source.define("EACH_INDEX(F)", String::from_iter(numbers.map(|it| format!("F({it}, ITEM_{}) ", item(it)))));

@@ -4,13 +4,14 @@
 mod plan;
 mod reduction;
 
+use super::grid::{Attempt, with_largest_group};
 use super::nest::{Launch, Nest, Operand, Order};
 use super::target::Target;
 use opdock_sdk::compose::Combine;
 use opdock_sdk::ops::opdock_map_reduce_args;
 use opdock_sdk::program::{Builder, Element, Program};
 use opdock_sdk::{Call, Result};
-use plan::Plan;
+use plan::{Method, Plan};
 use reduction::{Positions, Reduction};
 
 /// The bytes of the widest result.
@@ -25,16 +26,28 @@ pub fn map_reduce(call: &Call, args: &opdock_map_reduce_args) -> Result {
         positions: if args.positions.is_some() { Positions::Counted } else { Positions::None },
         kept: args.dimensions.trailing_zeros() as usize,
     };
-    let plan = Plan::new(target.properties, &nest, reduction, true);
-    if plan.splits.groups == 1 {
-        launch(&target, &nest, reduction, &plan, 0)
-    } else {
-        split(&target, nest, reduction, &plan)
-    }
+    reduce(&target, &nest, reduction, true)
+}
+
+fn reduce(target: &Target, nest: &Nest, reduction: Reduction, may_split: bool) -> Result {
+    with_largest_group(target.properties, |group| {
+        let plan = Plan::new(target.properties, nest, reduction, group, may_split);
+        if plan.method == Method::Groups {
+            let totals_bytes = WORD * (nest.output_count * group) as u64;
+            if let Some(refusal) = Attempt::refuse_local(target.properties, totals_bytes, group) {
+                return Ok(refusal);
+            }
+        }
+        if plan.splits.groups == 1 {
+            launch(target, nest, reduction, &plan, 0)
+        } else {
+            split(target, nest, reduction, &plan)
+        }
+    })
 }
 
 /// Dimension 1 of the grid has the splits, whose results lie `split_step` elements apart.
-fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split_step: u64) -> Result {
+fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split_step: u64) -> Result<Attempt> {
     let (kept, rank) = (reduction.kept, nest.shape.len());
     let fields =
         [kept as u64 + 1, plan.units, plan.shares.each, plan.steps, plan.splits.each, split_step, plan.cut, plan.order];
@@ -44,6 +57,7 @@ fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split
         order: Order::new(kept - 1, rank - 1, (0..kept).rev().chain((kept..rank).rev())),
         plan: &fields,
         groups: [plan.shares.groups, plan.splits.groups],
+        group: plan.group,
     };
     // SAFETY: the plan's units and steps cover the nest, and with several splits the outputs have room for each.
     unsafe {
@@ -54,7 +68,7 @@ fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split
     }
 }
 
-fn split(target: &Target, nest: Nest, reduction: Reduction, plan: &Plan) -> Result {
+fn split(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan) -> Result<Attempt> {
     let (kept, splits) = (reduction.kept, plan.splits.groups);
     let results = nest.count(0..kept);
     let merging_program = merging_program(target, nest.program, reduction)?;
@@ -80,14 +94,15 @@ fn split(target: &Target, nest: Nest, reduction: Reduction, plan: &Plan) -> Resu
         integers: &[],
         reals: &[],
     };
-    let mut nest = nest;
-    let outputs = nest.inputs().len()..nest.tensors().len();
-    nest.operands.splice(outputs, parts(&written_steps));
-    launch(target, &nest, reduction, plan, results)?;
+    let mut splitting_nest = Nest { operands: nest.operands.clone(), ..*nest };
+    splitting_nest.operands.splice(nest.inputs().len()..nest.tensors().len(), parts(&written_steps));
+    if let refusal @ Attempt::NeedsSmallerGroup(_) = launch(target, &splitting_nest, reduction, plan, results)? {
+        return Ok(refusal);
+    }
 
     let positions = if reduction.positions == Positions::None { Positions::None } else { Positions::Given };
-    let merging = Reduction { positions, ..reduction };
-    launch(target, &merging_nest, merging, &Plan::new(target.properties, &merging_nest, merging, false), 0)
+    reduce(target, &merging_nest, Reduction { positions, ..reduction }, false)?;
+    Ok(Attempt::Launched)
 }
 
 /// Loads each of `program`'s results in its widened type, and then any positions, and stores the results.

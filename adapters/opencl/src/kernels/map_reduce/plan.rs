@@ -54,6 +54,8 @@ fn panel_vectors(nest: &Nest) -> u64 {
 
 pub struct Plan {
     pub method: Method,
+    /// The work items of a group.
+    pub group: usize,
     pub units: u64,
     pub shares: Shares,
     pub steps: u64,
@@ -83,7 +85,7 @@ struct Sizes {
 }
 
 impl Plan {
-    pub fn new(properties: &Properties, nest: &Nest, reduction: Reduction, may_split: bool) -> Self {
+    pub fn new(properties: &Properties, nest: &Nest, reduction: Reduction, group: usize, may_split: bool) -> Self {
         let (kept, rank) = (reduction.kept, nest.shape.len());
         let sizes = Sizes {
             kept_dim: kept - 1,
@@ -94,12 +96,13 @@ impl Plan {
         let Cut { method, units, steps, least_steps_in_a_split, cut, order } = match properties.style {
             Style::Cpu if prefers_rows(nest, sizes) => rows(nest, sizes),
             Style::Cpu => columns(nest, sizes),
-            Style::Gpu => groups(nest, sizes, properties.group_size as u64),
+            Style::Gpu => groups(nest, sizes, group as u64),
         };
         let wanted = groups_wanted(properties, nest.work());
         let most_splits = if may_split { steps / least_steps_in_a_split } else { 1 };
         let splits = Shares::new(steps, (wanted / units).min(most_splits));
-        Self { method, units, shares: Shares::for_device(properties, units, nest.work()), steps, splits, cut, order }
+        let shares = Shares::for_device(properties, units, nest.work());
+        Self { method, group, units, shares, steps, splits, cut, order }
     }
 }
 

@@ -3,17 +3,22 @@
 mod plan;
 mod product;
 
-use super::grid::Shares;
+use super::grid::{Attempt, Shares, item_for_each, slices, with_largest_group};
 use super::source::{LANES, Source, type_name};
 use super::target::Target;
 use crate::runtime::{Argument, Grid, Kernel, Key};
 use crate::settings::Style;
 use opdock_sdk::ops::opdock_matmul_args;
 use opdock_sdk::program::{Element, Number};
-use opdock_sdk::{Call, Native, Result, Scratch};
+use opdock_sdk::{Call, Error, Native, Result, Scratch};
 use plan::*;
 use product::{Operand, Product};
 use std::ptr::null_mut;
+
+/// Of the kernel's `Product`.
+const WORDS: usize = 37;
+/// With its five buffers. Only a device of the embedded profile may take less.
+const ARGUMENT_BYTES: usize = (5 + WORDS) * size_of::<i64>();
 
 /// What a kernel is compiled for.
 #[derive(Clone, Copy)]
@@ -26,71 +31,91 @@ struct Launcher<'a> {
 pub fn matmul(call: &Call, args: &opdock_matmul_args) -> Result {
     let target = Target::of(call)?;
     let launcher = Launcher { target, factors: Element::of(args.a), result: Element::of(args.output) };
-    let number = launcher.factors.widened();
-    target.check_f64(number == Number::F64)?;
-    let (properties, product) = (target.properties, Product::of(args));
-    let units = properties.compute_units as u64;
-    let plan = match properties.style {
-        Style::Cpu => {
-            // Of the processors with 32 vector registers, only those with AVX-512 can be told from here.
-            let bytes = properties.vector_bytes as u64;
-            Plan::for_cpu(product, units, bytes / number.size() as u64, bytes >= 64)
-        }
-        Style::Gpu => Plan::for_gpu(product, units, properties.group_size as u64),
-    };
-    if plan.parts() == 1 {
-        // SAFETY: the plan is of the call's tensors.
-        return unsafe { launcher.multiply(&plan) };
+    target.check_f64(launcher.factors == Element::F64)?;
+    if target.properties.argument_bytes < ARGUMENT_BYTES {
+        return Err(Error::unsupported(format!("the device takes less than {ARGUMENT_BYTES} bytes of arguments")));
     }
-    let sums = call.scratch((plan.parts() * product.elements()) as usize * number.size())?;
-    let parts = Plan { product: plan.product.summed_into(sums.base()), ..plan };
-    // SAFETY: the scratch has a matrix of the widened type for each part.
-    unsafe {
-        Launcher { result: number.into(), ..launcher }.multiply(&parts)?;
-        launcher.add_parts(&plan, sums.base())
-    }
+    with_largest_group(target.properties, |group| launcher.attempt(Product::of(args), group))
 }
 
 impl Launcher<'_> {
+    fn attempt(&self, product: Product, group: usize) -> Result<Attempt> {
+        let (properties, number) = (self.target.properties, self.factors.widened());
+        let units = properties.compute_units as u64;
+        let plan = match properties.style {
+            Style::Cpu => {
+                // Of the processors with 32 vector registers, only those with AVX-512 can be told from here.
+                let bytes = properties.vector_bytes as u64;
+                Plan::for_cpu(product, units, bytes / number.size() as u64, bytes >= 64)
+            }
+            Style::Gpu => Plan::for_gpu(product, units, group as u64),
+        };
+        if let Method::Tiled { .. } = plan.method {
+            let slices_bytes = SLICE * (plan.block_rows + 1 + plan.block_columns + 1) * number.size() as u64;
+            if let Some(refusal) = Attempt::refuse_local(properties, slices_bytes, group) {
+                return Ok(refusal);
+            }
+        }
+        if plan.parts() == 1 {
+            // SAFETY: the plan is of the call's tensors.
+            return unsafe { self.multiply(&plan) };
+        }
+        let sums = self.target.call.scratch((plan.parts() * product.elements()) as usize * number.size())?;
+        let parts = Plan { product: plan.product.summed_into(sums.base()), ..plan };
+        // SAFETY: the scratch has a matrix of the widened type for each part.
+        unsafe {
+            let attempt = Launcher { result: number.into(), ..*self }.multiply(&parts)?;
+            if let Attempt::Launched = attempt {
+                self.add_parts(&plan, sums.base())?;
+            }
+            Ok(attempt)
+        }
+    }
+
     /// # Safety
     /// The plan's operands lie in live buffers with this launcher's types.
-    unsafe fn multiply(&self, plan: &Plan) -> Result {
+    unsafe fn multiply(&self, plan: &Plan) -> Result<Attempt> {
+        let kernel = self.kernel(plan.method)?;
         let blocks = plan.blocks() * plan.parts();
         let shares = Shares::new(blocks, plan.groups);
         let (group, scratch) = match plan.method {
-            Method::Tiled { side, .. } => (side * side, None),
+            Method::Tiled { side, .. } => ((side * side) as usize, None),
             Method::Packed { .. } => {
                 let bytes = (shares.groups * PACKED_SCRATCH) as usize * self.factors.widened().size();
                 (1, Some(self.target.call.scratch(bytes)?))
             }
             Method::Dots | Method::RowSums | Method::Parts => (1, None),
         };
-        let grid = Grid::line(shares.groups as usize, group as usize);
-        // SAFETY: the caller's promise, and each group has its scratch.
-        unsafe { self.launch(plan, [blocks, shares.each], scratch.as_ref().map_or(null_mut(), Scratch::base), grid) }
+        if let Some(refusal) = Attempt::refuse_group(kernel, group) {
+            return Ok(refusal);
+        }
+        let scratch_base = scratch.as_ref().map_or(null_mut(), Scratch::base);
+        for slice in slices(self.target.properties, shares.groups, plan.work()) {
+            let grid = Grid::line(slice.end - slice.start, group);
+            // SAFETY: the caller's promise, and each group has its scratch.
+            unsafe { self.launch(kernel, plan, [blocks, shares.each, slice.start], scratch_base, grid) }?;
+        }
+        Ok(Attempt::Launched)
     }
 
     /// # Safety
     /// As for `multiply`, and `sums` has the parts' sums.
     unsafe fn add_parts(&self, plan: &Plan, sums: Native) -> Result {
         let plan = Plan { method: Method::Parts, block_rows: 1, block_columns: 1, ..*plan };
-        let properties = self.target.properties;
-        let grid = match properties.style {
+        let kernel = self.kernel(plan.method)?;
+        let grid = match self.target.properties.style {
             Style::Cpu => Grid::line(1, 1),
-            Style::Gpu => {
-                let groups = plan.blocks().div_ceil(properties.group_size as u64);
-                Grid::line(Shares::new(groups, groups).groups as usize, properties.group_size)
-            }
+            Style::Gpu => item_for_each(self.target.properties, kernel, plan.blocks()),
         };
         // SAFETY: the caller's promise.
-        unsafe { self.launch(&plan, [plan.blocks(), 0], sums, grid) }
+        unsafe { self.launch(kernel, &plan, [plan.blocks(), 0, 0], sums, grid) }
     }
 
-    /// `blocks` is how many there are, and how many each group takes.
+    /// `blocks` is how many there are, how many each group takes, and the number of the grid's first group.
     ///
     /// # Safety
-    /// As for `multiply`, and `scratch` and the grid are what the plan's method needs.
-    unsafe fn launch(&self, plan: &Plan, blocks: [u64; 2], scratch: Native, grid: Grid) -> Result {
+    /// As for `multiply`, and the kernel, `scratch` and the grid are what the plan's method needs.
+    unsafe fn launch(&self, kernel: &Kernel, plan: &Plan, blocks: [u64; 3], scratch: Native, grid: Grid) -> Result {
         let Product { batch, rows, columns, depth, a, b, c, output, alpha, beta } = plan.product;
         let bits = |factor: f64| match self.factors {
             Element::F64 => factor.to_bits(),
@@ -106,12 +131,12 @@ impl Launcher<'_> {
             &[bits(alpha), bits(beta), c.is_some().into()],
         ];
         let operands = [a, b, c.unwrap_or(Operand::ABSENT), output];
-        let mut words = Vec::with_capacity(36);
+        let mut words = Vec::with_capacity(WORDS);
         words.extend(fields.into_iter().flatten().map(|&field| field as i64));
         words.extend(operands.iter().flat_map(Operand::words));
         let buffers = operands.iter().map(|operand| operand.buffer).chain([scratch]).map(Argument::Buffer);
         // SAFETY: the caller's promise.
-        unsafe { self.kernel(plan.method)?.launch(self.target.queue, buffers.chain([Argument::Words(&words)]), grid) }
+        unsafe { kernel.launch(self.target.queue, buffers.chain([Argument::Words(&words)]), grid) }
     }
 
     fn kernel(&self, method: Method) -> Result<&'static Kernel> {
@@ -123,8 +148,8 @@ impl Launcher<'_> {
             Method::Parts => ("matmul_parts", include_str!("../../../kernels/matmul_parts.cl"), 1),
         };
         // The method's other numbers follow from the device and the types.
-        let item_rows = if let Method::Tiled { item_rows, .. } = method { item_rows } else { 0 };
-        let variant = [(self.factors as u64) << 8 | self.result as u64, item_rows];
+        let tile = if let Method::Tiled { side, item_rows } = method { side << 8 | item_rows } else { 0 };
+        let variant = [(self.factors as u64) << 8 | self.result as u64, tile];
         self.target.chip.kernels.get(Key { name, variant }, || {
             let mut source = Source::new(&self.target, lanes)?;
             self.define_types(&mut source);
@@ -160,7 +185,7 @@ fn constants(method: Method) -> Vec<(&'static str, u64)> {
         ],
         Method::RowSums => vec![("MOST_COLUMNS", MOST_THIN_COLUMNS)],
         Method::Tiled { side, item_rows } => {
-            vec![("SIDE", side), ("ITEM_ROWS", item_rows), ("ITEM_COLUMNS", ITEM_COLUMNS)]
+            vec![("SIDE", side), ("SLICE", SLICE), ("ITEM_ROWS", item_rows), ("ITEM_COLUMNS", ITEM_COLUMNS)]
         }
         Method::Dots | Method::Parts => Vec::new(),
     }

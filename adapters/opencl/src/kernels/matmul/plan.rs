@@ -43,6 +43,10 @@ pub enum Method {
 
 /// The columns that a GPU's work item sums.
 pub const ITEM_COLUMNS: u64 = 4;
+/// The depth that a GPU's work group has in local memory at once.
+pub const SLICE: u64 = 16;
+/// A GPU does at least this many multiplications in the time of one load.
+const PRODUCTS_OF_A_LOAD: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -69,6 +73,11 @@ impl Plan {
     /// In each part.
     pub fn blocks(&self) -> u64 {
         self.product.matrices() * self.cuts()[0] * self.cuts()[1]
+    }
+
+    /// In loads of one element.
+    pub fn work(&self) -> u64 {
+        (self.blocks() * self.block_rows * self.block_columns).saturating_mul(self.product.depth) / PRODUCTS_OF_A_LOAD
     }
 
     /// A vector register holds `register_lanes` of the product's numbers. There are 32 registers if many, or else 16.
