@@ -14,7 +14,7 @@ const QUICK: &str = "--case=-*/millions";
 
 /// Leaves out the operators that came with the primitives, for a device that would only run them on the host.
 const WITHOUT_PRIMITIVES: &str = "-map*,-matmul,-gather,-scatter,-convolution*,-*_pool*,-softmax*,-layer_norm*,\
-    -rms_norm*,-group_norm*,-attention*,-scan,-sort";
+    -rms_norm*,-group_norm*,-attention*,-scan,-sort,-fused_batch_norm_*";
 
 #[test]
 fn cpu_passes_with_nothing_on_another_route() {
@@ -123,7 +123,7 @@ fn cuda_passes_on_its_stand_in_driver() {
     command.env("OPDOCK_BUILD", build).env("LD_LIBRARY_PATH", build.join("cuda-stand-in/nccl"));
     command.env("STAND_IN_NCCL_FOLDER", messages.path());
     command.args([tool(), "check", "cuda", "--json", "--ranks", "2"]);
-    command.args(["--require-native", "*batch_norm_*,embedding_*,training"]);
+    command.args(["--require-native", "batch_norm_*,sync_batch_norm_*,embedding_*,training"]);
     // NCCL has no bitwise reductions, so those are staged through the host.
     let collectives = "all_*,barrier,broadcast,reduce,reduce_scatter,send_receive,transport,-*/and,-*/or,-*/xor";
     command.args(["--require-native", collectives]);

@@ -13,6 +13,8 @@ const COPIES: &str = "copy,-*/millions";
 const STATS: &str = "batch_norm_stats/f32,batch_norm_stats/f16/contiguous";
 const ELEMT: &str = "batch_norm_elemt/f32";
 const GATHER: &str = "batch_norm_gather_stats_with_counts";
+const FUSED: &str = "fused_batch_norm_elemt/f32,-*/long_channels*";
+const MASKED: &str = "fused_batch_norm_backward_reduce/f32,-*/long_channels*";
 const APPLY: &str = "embedding_bags_apply/f32";
 const TRANSPORT: &str = "all_reduce/f32,all_reduce/bf16,transport";
 
@@ -139,6 +141,15 @@ faults! {
     blames_a_launch_for_a_failed_allocation in "batch_norm_elemt/after_out_of_memory" => R8;
     clears_the_error_flag_at_each_launch in "embedding_bags_apply/error_then_valid_call" => R42;
 
+    // Fused batch norm.
+    adds_the_residual_after_relu in "fused_batch_norm_elemt/f32/contiguous" => R15;
+    passes_the_gradient_at_zero in FUSED => R15;
+    drops_nan_in_relu in FUSED => R28;
+    counts_bits_from_the_top in "fused_batch_norm_elemt/f32/contiguous" => R15;
+    leaves_unused_bits_set in "fused_batch_norm_elemt/f32/contiguous" => R15;
+    assumes_a_dense_mask in "fused_batch_norm_backward_reduce/f32/one_sliced" => R20;
+    multiplies_by_the_mask in MASKED => R15;
+
     // Scratch memory.
     assumes_zeroed_scratch in "batch_norm_stats/f32/contiguous" => R41;
     rounds_its_scratch_down in "batch_norm_stats/f32/contiguous" => R41;
@@ -150,6 +161,15 @@ faults! {
     never_makes_the_default_stream_wait in "stream,event" => R14;
     reorders_calls_on_two_streams in "all_reduce/f32/queued,transport" => R24;
     drops_queued_work_on_disconnect in "all_reduce/f32/queued,transport" => R24;
+}
+
+/// These kernels are written from the header alone. The whole layer runs them beside the other routes.
+#[test]
+#[ignore = "slow, with all the faults"]
+fn plain_fused_kernels_pass() {
+    let native = format!("{FUSED},{MASKED},-*dtypes");
+    let patterns = format!("{native},fused_*/f32/ranks/contiguous");
+    run(&mut opdock(&["check", &faulty("none"), "--case", &patterns, "--require-native", &native]), 0);
 }
 
 /// The faults of order again, on a device where each is a race.

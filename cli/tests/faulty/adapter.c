@@ -49,6 +49,7 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
         spoil_streams(&desc);
         if (has("has_a_small_pool")) use_a_small_pool(&desc);
         register_batch_norm(registrar);
+        register_fused_batch_norm(registrar);
         register_embedding(registrar);
         register_transport(registrar);
 #ifdef WITH_PRIMITIVES

@@ -52,9 +52,10 @@ void use_a_small_pool(opdock_device_desc *desc);
 // Queues a kernel, with a copy of the `size` bytes at `job`.
 opdock_status launch(const opdock_call *call, void (*run)(void *job), const void *job, size_t size);
 
-// batch_norm.c, embedding.c and transport.c
+// batch_norm.c, fused_batch_norm.c, embedding.c and transport.c
 
 void register_batch_norm(opdock_registrar *registrar);
+void register_fused_batch_norm(opdock_registrar *registrar);
 void register_embedding(opdock_registrar *registrar);
 void register_transport(opdock_registrar *registrar);
 

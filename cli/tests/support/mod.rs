@@ -97,6 +97,7 @@ pub fn faulty_with(chip: Chip, fault: &str) -> String {
     let of_sim = |names: &[&str]| Vec::from_iter(names.iter().map(|name| format!("adapters/sim/{name}.c").into()));
     let mut sources: Vec<PathBuf> = of_sim(&["memory", "tensor"]);
     sources.extend(own(&["batch_norm", "embedding", "handles", "launch", "memory", "pool", "streams", "transport"]));
+    sources.extend(own(&["fused_batch_norm"]));
     let mut link = compiler();
     match chip {
         Chip::Lazy => sources.extend(of_sim(&["stream"])),

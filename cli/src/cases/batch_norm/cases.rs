@@ -1,5 +1,6 @@
 //! Every batch-norm operator, over dtypes, layouts and edge cases.
 
+use super::fusion::Packing;
 use super::layer::{Data, Layer, Options, Scenario};
 use super::{trials, workloads};
 use crate::client::DType;
@@ -15,12 +16,13 @@ const MILLIONS: usize = 17_000_000;
 #[derive(Clone, Copy)]
 struct Operator {
     name: &'static str,
-    /// Takes the rank.
-    trial: fn(&Layer, usize) -> Trial,
+    /// Fills in the call of a rank.
+    trial: fn(&mut Trial, &Layer, usize),
     family: Family,
     /// It has an output that may be one of its inputs.
     aliases: bool,
     takes_group: bool,
+    is_fused: bool,
 }
 
 /// Decides which edge cases an operator takes.
@@ -32,7 +34,7 @@ enum Family {
     Gradients,
 }
 
-const OPERATORS: [Operator; 9] = [
+const OPERATORS: [Operator; 14] = [
     Operator::new("batch_norm_stats", trials::stats, Family::Statistics),
     Operator::new("batch_norm_moments", trials::moments, Family::Statistics),
     Operator::new("batch_norm_gather_stats_with_counts", trials::gather_stats, Family::Merge),
@@ -42,6 +44,11 @@ const OPERATORS: [Operator; 9] = [
     Operator::new("batch_norm_backward_elemt", trials::backward_elemt, Family::Gradients).aliasing(),
     Operator::new("sync_batch_norm_forward", trials::forward, Family::Statistics).aliasing().taking_group(),
     Operator::new("sync_batch_norm_backward", trials::backward, Family::Gradients).aliasing().taking_group(),
+    Operator::new("fused_batch_norm_elemt", trials::elemt, Family::Elementwise).aliasing().fused(),
+    Operator::new("fused_batch_norm_backward_reduce", trials::backward_reduce, Family::Gradients).fused(),
+    Operator::new("fused_batch_norm_backward_elemt", trials::backward_elemt, Family::Gradients).aliasing().fused(),
+    Operator::new("fused_batch_norm_forward", trials::forward, Family::Statistics).aliasing().taking_group().fused(),
+    Operator::new("fused_batch_norm_backward", trials::backward, Family::Gradients).aliasing().taking_group().fused(),
 ];
 
 struct Variant {
@@ -52,7 +59,7 @@ struct Variant {
 
 pub fn add(suite: &mut Suite) {
     for op in OPERATORS {
-        let make = move |sample, random: &mut Rng| op.sample(sample, random);
+        let make = move |sample, random: &mut Rng| op.sample(sample, Contiguous, random);
         if op.family == Family::Merge {
             // A merge sees only statistics.
             op.add_variants(suite, &[DType::F32, DType::F64], merges);
@@ -72,8 +79,8 @@ pub fn add(suite: &mut Suite) {
 }
 
 impl Operator {
-    const fn new(name: &'static str, trial: fn(&Layer, usize) -> Trial, family: Family) -> Self {
-        Self { name, trial, family, aliases: false, takes_group: false }
+    const fn new(name: &'static str, trial: fn(&mut Trial, &Layer, usize), family: Family) -> Self {
+        Self { name, trial, family, aliases: false, takes_group: false, is_fused: false }
     }
 
     const fn aliasing(self) -> Self {
@@ -84,27 +91,43 @@ impl Operator {
         Self { takes_group: true, ..self }
     }
 
+    const fn fused(self) -> Self {
+        Self { is_fused: true, ..self }
+    }
+
+    /// A fused one has the mask that suits the placement, unless the scenario names another.
+    fn layer(self, scenario: &Scenario, placement: Placement, random: &mut Rng) -> Layer {
+        let packing = scenario.packing.unwrap_or(Packing::suiting(placement, 1 + scenario.row_shape.len()));
+        Layer::new(&Scenario { packing: self.is_fused.then_some(packing), ..scenario.clone() }, random)
+    }
+
+    fn trial_on(self, layer: &Layer, rank: usize) -> Trial {
+        let mut trial = Trial::new(self.name);
+        (self.trial)(&mut trial, layer, rank);
+        trial
+    }
+
     fn run(self, session: &mut Session, scenario: &Scenario, placement: Placement) -> Result<(), Stop> {
-        let layer = Layer::new(scenario, &mut session.random);
-        let trial = (self.trial)(&layer, session.member.rank).citing(scenario.requirement);
+        let layer = self.layer(scenario, placement, &mut session.random);
+        let trial = self.trial_on(&layer, session.member.rank).citing(scenario.requirement);
         let results = trial.run(session, placement)?;
         session.must_agree("running statistics", &[results.of("running_mean"), results.of("running_var")].concat());
         Ok(())
     }
 
-    fn trial_of_shape(self, dtype: DType, shape: &[i64], random: &mut Rng) -> Trial {
-        (self.trial)(&Layer::new(&Scenario::of_shape(dtype, shape), random), 0)
+    fn trial_of_shape(self, dtype: DType, shape: &[i64], placement: Placement, random: &mut Rng) -> Trial {
+        self.trial_on(&self.layer(&Scenario::of_shape(dtype, shape), placement, random), 0)
     }
 
-    fn sample(self, sample: Sample, random: &mut Rng) -> Trial {
+    fn sample(self, sample: Sample, placement: Placement, random: &mut Rng) -> Trial {
         let rows: &[i64] = if self.family == Family::Merge { &[2, 1, 4] } else { &[2] };
         let row_shape = if sample.has_round_sizes { [16, 4, 4] } else { [5, 3, 3] };
-        let mut layer = Layer::new(&Scenario::new(sample.dtype, rows, &row_shape), random);
+        let mut layer = self.layer(&Scenario::new(sample.dtype, rows, &row_shape), placement, random);
         if sample.has_other_scalars {
             layer.momentum = 0.625;
             layer.eps = 0.25;
         }
-        (self.trial)(&layer, 0)
+        self.trial_on(&layer, 0)
     }
 
     fn add_variants(self, suite: &mut Suite, dtypes: &[DType], variants: impl Fn(DType) -> Vec<Variant>) {
@@ -118,8 +141,8 @@ impl Operator {
 
     fn add_large_sizes(self, suite: &mut Suite) {
         let op = self.name;
-        let make = move |sample, random: &mut Rng| self.sample(sample, random);
         for placement in [Contiguous, ChannelsLast] {
+            let make = move |sample, random: &mut Rng| self.sample(sample, placement, random);
             let layout = placement.name();
             // More rows than the second dimension of a grid holds. Statistics of any more values would lose too much
             // when they are added one by one in f32, which is allowed.
@@ -129,15 +152,17 @@ impl Operator {
             });
             // At its full size it has more than 65,535 channels too.
             suite.add_large(format!("{op}/millions/{layout}"), make, placement, move |session, dtype| {
-                let shape = [4, 7, 6, 10];
-                let trial = self.trial_of_shape(dtype, &shape, &mut session.random);
+                // A mask can only be repeated in whole bytes.
+                let shape = if self.is_fused { [4, 16, 6, 10] } else { [4, 7, 6, 10] };
+                let trial = self.trial_of_shape(dtype, &shape, placement, &mut session.random);
                 let tiles = MILLIONS.div_ceil(shape.iter().product::<i64>() as usize);
                 session
                     .scale_up_to(tiles, |session, tiles| trial.run_tiled(session, placement, channel_dimension, tiles))
             });
             for dtype in Sample::DTYPES {
                 suite.add(format!("{op}/{dtype}/huge/{layout}"), move |session| {
-                    let trial = self.trial_of_shape(dtype, &[2, 8, 64, 64], &mut session.random);
+                    let shape = [2, if self.is_fused { 16 } else { 8 }, 64, 64];
+                    let trial = self.trial_of_shape(dtype, &shape, placement, &mut session.random);
                     trial.run_huge(session, placement, channel_dimension)
                 });
             }
@@ -197,8 +222,21 @@ impl Operator {
             scenarios.push(("large_mean", unstable.with_data(Data::LargeMean)));
             scenarios.push(("constant", unstable.with_data(Data::Constant)));
         }
+        if self.is_fused {
+            // Both the channels and the positions fill several bytes, and end within one.
+            let ragged = shaped(&[3, 19, 5, 7]);
+            let edge = match self.family {
+                Family::Gradients => ("nan_where_masked", ragged.with_data(Data::NanWhereMasked)),
+                _ => ("exactly_zero", ragged.with_data(Data::ZeroChannel)),
+            };
+            scenarios.extend([edge, ("no_residual", ragged.with_options(Options::NoResidual))]);
+            for placement in [Contiguous, ChannelsLast, Sliced, Flipped] {
+                let scenario = Scenario { packing: Some(Packing::suiting(placement, 4).other()), ..ragged.clone() };
+                variants.push(Variant { name: format!("other_mask_{}", placement.name()), scenario, placement });
+            }
+        }
         for (name, scenario) in scenarios {
-            if scenario.options == Options::Present && scenario.row_shape.len() > 1 {
+            if matches!(scenario.options, Options::Present | Options::NoResidual) && scenario.row_shape.len() > 1 {
                 let name = format!("{name}_channels_last");
                 variants.push(Variant { name, scenario: scenario.clone(), placement: ChannelsLast });
             }
@@ -209,7 +247,7 @@ impl Operator {
 }
 
 fn channel_dimension(operand: &Operand) -> Option<usize> {
-    let is_count = !operand.dtype.is_float();
+    let is_count = operand.dtype == DType::I64;
     if is_count { None } else { Some(usize::from(operand.shape.len() > 1)) }
 }
 

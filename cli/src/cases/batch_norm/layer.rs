@@ -1,6 +1,7 @@
 //! The data of one batch-norm layer, on every rank.
 
-use super::reference::{Channel, Statistics, channels};
+use super::fusion::{Fusion, Packing};
+use super::reference::{Channel, Statistics, channel_of, channels};
 use crate::client::DType;
 use crate::harness::{Array, Expected, Precision, Requirement, round};
 use fastrand::Rng;
@@ -14,6 +15,10 @@ pub enum Data {
     NanInOneChannel,
     /// Every row has the same gradient.
     RepeatedGradient,
+    /// The first channel's weight, bias and residual are 0, so ReLU meets exactly 0.
+    ZeroChannel,
+    /// The gradient is NaN wherever the mask's bit is 0.
+    NanWhereMasked,
 }
 
 /// The optional arguments.
@@ -25,6 +30,8 @@ pub enum Options {
     Alternate,
     /// Present, in dtypes other than that of the statistics.
     OtherDTypes,
+    /// Present, but for a fused operator's residual and its gradient.
+    NoResidual,
 }
 
 #[derive(Clone)]
@@ -39,6 +46,8 @@ pub struct Scenario {
     pub data: Data,
     pub options: Options,
     pub requirement: Requirement,
+    /// Of the mask, for a fused operator.
+    pub packing: Option<Packing>,
 }
 
 impl Scenario {
@@ -51,6 +60,7 @@ impl Scenario {
             data: Data::Random,
             options: Options::Present,
             requirement: Requirement::Values,
+            packing: None,
         }
     }
 
@@ -87,7 +97,11 @@ impl Scenario {
                 Data::LargeMean => sign * 1e4 + noise,
                 Data::Constant => sign * 100.0 * centres[channel],
                 Data::NanInOneChannel if rank == 0 && flat == inner + inner / 2 => f64::NAN,
-                Data::Random | Data::NanInOneChannel | Data::RepeatedGradient => {
+                Data::Random
+                | Data::NanInOneChannel
+                | Data::RepeatedGradient
+                | Data::ZeroChannel
+                | Data::NanWhereMasked => {
                     let deviation = centres[centres.len() - 1 - channel];
                     sign * centres[channel] + 0.5 * (rank % 3) as f64 + noise * deviation
                 }
@@ -106,7 +120,10 @@ impl Scenario {
 
 pub struct Layer {
     pub inputs: Vec<Array>,
+    /// Masked, if the layer is fused.
     pub grad_outputs: Vec<Array>,
+    /// Empty unless it is.
+    pub fusions: Vec<Fusion>,
     pub weight: Option<Array>,
     pub bias: Option<Array>,
     pub running_mean: Option<Array>,
@@ -127,16 +144,17 @@ impl Layer {
         let inputs = ranks.clone().map(|rank| scenario.input(rank, &centres, random)).collect();
         let grad_outputs = ranks.map(|rank| scenario.grad_output(rank, random)).collect();
 
-        let has_firsts = matches!(options, Options::Present | Options::OtherDTypes);
+        let has_firsts = matches!(options, Options::Present | Options::OtherDTypes | Options::NoResidual);
         let has_seconds = options != Options::Absent;
         let mut per_channel = |is_present: bool, other_dtype: DType, low: f64| {
             let dtype = if options == Options::OtherDTypes { other_dtype } else { dtype.statistics() };
             is_present.then(|| Array::uniform(random, dtype, &scenario.row_shape[..1], low, 2.0))
         };
         let widest_other = if dtype == DType::F64 { DType::F32 } else { DType::F64 };
-        Self {
+        let mut layer = Self {
             inputs,
             grad_outputs,
+            fusions: Vec::new(),
             weight: per_channel(has_firsts, DType::BF16, -2.0),
             bias: per_channel(has_seconds, widest_other, -2.0),
             running_mean: per_channel(has_firsts, DType::F16, -2.0),
@@ -148,6 +166,31 @@ impl Layer {
             // Neither is a framework's default, so a kernel that assumes one is caught.
             momentum: 0.25,
             eps: 1e-3,
+        };
+        if let Some(packing) = scenario.packing {
+            layer.fuse(packing, scenario.data, random);
+        }
+        layer
+    }
+
+    fn fuse(&mut self, packing: Packing, data: Data, random: &mut Rng) {
+        let has_residual = !matches!(self.options, Options::Absent | Options::NoResidual);
+        for grad_output in &mut self.grad_outputs {
+            let mut fusion = Fusion::new(packing, has_residual, grad_output, random);
+            *grad_output = fusion.gradient_masked_with(0.0);
+            if data == Data::NanWhereMasked {
+                fusion.grad_output = fusion.gradient_masked_with(f64::NAN);
+            }
+            self.fusions.push(fusion);
+        }
+        if data == Data::ZeroChannel {
+            [&mut self.weight, &mut self.bias].into_iter().flatten().for_each(|parameter| parameter.values[0] = 0.0);
+            for residual in self.fusions.iter_mut().filter_map(|fusion| fusion.residual.as_mut()) {
+                let channel = channel_of(residual);
+                (0..residual.values.len())
+                    .filter(|&flat| channel(flat) == 0)
+                    .for_each(|flat| residual.values[flat] = 0.0);
+            }
         }
     }
 

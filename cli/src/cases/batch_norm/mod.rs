@@ -1,6 +1,7 @@
 //! The batch-norm operators.
 
 mod cases;
+mod fusion;
 mod layer;
 pub mod reference;
 mod trials;

@@ -1,34 +1,30 @@
 //! Each batch-norm operator's call on one rank of a layer.
 
+use super::fusion::relu;
 use super::layer::{Layer, Options};
 use super::reference::{Channel, Part, Statistics, Sums, channel_of, channels};
 use crate::client::DType;
 use crate::harness::{Array, Expected, Requirement, Trial, round};
 
-pub fn stats(layer: &Layer, rank: usize) -> Trial {
-    let mut trial = Trial::new("batch_norm_stats");
+pub fn stats(trial: &mut Trial, layer: &Layer, rank: usize) {
     trial.input("input", &layer.inputs[rank]);
-    mean_and_invstd(&mut trial, layer, &layer.statistics(&layer.inputs));
-    trial
+    mean_and_invstd(trial, layer, &layer.statistics(&layer.inputs));
 }
 
-pub fn moments(layer: &Layer, rank: usize) -> Trial {
-    let mut trial = Trial::new("batch_norm_moments");
+pub fn moments(trial: &mut Trial, layer: &Layer, rank: usize) {
     trial.input("input", &layer.inputs[rank]);
     let statistics = layer.statistics(&layer.inputs);
     let rows: [fn(&Statistics) -> Expected; 3] = [|it| it.mean, lost_in_rounding, Statistics::m2];
     let expected = rows.into_iter().flat_map(|row| statistics.iter().map(row));
     trial.output("moments", layer.statistics_dtype, &[3, layer.channel_count()], expected);
-    total_count(&mut trial, layer);
-    trial
+    total_count(trial, layer);
 }
 
 fn lost_in_rounding(statistics: &Statistics) -> Expected {
     if statistics.mean.value.is_nan() { Expected::ANYTHING } else { Expected::within(0.0, statistics.mean.error()) }
 }
 
-pub fn gather_stats(layer: &Layer, _rank: usize) -> Trial {
-    let mut trial = Trial::new("batch_norm_gather_stats_with_counts");
+pub fn gather_stats(trial: &mut Trial, layer: &Layer, _rank: usize) {
     let means = gathered(layer, |it| it.mean.value);
     let invstds = gathered(layer, |it| it.invstd(layer.eps).value);
     trial.input("means", &means);
@@ -38,12 +34,10 @@ pub fn gather_stats(layer: &Layer, _rank: usize) -> Trial {
         mean: means.values[at],
         variance: invstds.values[at].powi(-2) - layer.eps,
     });
-    merge(&mut trial, layer, &statistics.iter().map(|it| it.through_invstd(layer.eps)).collect::<Vec<_>>());
-    trial
+    merge(trial, layer, &statistics.iter().map(|it| it.through_invstd(layer.eps)).collect::<Vec<_>>());
 }
 
-pub fn merge_moments(layer: &Layer, _rank: usize) -> Trial {
-    let mut trial = Trial::new("batch_norm_merge_moments");
+pub fn merge_moments(trial: &mut Trial, layer: &Layer, _rank: usize) {
     let rounded = gathered(layer, |it| it.mean.value).values;
     let lost = gathered(layer, |it| it.mean.value - round(layer.statistics_dtype, it.mean.value)).values;
     let m2 = gathered(layer, |it| it.m2().value * layer.repeats as f64).values;
@@ -57,9 +51,8 @@ pub fn merge_moments(layer: &Layer, _rank: usize) -> Trial {
     let shape = [layer.inputs.len() as i64, 3, layer.channel_count()];
     trial.input("moments", &Array::new(layer.statistics_dtype, &shape, moments));
     let part = |count, at: usize| Part { count, mean: rounded[at] + lost[at], variance: m2[at] / count as f64 };
-    merge(&mut trial, layer, &merged(layer, part));
-    total_count(&mut trial, layer);
-    trial
+    merge(trial, layer, &merged(layer, part));
+    total_count(trial, layer);
 }
 
 /// `[ranks, C]` of a figure. An empty rank holds NaN, since a merge must skip it.
@@ -86,27 +79,23 @@ fn merge(trial: &mut Trial, layer: &Layer, statistics: &[Statistics]) {
     running(trial, layer, statistics);
 }
 
-pub fn elemt(layer: &Layer, rank: usize) -> Trial {
-    let mut trial = Trial::new("batch_norm_elemt");
+pub fn elemt(trial: &mut Trial, layer: &Layer, rank: usize) {
     trial.input("input", &layer.inputs[rank]);
-    let normalizers = saved_inputs(&mut trial, layer);
-    normalize(&mut trial, layer, rank, &normalizers);
-    trial
+    let normalizers = saved_inputs(trial, layer);
+    normalize(trial, layer, rank, &normalizers);
 }
 
-pub fn forward(layer: &Layer, rank: usize) -> Trial {
-    let mut trial = Trial::new("sync_batch_norm_forward");
+pub fn forward(trial: &mut Trial, layer: &Layer, rank: usize) {
     let statistics = layer.statistics(&layer.inputs);
     trial.input("input", &layer.inputs[rank]);
-    mean_and_invstd(&mut trial, layer, &statistics);
-    normalize(&mut trial, layer, rank, &layer.normalizers());
-    total_count(&mut trial, layer);
-    running(&mut trial, layer, &statistics);
-    trial
+    mean_and_invstd(trial, layer, &statistics);
+    normalize(trial, layer, rank, &layer.normalizers());
+    total_count(trial, layer);
+    running(trial, layer, &statistics);
 }
 
-pub fn backward_reduce(layer: &Layer, rank: usize) -> Trial {
-    let (mut trial, normalizers) = gradients("batch_norm_backward_reduce", layer, rank);
+pub fn backward_reduce(trial: &mut Trial, layer: &Layer, rank: usize) {
+    let normalizers = gradient_inputs(trial, layer, rank);
     let sums = sums(layer, &normalizers, rank..rank + 1);
     if layer.options != Options::Alternate {
         trial.output("sum_dy", layer.statistics_dtype, &[layer.channel_count()], sums.iter().map(|sums| sums.dy));
@@ -117,34 +106,35 @@ pub fn backward_reduce(layer: &Layer, rank: usize) -> Trial {
             sums.iter().map(|sums| sums.dy_xmu),
         );
     }
-    parameter_gradients(&mut trial, layer, &normalizers, &sums);
-    trial
+    parameter_gradients(trial, layer, &normalizers, &sums);
 }
 
-pub fn backward_elemt(layer: &Layer, rank: usize) -> Trial {
-    let (mut trial, normalizers) = gradients("batch_norm_backward_elemt", layer, rank);
+pub fn backward_elemt(trial: &mut Trial, layer: &Layer, rank: usize) {
+    let normalizers = gradient_inputs(trial, layer, rank);
     let saved = |sums: Sums| Sums { dy: layer.saved(sums.dy), dy_xmu: layer.saved(sums.dy_xmu) };
     let sums: Vec<_> = sums(layer, &normalizers, rank..rank + 1).into_iter().map(saved).collect();
     // As if two more ranks had taken part, one of them empty.
     let counts = [layer.counts()[rank], 0, 5];
-    grad_input(&mut trial, layer, rank, &normalizers, &sums, counts.iter().sum());
+    if layer.fusions.is_empty() || layer.options != Options::Alternate {
+        grad_input(trial, layer, rank, &normalizers, &sums, counts.iter().sum());
+    }
+    grad_residual(trial, layer, rank);
     trial.optional_input("weight", &layer.weight);
     trial.input("sum_dy", &layer.statistic_array(sums.iter().map(|sums| sums.dy)));
     trial.input("sum_dy_xmu", &layer.statistic_array(sums.iter().map(|sums| sums.dy_xmu)));
     trial.input("counts", &Array::vector(DType::I64, counts.map(|count| count as f64)));
-    trial
 }
 
-pub fn backward(layer: &Layer, rank: usize) -> Trial {
-    let (mut trial, normalizers) = gradients("sync_batch_norm_backward", layer, rank);
+pub fn backward(trial: &mut Trial, layer: &Layer, rank: usize) {
+    let normalizers = gradient_inputs(trial, layer, rank);
     let count = layer.counts().iter().sum();
     if layer.options != Options::Alternate {
-        grad_input(&mut trial, layer, rank, &normalizers, &sums(layer, &normalizers, 0..layer.inputs.len()), count);
+        grad_input(trial, layer, rank, &normalizers, &sums(layer, &normalizers, 0..layer.inputs.len()), count);
     }
+    grad_residual(trial, layer, rank);
     trial.optional_input("weight", &layer.weight);
     trial.input("count", &Array::vector(DType::I64, [count as f64]));
-    parameter_gradients(&mut trial, layer, &normalizers, &sums(layer, &normalizers, rank..rank + 1));
-    trial
+    parameter_gradients(trial, layer, &normalizers, &sums(layer, &normalizers, rank..rank + 1));
 }
 
 fn mean_and_invstd(trial: &mut Trial, layer: &Layer, statistics: &[Statistics]) {
@@ -182,17 +172,40 @@ fn normalize(trial: &mut Trial, layer: &Layer, rank: usize, normalizers: &[Chann
     let input = &layer.inputs[rank];
     let channel = channel_of(input);
     let expected = input.values.iter().enumerate().map(|(flat, &x)| normalizers[channel(flat)].output(x));
+    let mut expected = Vec::from_iter(expected);
+    if let Some(fusion) = layer.fusions.get(rank) {
+        fusion.add_residual(trial, &mut expected, layer.precision);
+        if layer.options != Options::Alternate {
+            fusion.expect_mask(trial, &expected);
+        }
+        expected = expected.into_iter().map(relu).collect();
+    }
     trial.output("output", input.dtype, &input.shape, expected).may_alias("input", 0);
     trial.optional_input("weight", &layer.weight);
     trial.optional_input("bias", &layer.bias);
 }
 
-fn gradients(op: &'static str, layer: &Layer, rank: usize) -> (Trial, Vec<Channel>) {
-    let mut trial = Trial::new(op);
+fn gradient_inputs(trial: &mut Trial, layer: &Layer, rank: usize) -> Vec<Channel> {
     trial.input("input", &layer.inputs[rank]);
-    trial.input("grad_output", &layer.grad_outputs[rank]);
-    let normalizers = saved_inputs(&mut trial, layer);
-    (trial, normalizers)
+    if let Some(fusion) = layer.fusions.get(rank) {
+        trial.input("grad_output", &fusion.grad_output);
+        fusion.give_mask(trial);
+    } else {
+        trial.input("grad_output", &layer.grad_outputs[rank]);
+    }
+    saved_inputs(trial, layer)
+}
+
+fn grad_residual(trial: &mut Trial, layer: &Layer, rank: usize) {
+    if layer.fusions.get(rank).is_some_and(|fusion| fusion.residual.is_some()) {
+        let masked = &layer.grad_outputs[rank];
+        trial.output(
+            "grad_residual",
+            masked.dtype,
+            &masked.shape,
+            masked.values.iter().copied().map(Expected::exactly),
+        );
+    }
 }
 
 fn sums(layer: &Layer, normalizers: &[Channel], ranks: std::ops::Range<usize>) -> Vec<Sums> {

@@ -1,5 +1,6 @@
 //! What `opdock bench` times.
 
+use super::fusion::Packing;
 use crate::client::{DType, Layout, Op, Result, Tensor, Value};
 use crate::harness::{Placement, Setup, Suite, Work};
 
@@ -44,9 +45,10 @@ fn work(setup: &Setup, op: &str, dtype: DType, placement: Placement) -> Result<W
             "group" => {}
             "eps" => work.value(name, Value::Real(1e-5)),
             "momentum" => work.value(name, Value::Real(0.1)),
-            "input" | "output" | "grad_output" | "grad_input" => {
+            "input" | "output" | "grad_output" | "grad_input" | "residual" | "grad_residual" => {
                 work.tensor(name, Tensor::new(setup.floats(dtype, &shape)?.buffer().clone(), layout.clone())?)
             }
+            "mask" => work.tensor(name, mask(setup, &shape, placement)?),
             "means" | "invstds" => work.tensor(name, setup.floats(DType::F32, &[MERGED_RANKS, CHANNELS])?),
             "moments" if is_merge => work.tensor(name, setup.floats(DType::F32, &[MERGED_RANKS, 3, CHANNELS])?),
             "moments" => work.tensor(name, setup.floats(DType::F32, &[3, CHANNELS])?),
@@ -56,4 +58,17 @@ fn work(setup: &Setup, op: &str, dtype: DType, placement: Placement) -> Result<W
         }
     }
     Ok(work)
+}
+
+/// Random bits, with the packed dimension last in memory.
+fn mask(setup: &Setup, data_shape: &[i64], placement: Placement) -> Result<Tensor> {
+    let packing = Packing::suiting(placement, data_shape.len());
+    let shape = packing.mask_shape(data_shape);
+    let mut layout = Layout::row_major(DType::U8, &shape);
+    if packing == Packing::Channels {
+        layout.strides = vec![shape[1] * shape[2], 1, shape[1]];
+    }
+    let mut random = fastrand::Rng::with_seed(0);
+    let bytes = Tensor::of_values(&setup.context, DType::U8, &shape, &[(); 1021].map(|()| f64::from(random.u8(..))))?;
+    Tensor::new(bytes.buffer().clone(), layout)
 }

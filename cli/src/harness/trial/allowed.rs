@@ -9,6 +9,11 @@ pub enum Allowed {
     Near(Expected),
     /// Exactly the low bits of this. It serves for integers that f64 cannot hold.
     Bits(u64),
+    /// A byte with these bits, of which the undecided ones may have either value.
+    Flags {
+        bits: u8,
+        undecided: u8,
+    },
     /// From one float to another, where -0 lies below 0.
     Between(f64, f64),
     Anything,
@@ -25,6 +30,7 @@ impl Allowed {
         match self {
             Self::Near(expected) => expected.admits(dtype, decode(dtype, element)),
             Self::Bits(bits) => *element == bits.to_le_bytes()[..dtype.size()],
+            Self::Flags { bits, undecided } => (element[0] ^ bits) & !undecided == 0,
             Self::Between(low, high) => {
                 let result = decode(dtype, element);
                 low.total_cmp(&result).is_le() && result.total_cmp(&high).is_le()
@@ -42,6 +48,7 @@ impl Allowed {
                 _ => show_value(dtype, expected.value),
             },
             Self::Bits(bits) => show(dtype, &bits.to_le_bytes()),
+            Self::Flags { bits, .. } => format!("{bits}, which is {bits:#010b}"),
             Self::Between(low, high) if low.to_bits() == high.to_bits() => show_value(dtype, low),
             Self::Between(low, high) => range(low, high),
             Self::Anything => "anything but what it started as".into(),

@@ -78,6 +78,7 @@ impl Trial {
         let op = Op::find(self.op)?;
         let images = Images::new(&self, placement);
         let spread = |(operand, view): (&Operand, &View)| {
+            let added = if operand.is_packed { added / 8 } else { added };
             Spread::new(&view.layout, images.buffers[view.buffer].len(), dimension(operand), added)
         };
         let spreads = Vec::from_iter(self.operands.iter().zip(&images.views).map(spread));

@@ -50,6 +50,8 @@ pub struct Operand {
     pub(super) is_transposed: bool,
     /// Its values are rows of the trial's tables.
     pub(super) holds_row_numbers: bool,
+    /// Each of its entries holds a bit for each of eight channels.
+    pub(super) is_packed: bool,
 }
 
 /// Where an operand lies with `Placement::InPlace`.
@@ -156,6 +158,7 @@ impl Trial {
             is_table: false,
             is_transposed: false,
             holds_row_numbers: false,
+            is_packed: false,
         });
         self.operands.last_mut().expect("one was just added")
     }
@@ -227,6 +230,11 @@ impl Operand {
 
     pub fn row_numbers(&mut self) -> &mut Self {
         self.holds_row_numbers = true;
+        self
+    }
+
+    pub fn packed(&mut self) -> &mut Self {
+        self.is_packed = true;
         self
     }
 
