@@ -74,6 +74,7 @@ pub fn describe(op: &Op, expected: &[Snapshot], actual: &[Snapshot], noise: Nois
             Some(Snapshot { dtype, shape, .. }) if (dtype, shape) != (&host.dtype, &host.shape) => {
                 Some(format!("is {dtype}{shape:?}, but the host's is {}{:?}", host.dtype, host.shape))
             }
+            Some(device) if is_relu_mask(op, host) => differing_bits(host, device),
             Some(device) => worst_element(op, host, device, noise),
         };
         findings.extend(finding.map(|finding| format!("'{}' {finding}", host.name)));
@@ -82,6 +83,19 @@ pub fn describe(op: &Op, expected: &[Snapshot], actual: &[Snapshot], noise: Nois
         findings.push(format!("'{}' was not made by the host", device.name));
     }
     (!findings.is_empty()).then(|| findings.join("; "))
+}
+
+fn is_relu_mask(op: &Op, result: &Snapshot) -> bool {
+    result.name == "mask" && [ops::FusedBatchNormElemt::NAME, ops::FusedBatchNormForward::NAME].contains(&&*op.c_name)
+}
+
+/// Rounding decides the bit of a value next to 0. So the same share of bits may differ as of an f32's value, or one.
+fn differing_bits(host: &Snapshot, device: &Snapshot) -> Option<String> {
+    let count = 8 * host.bytes.len();
+    let pairs = host.bytes.iter().zip(device.bytes.iter());
+    let differing: u64 = pairs.map(|(host, device)| u64::from((host ^ device).count_ones())).sum();
+    let allowed = (tolerance(Float::F32) * count as f64).ceil();
+    (differing as f64 > allowed).then(|| format!("differs in {differing} of {count} bits"))
 }
 
 /// A result as it is judged: in equal parts, each on its own scale.
@@ -171,4 +185,11 @@ fn position(mut index: usize, shape: &[i64]) -> Vec<usize> {
         (*coordinate, index) = (index % size as usize, index / size as usize);
     }
     position
+}
+
+#[test]
+fn only_a_few_bits_of_a_mask_may_differ() {
+    let mask = |first| Snapshot { name: "mask".into(), dtype: DType::U8, shape: vec![2], bytes: vec![first, 0] };
+    assert_eq!(differing_bits(&mask(0), &mask(0b100)), None);
+    assert_eq!(differing_bits(&mask(0), &mask(0b101)).as_deref(), Some("differs in 2 of 16 bits"));
 }
