@@ -1,8 +1,14 @@
 #include "distributed/sync_batch_norm.h"
 
+#include "core/devices.h"
 #include "core/tensor.h"
 #include "distributed/backend.h"
 #include "distributed/foreign_group.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/accumulate.h>
 
 namespace opdock_torch {
 namespace {
@@ -19,6 +25,32 @@ void with_group_of(c10d::ProcessGroup *ranks, c10::Device device, c10::function_
 }
 
 } // namespace
+
+bool runs_fused(c10::Device device) {
+    if (!device.is_privateuseone() || !private_use_hooks.device) {
+        return device.is_cpu();
+    }
+    static const std::array pieces{opdock::Op("fused_batch_norm_elemt"), opdock::Op("fused_batch_norm_backward_reduce"),
+                                   opdock::Op("fused_batch_norm_backward_elemt")};
+    static const std::array whole{opdock::Op("fused_batch_norm_forward"), opdock::Op("fused_batch_norm_backward")};
+    const auto route = [&](const opdock::Op &op) { return op.route(device_behind(device)).route; };
+    const auto is_native = [&](const opdock::Op &op) { return route(op) == OPDOCK_ROUTE_NATIVE; };
+    const auto stays_there = [&](const opdock::Op &op) { return is_native(op) || route(op) == OPDOCK_ROUTE_COMPOSITE; };
+    return std::ranges::all_of(pieces, stays_there) || std::ranges::all_of(whole, is_native);
+}
+
+// `_new_mask` in `_batch_norm_operators.py` tells tracers the same.
+at::Tensor new_mask(const at::Tensor &input) {
+    const int64_t rows = input.size(0);
+    const int64_t channels = input.size(1);
+    const int64_t positions = c10::multiply_integers(input.sizes().slice(2));
+    const at::TensorOptions bytes = input.options().dtype(c10::kByte);
+    if (positions == 1 || (channels > 1 && input.stride(1) == 1)) {
+        const int64_t row_bytes = (channels + 7) / 8;
+        return at::empty_strided({rows, row_bytes, positions}, {positions * row_bytes, 1, row_bytes}, bytes);
+    }
+    return at::empty({rows, channels, (positions + 7) / 8}, bytes);
+}
 
 void sync_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &weight,
                              const at::Tensor &bias, const RunningUpdate &running, const at::Tensor &output,
@@ -47,6 +79,49 @@ void sync_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_
                              Borrowed(statistics.count), Borrowed(gradients.input), Borrowed(gradients.weight),
                              Borrowed(gradients.bias)));
     });
+}
+
+void fused_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &residual,
+                              const at::Tensor &weight, const at::Tensor &bias, const RunningUpdate &running,
+                              const at::Tensor &output, const at::Tensor &mask, const Statistics &statistics) {
+    static const opdock::Op forward("fused_batch_norm_forward");
+    const Context context(input.device());
+    with_group_of(ranks, input.device(), [&](opdock_group *group) {
+        LazyOutputs buffers;
+        const at::Tensor running_mean = buffers.writable(running.mean);
+        const at::Tensor running_var = buffers.writable(running.variance);
+        context.call(forward, group, Borrowed(materialized(input)), Borrowed(materialized(residual)),
+                     Borrowed(materialized(weight)), Borrowed(materialized(bias)), Borrowed(running_mean),
+                     Borrowed(running_var), running.momentum, running.eps, Borrowed(output), Borrowed(mask),
+                     Borrowed(statistics.mean), Borrowed(statistics.invstd), Borrowed(statistics.count));
+        buffers.write_back();
+    });
+}
+
+void fused_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_output, const at::Tensor &mask,
+                               const at::Tensor &input, const at::Tensor &weight, const Statistics &statistics,
+                               const Gradients &gradients) {
+    static const opdock::Op backward("fused_batch_norm_backward");
+    const Context context(input.device());
+    with_group_of(ranks, input.device(), [&](opdock_group *group) {
+        context.call(backward, group, Borrowed(materialized(grad_output)), Borrowed(mask),
+                     Borrowed(materialized(input)), Borrowed(materialized(weight)), Borrowed(statistics.mean),
+                     Borrowed(statistics.invstd), Borrowed(statistics.count), Borrowed(gradients.input),
+                     Borrowed(gradients.residual), Borrowed(gradients.weight), Borrowed(gradients.bias));
+    });
+}
+
+at::Tensor fused_batch_norm_inference(const at::Tensor &input, const at::Tensor &residual, const at::Tensor &weight,
+                                      const at::Tensor &bias, const RunningUpdate &running) {
+    static const opdock::Op elemt("fused_batch_norm_elemt");
+    const c10::ScalarType type = statistic_options(input).dtype().toScalarType();
+    const at::Tensor mean = materialized(running.mean.to(type));
+    const at::Tensor invstd = running.variance.to(type).add(running.eps).rsqrt_();
+    const at::Tensor output = at::empty_like(input);
+    Context(input.device())
+        .call(elemt, Borrowed(materialized(input)), Borrowed(materialized(residual)), Borrowed(materialized(weight)),
+              Borrowed(materialized(bias)), Borrowed(mean), Borrowed(invstd), Borrowed(output), nullptr);
+    return output;
 }
 
 } // namespace opdock_torch

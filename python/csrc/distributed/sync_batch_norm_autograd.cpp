@@ -1,4 +1,4 @@
-// Sync batch norm for Python: under autograd for eager calls, and as bare passes for the operators that tracing sees.
+// Sync and fused batch norm for Python: under autograd for eager calls, and as bare passes for traced operators.
 #include "core/bindings.h"
 #include "core/tensor.h"
 #include "distributed/sync_batch_norm.h"
@@ -27,21 +27,34 @@ struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
     }
 
     static variable_list backward(AutogradContext *, const variable_list &) {
-        TORCH_CHECK_NOT_IMPLEMENTED(false, "opdock: SyncBatchNorm has no second derivative");
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "opdock: SyncBatchNorm and fused batch norm have no second derivative");
     }
 };
 
+// What follows the normalisation. ReLU keeps a mask only if there may be a backward pass.
+enum class Ending { NONE, RELU, RELU_WITHOUT_BACKWARD };
+
 struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     static at::Tensor forward(AutogradContext *saved, const at::Tensor &input, const MaybeTensor &weight,
-                              const MaybeTensor &bias, const RunningUpdate &running, c10d::ProcessGroup *ranks) {
+                              const MaybeTensor &bias, const MaybeTensor &residual, const RunningUpdate &running,
+                              c10d::ProcessGroup *ranks, Ending ending) {
         const at::Tensor output = at::empty_like(input);
+        const at::Tensor mask = ending == Ending::RELU ? new_mask(input) : at::Tensor();
         const at::Tensor scale = or_undefined(weight);
         const at::Tensor shift = or_undefined(bias);
         const Statistics statistics = Statistics::for_input(input);
-        sync_batch_norm_forward(ranks, input, scale, shift, running, output, statistics);
-        saved->save_for_backward({input, scale, shift, statistics.mean, statistics.invstd, statistics.count});
+        if (ending == Ending::NONE) {
+            sync_batch_norm_forward(ranks, input, scale, shift, running, output, statistics);
+        } else {
+            fused_batch_norm_forward(ranks, input, or_undefined(residual), scale, shift, running, output, mask,
+                                     statistics);
+        }
+        saved->save_for_backward({input, scale, shift, statistics.mean, statistics.invstd, statistics.count, mask});
         if (ranks) {
             saved->saved_data["ranks"] = c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(ranks);
+        }
+        if (residual) {
+            saved->saved_data["has_residual"] = true;
         }
         return output;
     }
@@ -53,25 +66,36 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
         const at::Tensor &weight = tensors[1];
         const at::Tensor &bias = tensors[2];
         const Statistics statistics{tensors[3], tensors[4], tensors[5]};
-        const auto ranks = saved->saved_data["ranks"].toOptional<c10::intrusive_ptr<c10d::ProcessGroup>>();
+        const at::Tensor &mask = tensors[6];
+        const auto owner = saved->saved_data["ranks"].toOptional<c10::intrusive_ptr<c10d::ProcessGroup>>();
+        c10d::ProcessGroup *ranks = owner ? owner->get() : nullptr;
+        const at::Tensor like_residual = saved->saved_data.count("has_residual") ? input : at::Tensor();
         // Autograd numbers only the inputs that are present.
         size_t edge = 0;
         const auto new_gradient = [&](const at::Tensor &of) {
             return empty_like_if(of.defined() && saved->needs_input_grad(edge++), of);
         };
-        Gradients gradients{new_gradient(input), new_gradient(weight), new_gradient(bias)};
-        sync_batch_norm_backward(ranks ? ranks->get() : nullptr, grad_output, input, weight, statistics, gradients);
-        for (at::Tensor *gradient : {&gradients.input, &gradients.weight, &gradients.bias}) {
+        Gradients gradients{new_gradient(input), new_gradient(weight), new_gradient(bias), new_gradient(like_residual)};
+        if (mask.defined()) {
+            fused_batch_norm_backward(ranks, grad_output, mask, input, weight, statistics, gradients);
+        } else {
+            sync_batch_norm_backward(ranks, grad_output, input, weight, statistics, gradients);
+        }
+        for (at::Tensor *gradient : {&gradients.input, &gradients.weight, &gradients.bias, &gradients.residual}) {
             if (at::GradMode::is_enabled() && gradient->defined()) {
                 *gradient = NoSecondDerivative::apply(*gradient, grad_output, input, MaybeTensor(weight));
             }
         }
-        return {gradients.input, gradients.weight, gradients.bias, {}, {}};
+        return {gradients.input, gradients.weight, gradients.bias, gradients.residual, {}, {}, {}};
     }
 };
 
 // On small batches, torch's `add_` would take a tenth of the layer's time.
-void count_batch(const at::Tensor &batches) {
+void count_batch(const MaybeTensor &counter) {
+    if (!counter) {
+        return;
+    }
+    const at::Tensor &batches = *counter;
     if (batches.is_cpu() && batches.scalar_type() == c10::kLong && batches.numel() == 1 && !is_lazy(batches)) {
         batches.unsafeGetTensorImpl()->bump_version();
         ++*batches.mutable_data_ptr<int64_t>();
@@ -80,24 +104,63 @@ void count_batch(const at::Tensor &batches) {
     }
 }
 
-// Gives None, with nothing done, if a tracer or a tensor subclass has to see the call, or the kernels cannot take its
-// dimensions.
+// False if a tracer or a tensor subclass has to see the call, or the kernels cannot take its dimensions.
+template <class... Others> bool can_run_directly(const at::Tensor &input, const Others &...others) {
+    const bool has_subclass = at::isTensorSubclassLike(input) || ((others && at::isTensorSubclassLike(*others)) || ...);
+    return !has_subclass && 2 <= input.dim() && input.dim() <= 5 && !at::tracer::impl::is_dispatch_enabled();
+}
+
+// False if the addition would broadcast or promote, too.
+bool can_fuse(const at::Tensor &input, const MaybeTensor &residual) {
+    const auto is_dense = [](const at::Tensor &data) { return data.layout() == c10::kStrided && !data.is_nested(); };
+    if (!is_dense(input) || !runs_fused(input.device())) {
+        return false;
+    }
+    return !residual || (is_dense(*residual) && residual->sizes() == input.sizes() &&
+                         residual->scalar_type() == input.scalar_type() && residual->device() == input.device());
+}
+
+template <class... Others> bool needs_backward(const at::Tensor &input, const Others &...others) {
+    return at::GradMode::is_enabled() && (input.requires_grad() || ((others && others->requires_grad()) || ...));
+}
+
+// This and the next two give None, with nothing done, for a call that they cannot run.
 MaybeTensor eager_layer(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
                         const MaybeTensor &running_mean, const MaybeTensor &running_var, const MaybeTensor &batches,
                         double momentum, double eps, c10d::ProcessGroup *ranks) {
-    const auto is_subclass = [](const MaybeTensor *tensor) { return *tensor && at::isTensorSubclassLike(**tensor); };
-    const std::array others{&weight, &bias, &running_mean, &running_var, &batches};
-    const bool has_subclass = at::isTensorSubclassLike(input) || std::ranges::any_of(others, is_subclass);
-    const bool kernels_take_it = 2 <= input.dim() && input.dim() <= 5;
-    if (has_subclass || !kernels_take_it || at::tracer::impl::is_dispatch_enabled()) {
+    if (!can_run_directly(input, weight, bias, running_mean, running_var, batches)) {
         return std::nullopt;
     }
     const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
-    at::Tensor output = SyncBatchNorm::apply(input, weight, bias, running, ranks);
-    if (batches) {
-        count_batch(*batches);
-    }
+    at::Tensor output = SyncBatchNorm::apply(input, weight, bias, MaybeTensor(), running, ranks, Ending::NONE);
+    count_batch(batches);
     return output;
+}
+
+MaybeTensor eager_fused_layer(const at::Tensor &input, const MaybeTensor &residual, const MaybeTensor &weight,
+                              const MaybeTensor &bias, const MaybeTensor &running_mean, const MaybeTensor &running_var,
+                              const MaybeTensor &batches, double momentum, double eps, c10d::ProcessGroup *ranks) {
+    if (!can_run_directly(input, residual, weight, bias, running_mean, running_var, batches) ||
+        !can_fuse(input, residual)) {
+        return std::nullopt;
+    }
+    const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
+    const Ending ending = needs_backward(input, residual, weight, bias) ? Ending::RELU : Ending::RELU_WITHOUT_BACKWARD;
+    at::Tensor output = SyncBatchNorm::apply(input, weight, bias, residual, running, ranks, ending);
+    count_batch(batches);
+    return output;
+}
+
+MaybeTensor eager_fused_inference(const at::Tensor &input, const MaybeTensor &residual, const MaybeTensor &weight,
+                                  const MaybeTensor &bias, const MaybeTensor &running_mean,
+                                  const MaybeTensor &running_var, double eps) {
+    const bool has_tangents = torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
+    if (!running_mean || !running_var || has_tangents || needs_backward(input, residual, weight, bias) ||
+        !can_run_directly(input, residual, weight, bias, running_mean, running_var) || !can_fuse(input, residual)) {
+        return std::nullopt;
+    }
+    return fused_batch_norm_inference(input, or_undefined(residual), or_undefined(weight), or_undefined(bias),
+                                      {*running_mean, *running_var, 0, eps});
 }
 
 auto forward_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
@@ -114,9 +177,31 @@ auto backward_pass(const at::Tensor &grad_output, const at::Tensor &input, const
                    const MaybeTensor &bias, const at::Tensor &mean, const at::Tensor &invstd, const at::Tensor &count,
                    c10d::ProcessGroup *ranks) {
     const Gradients gradients{at::empty_like(input), empty_like_if(weight.has_value(), or_undefined(weight)),
-                              empty_like_if(bias.has_value(), or_undefined(bias))};
+                              empty_like_if(bias.has_value(), or_undefined(bias)), at::Tensor()};
     sync_batch_norm_backward(ranks, grad_output, input, or_undefined(weight), {mean, invstd, count}, gradients);
     return std::tuple(gradients.input, gradients.weight, gradients.bias);
+}
+
+auto fused_forward_pass(const at::Tensor &input, const MaybeTensor &residual, const MaybeTensor &weight,
+                        const MaybeTensor &bias, const MaybeTensor &running_mean, const MaybeTensor &running_var,
+                        double momentum, double eps, c10d::ProcessGroup *ranks) {
+    const at::Tensor output = at::empty_like(input);
+    const at::Tensor mask = new_mask(input);
+    const Statistics statistics = Statistics::for_input(input);
+    const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
+    fused_batch_norm_forward(ranks, input, or_undefined(residual), or_undefined(weight), or_undefined(bias), running,
+                             output, mask, statistics);
+    return std::tuple(output, statistics.mean, statistics.invstd, statistics.count, mask);
+}
+
+auto fused_backward_pass(const at::Tensor &grad_output, const at::Tensor &input, const MaybeTensor &weight,
+                         const MaybeTensor &bias, const at::Tensor &mean, const at::Tensor &invstd,
+                         const at::Tensor &count, const at::Tensor &mask, bool has_residual,
+                         c10d::ProcessGroup *ranks) {
+    const Gradients gradients{at::empty_like(input), empty_like_if(weight.has_value(), or_undefined(weight)),
+                              empty_like_if(bias.has_value(), or_undefined(bias)), empty_like_if(has_residual, input)};
+    fused_batch_norm_backward(ranks, grad_output, mask, input, or_undefined(weight), {mean, invstd, count}, gradients);
+    return std::tuple(gradients.input, gradients.residual, gradients.weight, gradients.bias);
 }
 
 } // namespace
@@ -125,6 +210,10 @@ void bind_sync_batch_norm(py::module_ &module) {
     module.def("sync_batch_norm", eager_layer, Unlocked());
     module.def("sync_batch_norm_forward", forward_pass, Unlocked());
     module.def("sync_batch_norm_backward", backward_pass, Unlocked());
+    module.def("fused_batch_norm", eager_fused_layer, Unlocked());
+    module.def("fused_batch_norm_inference", eager_fused_inference, Unlocked());
+    module.def("fused_batch_norm_forward", fused_forward_pass, Unlocked());
+    module.def("fused_batch_norm_backward", fused_backward_pass, Unlocked());
 }
 
 } // namespace opdock_torch

@@ -10,22 +10,23 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import _WrappedHook
 
+from ._batch_norm_relu import BatchNormReLU
 from ._sync_batch_norm import SyncBatchNorm, expect_batch_and_channels
 
 _Layer = TypeVar("_Layer", bound=nn.Module)
 
-_KNOWN_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+KNOWN_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
 
 
 def convert_sync_batchnorm(module: nn.Module, process_group: dist.ProcessGroup | None = None) -> nn.Module:
     """Replaces every batch-norm layer in `module` with a `SyncBatchNorm`, and gives the result.
 
     The new layers have the old ones' parameters, buffers and hooks. Without `process_group`, a layer that has a group
-    keeps it, and the others use the whole job.
+    keeps it, and the others use the whole job. A `BatchNormReLU` stays, and gets `sync`.
     """
 
     def convert(name: str, layer: _BatchNorm) -> nn.Module:
-        if type(layer).forward not in _KNOWN_FORWARDS:
+        if type(layer).forward not in KNOWN_FORWARDS:
             raise ValueError(f"cannot convert {name}: {type(layer).__name__} has its own forward, which would be lost")
         if isinstance(layer, SyncBatchNorm):
             converted = layer
@@ -39,7 +40,12 @@ def convert_sync_batchnorm(module: nn.Module, process_group: dist.ProcessGroup |
     for name, layer in module.named_modules():
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and issubclass(layer.cls_to_become or object, _BatchNorm):
             raise ValueError(f"cannot convert {name or 'the module'}: it is lazy, so run one forward pass first")
-    return _replace(module, _BatchNorm, convert)
+    converted = _replace(module, _BatchNorm, convert)
+    for layer in converted.modules():
+        if isinstance(layer, BatchNormReLU):
+            layer.sync = True
+            layer.process_group = layer.process_group if process_group is None else process_group
+    return converted
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
@@ -52,6 +58,9 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
             del reverted.process_group
         return reverted
 
+    for layer in module.modules():
+        if isinstance(layer, BatchNormReLU):
+            layer.sync, layer.process_group = False, None
     return _replace(module, SyncBatchNorm, revert)
 
 

@@ -1,7 +1,9 @@
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import _C
 from ._batch_norm_operators import traceable_sync_batch_norm
@@ -10,6 +12,45 @@ from ._batch_norm_operators import traceable_sync_batch_norm
 def expect_batch_and_channels(input: Tensor) -> None:
     if input.dim() < 2:
         raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+
+def tensor_of(layer: _NormBase, name: str) -> Tensor | None:
+    """A quicker `getattr`, which reaches a parameter or a buffer only after building an exception."""
+    if name in layer._buffers:
+        return layer._buffers[name]
+    return layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+
+
+def training_arguments(layer: _NormBase, is_synchronised: bool) -> tuple[Any, ...]:
+    """The weight, bias, three buffers, momentum, eps and group for one training step of the layer."""
+    running_mean = running_var = batches = None
+    if layer.track_running_stats:
+        running_mean = tensor_of(layer, "running_mean")
+        running_var = tensor_of(layer, "running_var")
+        batches = tensor_of(layer, "num_batches_tracked")
+    momentum = layer.momentum
+    if momentum is None:
+        # A cumulative average.
+        momentum = 0.0 if batches is None else 1.0 / (float(batches) + 1.0)
+    group: Any = None
+    if is_synchronised:
+        group = layer.process_group
+        # Torch 2.11's compiler takes `WORLD` for a group even when it is None.
+        if group is None and (not torch.compiler.is_compiling() or dist.is_initialized()):
+            group = dist.group.WORLD
+    weight, bias = tensor_of(layer, "weight"), tensor_of(layer, "bias")
+    return weight, bias, running_mean, running_var, batches, momentum, layer.eps, group
+
+
+def synchronised_batch_norm(layer: _NormBase, input: Tensor) -> Tensor:
+    """One training step of a layer that has a `process_group`."""
+    arguments = training_arguments(layer, True)
+    if type(input) is Tensor and not torch.compiler.is_compiling():
+        output = _C.sync_batch_norm(input, *arguments)
+        if output is not None:
+            return output
+    expect_batch_and_channels(input)
+    return traceable_sync_batch_norm(input, *arguments)
 
 
 # Not a subclass of torch.nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
@@ -44,31 +85,4 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        running_mean = running_var = batches = None
-        if self.track_running_stats:
-            running_mean = self._tensor("running_mean")
-            running_var = self._tensor("running_var")
-            batches = self._tensor("num_batches_tracked")
-        momentum = self.momentum
-        if momentum is None:
-            # A cumulative average.
-            momentum = 0.0 if batches is None else 1.0 / (float(batches) + 1.0)
-        group = self.process_group
-        compiling = torch.compiler.is_compiling()
-        # Torch 2.11's compiler takes `WORLD` for a group even when it is None.
-        if group is None and (not compiling or dist.is_initialized()):
-            group = dist.group.WORLD
-        weight, bias = self._tensor("weight"), self._tensor("bias")
-        arguments = input, weight, bias, running_mean, running_var, batches, momentum, self.eps, group
-        if type(input) is Tensor and not compiling:
-            output = _C.sync_batch_norm(*arguments)
-            if output is not None:
-                return output
-        self._check_input_dim(input)
-        return traceable_sync_batch_norm(*arguments)
-
-    def _tensor(self, name: str) -> Tensor | None:
-        """A quicker `getattr`, which reaches a parameter or a buffer only after building an exception."""
-        if name in self._buffers:
-            return self._buffers[name]
-        return self._parameters[name] if name in self._parameters else getattr(self, name)
+        return synchronised_batch_norm(self, input)

@@ -96,6 +96,67 @@ def check_a_refused_call_ends_no_group_of_another_backend(group):
     compare(group, [(1, 3)])
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.BatchNorm2d(CHANNELS), nn.BatchNorm2d(CHANNELS)
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()) + x).relu()
+
+
+def compare_fused(block, call, sizes):
+    torch.manual_seed(0)
+    reference = Block().double()
+    whole, gradient = torch.randn(2, sum(sizes), CHANNELS, 3, 2, dtype=torch.float64)
+    expected = reference(whole.requires_grad_())
+    expected.backward(gradient)
+    mine = slice(sum(sizes[: dist.get_rank()]), sum(sizes[: dist.get_rank() + 1]))
+    layout = [torch.contiguous_format, torch.channels_last][dist.get_rank()]
+    input = whole.detach()[mine].clone(memory_format=layout).requires_grad_()
+    output = call(input)
+    output.backward(gradient[mine])
+    for parameter in block.parameters():
+        dist.all_reduce(parameter.grad)
+    actual = output, input.grad, [parameter.grad for parameter in block.parameters()], block.state_dict()
+    wanted = expected[mine], whole.grad[mine], [it.grad for it in reference.parameters()], reference.state_dict()
+    torch.testing.assert_close(actual, wanted)
+
+
+def fused_block(group):
+    return opdock.nn.convert_sync_batchnorm(opdock.nn.fuse_batchnorm_relu(Block().double()), group)
+
+
+def check_fused_layers(group):
+    for sizes in (1, 3), (0, 2):
+        block = fused_block(group)
+        compare_fused(block, block, sizes)
+    block = fused_block(group)
+    block.first, block.second = (opdock.nn.BatchNormReLU(CHANNELS).double() for _ in range(2))
+    opdock.nn.convert_sync_batchnorm(block, group)
+    compare_fused(block, lambda x: block.second(block.first(x), x), (2, 1))
+
+
+def check_a_rank_that_cannot_fuse_still_agrees(group):
+    block = fused_block(group)
+    if dist.get_rank() == 0:
+        block.second.register_forward_hook(lambda *_: None)
+    compare_fused(block, block, (1, 3))
+
+
+def check_fused_layers_under_compile(group):
+    how = {"options": QUICK_INDUCTOR} if group is None else {"backend": "aot_eager"}
+    block = fused_block(group)
+    compare_fused(block, torch.compile(block, fullgraph=True, **how), (2, 3))
+
+
+def check_an_unsynchronised_fused_layer_needs_no_other_rank(group):
+    if dist.get_rank() == 0:
+        input = torch.randn(4, CHANNELS, 3, 2)
+        torch.testing.assert_close(opdock.nn.fuse_batchnorm_relu(Block())(input), Block()(input))
+        torch.testing.assert_close(opdock.nn.BatchNormReLU(CHANNELS)(input), nn.BatchNorm2d(CHANNELS)(input).relu())
+
+
 def check_evaluation_needs_no_other_rank(group):
     if dist.get_rank() == 0:
         layer, input = opdock.nn.SyncBatchNorm(CHANNELS, process_group=group).eval(), torch.randn(2, CHANNELS)
