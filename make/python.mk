@@ -66,11 +66,11 @@ test-huggingface: python-package
 
 # FILTER=all_reduce runs one table.
 bench: bench-pytorch
-ON_TWO_RANKS = PYTHONPATH=$(PYTHON_PACKAGE):benches/batch_norm OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run \
-	--standalone --local-addr=127.0.0.1 --nproc-per-node=2
+ON_TWO_RANKS = PYTHONPATH=$(PYTHON_PACKAGE):benches/batch_norm:tests/operators OPDOCK_BUILD=$(abspath $(OUT)) \
+	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2
 bench-pytorch: python-package
 	@$(ON_TWO_RANKS) benches/pytorch/all_reduce.py '$(FILTER)'
-	@$(ON_TWO_RANKS) benches/pytorch/sync_batch_norm.py '$(FILTER)'
+	@$(ON_TWO_RANKS) benches/pytorch/sync_batch_norm.py '$(FILTER)' $(if $(LAYERS),--layers $(LAYERS))
 
 # It needs an OpenCL driver. FILTER is a regular expression for tables or cases, such as 'tiny|GPT'.
 bench: bench-torch-device
