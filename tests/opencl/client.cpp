@@ -130,6 +130,8 @@ static void each_kernel() {
     reverse(context, 1000);
 }
 
+static void product() { multiply(on_opencl(), 20, 20); }
+
 static void long_calls() {
     const opdock::Context context = on_opencl();
     add_ones(context, 2'200'000, 250);
@@ -276,7 +278,7 @@ int main(int count, char **arguments) {
         SCENARIO(compute),      SCENARIO(vary),        SCENARIO(both_floats),     SCENARIO(remove_cache),
         SCENARIO(each_kernel),  SCENARIO(long_calls),  SCENARIO(divide),          SCENARIO(never_ask),
         SCENARIO(ask_for_all),  SCENARIO(forks),       SCENARIO(exit_while_busy), SCENARIO(reuse_memory),
-        SCENARIO(run_out),      SCENARIO(empty_cache), SCENARIO(lose_device),
+        SCENARIO(run_out),      SCENARIO(empty_cache), SCENARIO(lose_device),     SCENARIO(product),
     };
     try {
         CHECK(count == 3);

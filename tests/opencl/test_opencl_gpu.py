@@ -33,10 +33,9 @@ def test_only_kernels_that_use_local_memory_get_smaller_groups_for_want_of_it(gp
     assert groups_of_each_kernel(gpu, CL_DEVICE_LOCAL_MEM_SIZE=1000) == [256, 64, 1, 256, 256]
 
 
-def test_with_little_room_for_arguments_only_the_product_falls_back(gpu):
-    output = gpu("each_kernel", CL_DEVICE_MAX_PARAMETER_SIZE=256)
-    assert {name for name, _ in launches(output)} == {"map", "reduce_groups", "gather"}
-    assert "bytes of arguments" in output
+def test_with_little_room_for_arguments_a_product_falls_back(gpu):
+    assert "takes less than 336 bytes of arguments" in gpu("product", CL_DEVICE_MAX_PARAMETER_SIZE=335)
+    assert launches(gpu("product", CL_DEVICE_MAX_PARAMETER_SIZE=336)) == [("matmul_tiled", 256)]
 
 
 def test_a_long_call_is_cut_into_several_launches(gpu):
