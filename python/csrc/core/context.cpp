@@ -7,20 +7,18 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <atomic>
-
 namespace opdock_torch {
 namespace {
 
 // What torch's allocator guarantees on the opdock device. On CUDA it guarantees more.
 constexpr uint64_t DEVICE_ALIGNMENT = 256;
 
-// A second pool would compete with torch's, whose idle threads spin.
+// A second pool would compete with torch's, whose idle threads spin. A thread gets the same index in every loop, and
+// so the data that is in its cache. The CPU adapter evens out the work itself.
 opdock_status run_on_torch_threads(void *, int64_t count, opdock_task_fn task, void *task_data) {
     return guarded([&] {
-        std::atomic<int64_t> next = 0;
-        at::parallel_for(0, count, 1, [&](int64_t, int64_t) {
-            for (int64_t index = next++; index < count; index = next++) {
+        at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+            for (int64_t index = begin; index < end; index++) {
                 task(task_data, index);
             }
         });

@@ -1,11 +1,13 @@
 //! Parallel loops, on a framework's threads or on the adapter's own.
 
 mod pool;
+mod shares;
 
 pub use pool::watch_for_fork;
 
 use opdock_sdk::abi::*;
 use opdock_sdk::{Call, Error, Result, catch_panic, log};
+use shares::Shares;
 use std::ffi::c_void;
 use std::sync::{LazyLock, OnceLock};
 
@@ -16,6 +18,7 @@ const MAX_THREADS: usize = 1024;
 pub struct Threads<'a> {
     context: &'a opdock_context,
     count: usize,
+    last_first: bool,
 }
 
 impl<'a> Threads<'a> {
@@ -26,7 +29,7 @@ impl<'a> Threads<'a> {
             ..=0 => *DEFAULT_COUNT,
             asked => asked as usize,
         };
-        Self { context, count: count.min(MAX_THREADS) }
+        Self { context, count: count.min(MAX_THREADS), last_first: false }
     }
 
     /// How many tasks are worth making to keep every thread busy.
@@ -39,45 +42,55 @@ impl<'a> Threads<'a> {
         Self { count: self.count.min(limit.max(1)), ..self }
     }
 
+    /// Each thread goes through its tasks backwards, to start with what the loop before left in its cache.
+    pub fn last_first(self) -> Self {
+        Self { last_first: true, ..self }
+    }
+
     /// Runs `task` once for each index below `tasks`, in any order. Tasks must not wait for each other: they may all
-    /// run on the calling thread.
+    /// run on the calling thread. Unless a thread falls behind, it gets the same adjacent tasks in every such loop.
     pub fn parallel_for(self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> Result {
         if tasks <= 1 || self.count == 1 {
-            (0..tasks).for_each(task);
+            (0..tasks).for_each(|step| task(if self.last_first { tasks - 1 - step } else { step }));
             return Ok(());
         }
-        let guarded = Guarded { task, panic: OnceLock::new() };
+        let shares = Shares::new(tasks, self.count, self.last_first);
+        let threads = shares.count();
+        let guarded = Guarded { shares, task, panic: OnceLock::new() };
         if let Some(parallel_for) = self.context.parallel_for {
             let data = std::ptr::from_ref(&guarded).cast_mut().cast();
             // SAFETY: the framework returns only when every task is done, so `guarded` outlives them.
-            let status = unsafe { parallel_for(self.context.user, tasks as i64, Some(run_guarded), data) };
+            let status = unsafe { parallel_for(self.context.user, threads as i64, Some(run_guarded), data) };
             if status != OPDOCK_OK {
                 // Some tasks may have written, so this must not read as the kernel declining.
                 let reported = if status == OPDOCK_UNSUPPORTED { OPDOCK_INTERNAL } else { status };
                 return Err(Error::new(reported, format!("the context's parallel_for failed with status {status}")));
             }
         } else {
-            pool::run(self.count, tasks, &|index| guarded.run(index));
+            pool::run(threads, &|share| guarded.run(share));
         }
         guarded.panic.into_inner().map_or(Ok(()), Err)
     }
 }
 
-/// A task that never unwinds.
+/// A loop that never unwinds.
 struct Guarded<'a> {
+    shares: Shares,
     task: &'a (dyn Fn(usize) + Sync),
     panic: OnceLock<Error>,
 }
 
 impl Guarded<'_> {
-    fn run(&self, index: usize) {
-        let outcome = catch_panic(|| {
-            (self.task)(index);
-            Ok(())
+    fn run(&self, share: usize) {
+        self.shares.work(share, &|index| {
+            let outcome = catch_panic(|| {
+                (self.task)(index);
+                Ok(())
+            });
+            if let Err(error) = outcome {
+                self.panic.get_or_init(|| error);
+            }
         });
-        if let Err(error) = outcome {
-            self.panic.get_or_init(|| error);
-        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use opdock_sdk::fork::Generation;
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
@@ -14,19 +14,9 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(100);
 
 struct Job<'a> {
-    task: &'a (dyn Fn(usize) + Sync),
-    tasks: usize,
-    next: AtomicUsize,
+    work: &'a (dyn Fn(usize) + Sync),
     /// Workers with a lower number may take part.
     helpers: usize,
-}
-
-impl Job<'_> {
-    fn work(&self) {
-        std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed))
-            .take_while(|&index| index < self.tasks)
-            .for_each(self.task);
-    }
 }
 
 /// Locked by the caller whose job is running.
@@ -46,10 +36,12 @@ pub fn is_forked_child() -> bool {
     PROCESS.get().is_some_and(|process| !process.is_current())
 }
 
-/// Runs `task`, which must not unwind, on up to `threads` threads. A caller that finds the pool busy works alone.
-pub fn run(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    let job = Job { task, tasks, next: AtomicUsize::new(0), helpers: threads.min(tasks).saturating_sub(1) };
-    let Ok(mut workers) = WORKERS.try_lock() else { return job.work() };
+/// Calls `work(0)`, while each worker that arrives in time calls `work` with a number of its own below `threads`.
+///
+/// `work` must not unwind, and may be called again with the same number. A caller that finds the pool busy works alone.
+pub fn run(threads: usize, work: &(dyn Fn(usize) + Sync)) {
+    let job = Job { work, helpers: threads.saturating_sub(1) };
+    let Ok(mut workers) = WORKERS.try_lock() else { return work(0) };
     for number in workers.len()..job.helpers {
         // Fewer threads give the same result.
         let Ok(worker) = thread::Builder::new().name("opdock-worker".into()).spawn(move || serve(number)) else {
@@ -60,7 +52,7 @@ pub fn run(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     JOBS_POSTED.fetch_add(1, SeqCst);
     workers.iter().take(job.helpers).for_each(Thread::unpark);
-    job.work();
+    work(0);
     JOB.store(null_mut(), SeqCst);
     let all_left = || VISITORS.load(SeqCst) == 0;
     if !spin_until(Instant::now() + 10 * SPIN, all_left) {
@@ -77,7 +69,7 @@ fn serve(number: usize) {
         VISITORS.fetch_add(1, SeqCst);
         // SAFETY: a caller withdraws its job, and then waits until there is no visitor, before dropping it.
         if let Some(job) = unsafe { JOB.load(SeqCst).as_ref() }.filter(|job| number < job.helpers) {
-            job.work();
+            (job.work)(number + 1);
             spin_deadline = Instant::now() + SPIN;
         }
         VISITORS.fetch_sub(1, SeqCst);
@@ -104,6 +96,8 @@ fn spin_until(deadline: Instant, condition: impl Fn() -> bool) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::threads::shares::Shares;
+    use std::sync::atomic::Ordering::Relaxed;
 
     #[test]
     fn concurrent_callers_each_run_every_task_once() {
@@ -112,7 +106,8 @@ mod tests {
                 scope.spawn(move || {
                     for tasks in (0..2000).map(|round| round % 23) {
                         let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-                        run(threads, tasks, &|index| _ = runs[index].fetch_add(1, Relaxed));
+                        let shares = Shares::new(tasks, threads, false);
+                        run(shares.count(), &|own| shares.work(own, &|index| _ = runs[index].fetch_add(1, Relaxed)));
                         assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
                     }
                 });
