@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import batch_norm_reference as bn
+import fused_batch_norm_reference as fused
 import pytest
 import torch
 from opdock_ctypes import BUILD, Call, Device, DeviceInfo, OpdockError, check, fetch, lib
@@ -24,6 +25,9 @@ LARGE = {
     "stripes of planes": ((7, 3, 150, 151), CONTIGUOUS),
     "stripes of rows": ((9, 70, 19, 19), CHANNELS_LAST),
     "stripes of short rows": ((3, 3, 150, 151), CHANNELS_LAST),
+    "stripes of joined rows": ((5, 40, 33, 31), CHANNELS_LAST),
+    "stripes of rows that are not joined": ((4, 320, 14, 14), CHANNELS_LAST),
+    "stripes on one thread": ((4, 19, 91, 93), CONTIGUOUS),
     "blocks of columns": ((100, 2500), CONTIGUOUS),
     "blocks and stripes": ((16, 1100, 7, 7), CHANNELS_LAST),
     "mixed": ((5, 130, 19, 19), [bn.channels_last, bn.contiguous, bn.channels_last]),
@@ -33,8 +37,8 @@ MAP_NORESERVE = 0x4000
 RESULTS = ["output", "mean", "invstd", "running_mean", "running_var", "grad_input", "grad_weight", "grad_bias"]
 
 
-def assert_same_bits(first, second):
-    for name in RESULTS:
+def assert_same_bits(first, second, names=RESULTS):
+    for name in names:
         assert torch.equal(first[name], second[name]), name
 
 
@@ -51,6 +55,26 @@ def test_threads_and_fusion_change_no_bit(name, dtype):
     check(lib.opdock_group_destroy(alone))
 
 
+def natural_packing(x):
+    return fused.CHANNELS if x.stride(1) == 1 else fused.POSITIONS
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_threads_and_masks_change_no_bit_of_the_fused_layer(name):
+    shape, layouts = LARGE[name]
+    layouts = [*layouts, layouts[0]]
+    batch = fused.with_residual(bn.problem(shape, torch.float32))
+    packing = natural_packing(layouts[0](batch.x))
+    serial = fused.step(Device(threads=1), batch, packing, layouts)
+    fused.assert_matches(serial, batch)
+    fused.assert_mask_matches(serial["mask"], batch, packing)
+    parallel = fused.step(Device(threads=7), batch, packing, layouts)
+    assert_same_bits(serial, parallel, [*RESULTS, "mask", "grad_residual"])
+    # With the other packing, tasks share bytes of the mask.
+    other = fused.CHANNELS + fused.POSITIONS - packing
+    fused.assert_mask_matches(fused.step(Device(threads=7), batch, other, layouts)["mask"], batch, other)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "layouts"),
     [
@@ -62,6 +86,16 @@ def test_threads_and_fusion_change_no_bit(name, dtype):
 def test_outputs_large_enough_to_bypass_the_cache(shape, dtype, layouts):
     batch = bn.problem(shape, dtype)
     bn.assert_matches(bn.whole_layer(Device(), batch, layouts), bn.reference(batch), batch)
+
+
+@pytest.mark.parametrize("layout", [bn.contiguous, bn.channels_last])
+@pytest.mark.parametrize("shape", [(5, 280, 28, 28), (9, 624, 14, 14)])
+def test_fused_outputs_large_enough_to_bypass_the_cache(shape, layout):
+    batch = fused.with_residual(bn.problem(shape, torch.float32))
+    packing = natural_packing(layout(batch.x))
+    actual = fused.step(Device(), batch, packing, [layout] * 4)
+    fused.assert_matches(actual, batch)
+    fused.assert_mask_matches(actual["mask"], batch, packing)
 
 
 @pytest.mark.parametrize("layout", [bn.contiguous, bn.channels_last])

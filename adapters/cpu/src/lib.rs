@@ -3,7 +3,6 @@
 mod batch_norm;
 mod device;
 mod embedding;
-mod fused_batch_norm;
 mod order;
 mod primitives;
 mod shm;
@@ -17,7 +16,6 @@ pub fn register(registrar: &mut Registrar) -> Result {
     threads::watch_for_fork();
     device::register(registrar)?;
     batch_norm::register(registrar)?;
-    fused_batch_norm::register(registrar)?;
     shm::register(registrar)?;
     embedding::register(registrar)?;
     primitives::register(registrar)?;

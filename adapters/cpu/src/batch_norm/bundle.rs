@@ -2,7 +2,7 @@
 //!
 //! With many channels and few rows, that arithmetic would otherwise take as long as the passes.
 
-use std::ops::{Add, Div, Mul, Neg, Range, Sub};
+use std::ops::{Add, Mul, Range, Sub};
 
 /// How many channels a bundle has.
 pub const WIDTH: usize = 16;
@@ -38,6 +38,14 @@ impl Bundle {
     }
 }
 
+/// Evaluates arithmetic on bundles with the chosen instruction set. Whatever it calls must be `#[inline(always)]`.
+macro_rules! on_bundles {
+    ($($body:tt)+) => {
+        $crate::simd::vectorized(#[inline(always)] || { $($body)+ })
+    };
+}
+pub(super) use on_bundles;
+
 macro_rules! operators {
     ($($trait:ident::$method:ident),+) => {
         $(impl $trait for Bundle {
@@ -60,13 +68,4 @@ macro_rules! operators {
     };
 }
 
-operators!(Add::add, Sub::sub, Mul::mul, Div::div);
-
-impl Neg for Bundle {
-    type Output = Self;
-
-    #[inline(always)]
-    fn neg(self) -> Self {
-        self.map(f64::neg)
-    }
-}
+operators!(Add::add, Sub::sub, Mul::mul);

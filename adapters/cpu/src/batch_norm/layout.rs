@@ -2,11 +2,12 @@
 //!
 //! A position is an index into every dimension but the channels. Positions are numbered in the input's memory order.
 
+use super::mask::{Mask, ScatteredBits};
 use super::staging::{self, Staging};
+use super::tensors::Tensors;
 use super::tile::{
-    self, Affine, GRADIENT, INPUT, JOINED_ROWS, MAX_JOINED_PLANE, OUTPUT, Operand, Orientation, STREAMS, Sums, Tile,
+    self, Affine, DATA, INPUT, MASK, MAX_JOINED_PLANE, OUTPUTS, Operand, Orientation, SECOND_INPUT, STREAMS, Sums, Tile,
 };
-use crate::simd::CACHE_LINE;
 use opdock_sdk::{Float, Output, Tensor};
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -16,16 +17,22 @@ const FEW_CHANNELS: usize = 16;
 /// Bounds the chain of additions in a tile of very short runs.
 const MAX_OUTER_SUMMED: usize = 256;
 
-const UNCACHED_OUTPUT_BYTES: usize = 6 << 20;
+/// A plane is cut only after a multiple of this: whole pairs of vectors, and whole bytes of a mask.
+const PLANE_PIECE: usize = 32;
+
+const UNCACHED_OUTPUT_BYTES: usize = 4 << 20;
+
+/// Follows the operands in a dimension's strides: the step in the index along a mask's packed dimension.
+const MASK_INDEX: usize = MASK + 1;
 
 #[derive(Clone, Copy)]
 struct Dimension {
     size: usize,
-    /// In bytes, for each operand.
-    strides: [isize; 3],
+    /// In bytes, for each operand; and then `MASK_INDEX`.
+    strides: [isize; 6],
 }
 
-const UNIT: Dimension = Dimension { size: 1, strides: [0; 3] };
+const UNIT: Dimension = Dimension { size: 1, strides: [0; 6] };
 
 #[derive(Clone, Copy)]
 pub struct Layout<'a> {
@@ -33,8 +40,13 @@ pub struct Layout<'a> {
     pub channels: usize,
     pub positions: usize,
     pub orientation: Orientation,
+    is_backward: bool,
+    is_fused: bool,
     /// At channel 0 and position 0.
-    operands: [Operand; 3],
+    operands: [Operand; 5],
+    /// The mask, if a kernel cannot reach its bits.
+    scattered_mask: Option<Mask>,
+    channel_dimension: Dimension,
     /// Innermost first, and joined wherever every operand allows.
     dimensions: [Dimension; 4],
     tensors: PhantomData<&'a Tensor>,
@@ -44,64 +56,84 @@ pub struct Layout<'a> {
 unsafe impl Sync for Layout<'_> {}
 
 impl<'a> Layout<'a> {
-    /// The tensors are validated arguments of one shape and dtype. `gradient` makes it a backward pass.
-    pub fn new(input: &'a Tensor, gradient: Option<&'a Tensor>, output: Option<&'a Output>) -> Self {
-        let (dtype, shape) = (Float::of(input), input.shape());
-        let tensors = [Some(input), gradient, output.map(Output::as_ref)]
-            .map(|tensor| tensor.filter(|tensor| !tensor.is_empty()));
-        // The stride of a dimension of size 1 means nothing, and may be anything.
-        let dimension = |index: usize| Dimension {
-            size: shape[index] as usize,
-            strides: tensors.map(|tensor| match tensor {
-                Some(tensor) if shape[index] > 1 => tensor.strides()[index] as isize * dtype.size() as isize,
-                _ => 0,
-            }),
+    pub fn new(tensors: Tensors<'a>) -> Self {
+        let Tensors { input, second_input, outputs, mask, is_backward, is_fused } = tensors;
+        let (dtype, shape, elements) = (Float::of(input), input.shape(), input.len());
+        let [output, second_output] = outputs.map(|output| output.map(Output::as_ref));
+        let tensors = if elements == 0 { [None; 5] } else { [Some(input), second_input, output, second_output, mask] };
+        let mask = tensors[MASK].map(|mask| Mask::new(input, mask));
+        let dimension = |index: usize| {
+            let mut dimension = Dimension { size: shape[index] as usize, ..UNIT };
+            // The stride of a dimension of size 1 means nothing, and may be anything.
+            if dimension.size > 1 {
+                for (stride, tensor) in dimension.strides.iter_mut().zip(&tensors[DATA]) {
+                    *stride = tensor.map_or(0, |tensor| tensor.strides()[index] as isize * dtype.size() as isize);
+                }
+                dimension.strides[MASK..].copy_from_slice(&mask.map_or([0; 2], |mask| mask.steps(shape, index)));
+            }
+            dimension
         };
-        let channels = dimension(1);
+        let channel_dimension = dimension(1);
         let mut dimensions = [UNIT; 4];
-        if !input.is_empty() {
+        if elements > 0 {
             let innermost_first = (2..shape.len()).rev().chain([0]);
             for (to, index) in dimensions.iter_mut().zip(innermost_first) {
                 *to = dimension(index);
             }
         }
         let dimensions = join(dimensions);
-        let operands: [Operand; 3] = std::array::from_fn(|index| Operand {
+        let operands: [Operand; 5] = std::array::from_fn(|index| Operand {
             address: tensors[index].map_or(std::ptr::null_mut(), Tensor::address),
-            channel: channels.strides[index],
+            channel: channel_dimension.strides[index],
             outer: dimensions[1].strides[index],
             inner: dimensions[0].strides[index],
         });
+        let orientation = match mask.map(|mask| mask.orientation()) {
+            Some(orientation) if orientation.suits(&operands[INPUT], dtype.size()) => orientation,
+            _ => orient(&operands[DATA], channel_dimension.size, dtype.size()),
+        };
+        let run = if orientation == Orientation::Planes { dimensions[0] } else { channel_dimension };
         Self {
             dtype,
-            channels: channels.size,
-            positions: input.len().checked_div(channels.size).unwrap_or(0),
-            orientation: orient(&operands, channels.size, dtype.size()),
+            channels: channel_dimension.size,
+            positions: elements.checked_div(channel_dimension.size).unwrap_or(0),
+            orientation,
+            is_backward,
+            is_fused,
             operands,
+            scattered_mask: mask.filter(|mask| !mask.suits(orientation, run.size, run.strides[MASK_INDEX])),
+            channel_dimension,
             dimensions,
             tensors: PhantomData,
         }
     }
 
-    pub fn is_staged(&self) -> bool {
-        self.operands.iter().any(|operand| !self.orientation.suits(operand, self.dtype.size()))
+    fn suits(&self, operand: &Operand) -> bool {
+        self.orientation.suits(operand, self.dtype.size())
     }
 
-    fn is_one_run_of_short_rows(&self) -> bool {
-        self.dimensions[1].size == 1 && tile::can_join_rows(&self.operands, self.channels, self.dtype)
+    pub fn is_staged(&self) -> bool {
+        self.scattered_mask.is_some() || !self.operands[DATA].iter().all(|operand| self.suits(operand))
+    }
+
+    /// How many rows of columns a tile may join into one, where they are dense.
+    pub fn joined_rows(&self) -> usize {
+        tile::joined_rows(self.channels)
+    }
+
+    /// The nearest position, at or before this one, where a task may start.
+    pub fn cut_before(&self, position: usize) -> usize {
+        let piece = if self.orientation == Orientation::Planes { PLANE_PIECE } else { self.joined_rows() };
+        position - position % self.dimensions[0].size % piece
     }
 
     /// An output that would push itself out of the cache is better written past it, unless it was just read.
     fn bypasses_cache(&self) -> bool {
-        let (output, size) = (&self.operands[OUTPUT], self.dtype.size());
-        self.channels * self.positions >= UNCACHED_OUTPUT_BYTES / size
-            && self.orientation.suits(output, size)
-            && self.operands[..OUTPUT].iter().all(|operand| operand.address != output.address)
-    }
-
-    /// The fewest channels that are a whole number of cache lines of the input.
-    pub fn channels_per_line(&self) -> usize {
-        CACHE_LINE >> (self.operands[INPUT].channel | CACHE_LINE as isize).trailing_zeros()
+        let inputs = [INPUT, SECOND_INPUT].map(|index| self.operands[index].address);
+        let mut outputs = self.operands[OUTPUTS].iter().filter(|output| output.is_present()).peekable();
+        self.channels * self.positions >= UNCACHED_OUTPUT_BYTES / self.dtype.size()
+            && outputs.peek().is_some()
+            && outputs.all(|output| self.suits(output) && !inputs.contains(&output.address))
     }
 
     /// The most channels that `reduce` and `map` take at once.
@@ -115,87 +147,114 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// Bytes of one channel that a pass reads.
+    /// Bytes of one channel that a reduction reads.
     pub fn channel_bytes(&self) -> usize {
-        let operands = 1 + usize::from(self.operands[GRADIENT].is_present());
-        self.positions.saturating_mul(operands * self.dtype.size())
+        self.positions.saturating_mul((1 + usize::from(self.is_backward)) * self.dtype.size())
     }
 
     /// The most positions in a tile of a reduction.
     fn max_summed(&self) -> usize {
         let (limit, group) = (self.orientation.max_summed(), self.dimensions[0].size.saturating_mul(STREAMS));
+        let is_one_run =
+            self.dimensions[1].size == 1 && tile::has_dense_rows(&self.operands, self.channels, self.dtype);
         match self.orientation {
             // Each column sums only a part of the rows that are joined.
-            Orientation::Columns if self.is_one_run_of_short_rows() => limit * JOINED_ROWS,
+            Orientation::Columns if is_one_run => limit * self.joined_rows(),
             // Runs that are left over from a group are slower.
             Orientation::Planes if group <= limit => limit - limit % group,
             _ => limit,
         }
     }
 
+    /// Without the operands that a reduction does not read.
+    fn for_reduction(mut self) -> Self {
+        self.operands[OUTPUTS].fill(Operand::default());
+        if !self.is_backward {
+            self.operands[SECOND_INPUT..].fill(Operand::default());
+            self.scattered_mask = None;
+        }
+        self
+    }
+
     /// Adds `positions` of `channels` to `sums`.
     pub fn reduce(&self, channels: Range<usize>, positions: Range<usize>, sums: &mut [Sums]) {
-        let mut inputs = *self;
-        inputs.operands[OUTPUT] = Operand::default();
+        let inputs = self.for_reduction();
         let limits = (inputs.max_summed(), MAX_OUTER_SUMMED);
-        let mut staging = Staging::default();
-        for tile in inputs.tiles(channels, positions, limits) {
-            // SAFETY: a tile lies within the tensors, and staging makes it suit its orientation.
-            unsafe { staging.run(&tile, |tile| tile::reduce(tile, sums)) };
-        }
+        // SAFETY: a tile lies within the tensors and suits its orientation, and this layout has no outputs.
+        unsafe { inputs.for_each_tile(channels, positions, limits, |tile| tile::reduce(tile, sums)) };
     }
 
     /// Writes `positions` of `channels`.
     ///
     /// # Safety
-    /// The layout has an output, and no other thread uses these elements of it.
+    /// The layout has an output, and no other thread uses these elements of it. The positions start and end at a cut
+    /// or at the tensor's end, and so do the channels of columns at a multiple of 8.
     pub unsafe fn map(&self, channels: Range<usize>, positions: Range<usize>, affines: &[Affine]) {
-        let bypass_cache = self.bypasses_cache();
-        let mut staging = Staging::default();
-        for tile in self.tiles(channels, positions, (usize::MAX, usize::MAX)) {
-            // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
-            unsafe { staging.run(&Tile { bypass_cache, ..tile }, |tile| tile::map(tile, affines)) };
-        }
+        let limits = (usize::MAX, usize::MAX);
+        // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
+        unsafe { self.for_each_tile(channels, positions, limits, |tile| tile::map(tile, affines)) };
     }
 
-    fn tiles(
+    /// Calls `kernel` with each tile, staged if need be.
+    ///
+    /// # Safety
+    /// `kernel` writes all of any output, and no other thread uses those elements.
+    unsafe fn for_each_tile(
         &self,
         channels: Range<usize>,
         mut positions: Range<usize>,
         (max_positions, max_outer): (usize, usize),
-    ) -> impl Iterator<Item = Tile> {
+        mut kernel: impl FnMut(&Tile),
+    ) {
         assert!(channels.end <= self.channels && positions.end <= self.positions);
-        let max_positions = if self.is_staged() { staging::MAX_POSITIONS } else { max_positions };
-        std::iter::from_fn(move || {
-            let limit = positions.len().min(max_positions);
-            (limit > 0).then(|| {
-                let tile = self.tile(channels.start, channels.len(), positions.start, limit, max_outer);
-                positions.start += tile.outer * tile.inner;
-                tile
-            })
-        })
+        let mut staging = self.is_staged().then(Staging::default);
+        let max_positions = if staging.is_some() { staging::MAX_POSITIONS } else { max_positions };
+        while !positions.is_empty() {
+            let (tile, bits) = self.tile(&channels, positions.start, positions.len().min(max_positions), max_outer);
+            positions.start += tile.outer * tile.inner;
+            match &mut staging {
+                // SAFETY: the caller's promise, and the tile lies within the tensors.
+                Some(staging) => unsafe { staging.run(&tile, bits, &mut kernel) },
+                None => kernel(&tile),
+            }
+        }
     }
 
     /// The largest tile that starts at `position`: whole inner runs, or else part of one.
-    fn tile(&self, first_channel: usize, channels: usize, position: usize, limit: usize, max_outer: usize) -> Tile {
-        let mut operands = self.operands;
+    fn tile(
+        &self,
+        channels: &Range<usize>,
+        position: usize,
+        limit: usize,
+        max_outer: usize,
+    ) -> (Tile, Option<ScatteredBits>) {
         let mut rest = position;
         let indices = self.dimensions.map(|dimension| {
             let index = rest % dimension.size;
             rest /= dimension.size;
             index
         });
+        let offset = |which: usize| -> isize {
+            let steps = self.dimensions.iter().zip(indices).chain([(&self.channel_dimension, channels.start)]);
+            steps.map(|(dimension, index)| dimension.strides[which] * index as isize).sum()
+        };
+        let mut operands = self.operands;
         for (which, operand) in operands.iter_mut().enumerate().filter(|(_, operand)| operand.is_present()) {
-            let steps = self.dimensions.iter().zip(indices);
-            let offset = steps.map(|(dimension, index)| dimension.strides[which] * index as isize).sum();
-            operand.address = operand.at::<u8>(first_channel, 0, 0).wrapping_offset(offset);
+            let along_packed = if which == MASK && self.scattered_mask.is_none() { offset(MASK_INDEX) / 8 } else { 0 };
+            operand.address = operand.address.wrapping_offset(offset(which) + along_packed);
         }
+        let bits = self.scattered_mask.map(|mask| {
+            let dimensions = [self.channel_dimension, self.dimensions[1], self.dimensions[0]];
+            ScatteredBits { mask, first: offset(MASK_INDEX), steps: dimensions.map(|it| it.strides[MASK_INDEX]) }
+        });
         let [inner, outer, ..] = self.dimensions.map(|dimension| dimension.size);
         let (outer, inner) = match indices[0] {
             0 if inner <= limit => ((limit / inner).min(outer - indices[1]).min(max_outer), inner),
             index => (1, (inner - index).min(limit)),
         };
-        Tile { dtype: self.dtype, orientation: self.orientation, channels, outer, inner, operands, bypass_cache: false }
+        let Self { dtype, orientation, is_backward, is_fused, .. } = *self;
+        let (channels, bypass_cache) = (channels.len(), self.bypasses_cache());
+        (Tile { dtype, orientation, channels, outer, inner, operands, is_backward, is_fused, bypass_cache }, bits)
     }
 }
 
@@ -220,9 +279,9 @@ fn join(mut dimensions: [Dimension; 4]) -> [Dimension; 4] {
 }
 
 /// The orientation that stages the least. The input counts for most, as every pass reads it.
-fn orient(operands: &[Operand; 3], channels: usize, element_size: usize) -> Orientation {
+fn orient(operands: &[Operand], channels: usize, element_size: usize) -> Orientation {
     let staged = |orientation: Orientation| -> u32 {
-        let weighted = operands.iter().zip([3, 2, 2]);
+        let weighted = operands.iter().zip([3, 2, 2, 2]);
         weighted.filter(|(operand, _)| !orientation.suits(operand, element_size)).map(|(_, weight)| weight).sum()
     };
     match staged(Orientation::Columns) {

@@ -1,6 +1,7 @@
 //! Brings operands that do not lie as a tile's orientation needs through a small buffer that does.
 
-use super::tile::{OUTPUT, Operand, Orientation, Tile};
+use super::mask::ScatteredBits;
+use super::tile::{DATA, MASK, OUTPUTS, Operand, Orientation, Tile};
 use opdock_sdk::Float;
 
 /// The limits of a tile that is staged, so that its buffers stay in cache.
@@ -9,38 +10,68 @@ pub const MAX_POSITIONS: usize = 256;
 
 /// One buffer for each operand, allocated when first needed.
 #[derive(Default)]
-pub struct Staging([Vec<u64>; 3]);
+pub struct Staging {
+    data: [Vec<u64>; DATA.end],
+    mask: Vec<u8>,
+}
 
 impl Staging {
-    /// Calls `kernel` with an equal tile whose operands all suit its orientation.
+    /// Calls `kernel` with an equal tile whose operands all suit its orientation. `bits` is for a mask that does not.
     ///
     /// # Safety
     /// The tile's operands are valid, and `kernel` writes all of any output.
-    pub unsafe fn run(&mut self, tile: &Tile, kernel: impl FnOnce(&Tile)) {
-        let size = tile.dtype.size();
+    pub unsafe fn run(&mut self, tile: &Tile, bits: Option<ScatteredBits>, kernel: impl FnOnce(&Tile)) {
+        let is_staged = |index: &usize| !tile.orientation.suits(&tile.operands[*index], tile.dtype.size());
         let mut staged = *tile;
-        for (index, (operand, buffer)) in tile.operands.iter().zip(&mut self.0).enumerate() {
-            if tile.orientation.suits(operand, size) {
-                continue;
+        // SAFETY: the caller's promise, and each buffer holds the tile.
+        unsafe {
+            for index in DATA.filter(is_staged) {
+                staged.operands[index] = self.data_buffer(tile, index);
+                if !OUTPUTS.contains(&index) {
+                    copy(tile, &tile.operands[index], &staged.operands[index]);
+                }
             }
-            let Tile { channels, outer, inner, .. } = *tile;
-            buffer.reserve((channels * outer * inner * size).div_ceil(8));
-            let strides = match tile.orientation {
-                Orientation::Planes => [inner, channels * inner, 1],
-                Orientation::Columns => [1, channels * inner, channels],
-            };
-            let [channel, outer, inner] = strides.map(|stride| (stride * size) as isize);
-            staged.operands[index] = Operand { address: buffer.as_mut_ptr().cast(), channel, outer, inner };
-            if index != OUTPUT {
-                // SAFETY: the caller's promise, and the buffer holds the tile.
-                unsafe { copy(tile, operand, &staged.operands[index]) };
+            if let Some(bits) = &bits {
+                staged.operands[MASK] = self.mask_buffer(tile);
+                if tile.is_backward {
+                    bits.gather(tile, &staged.operands[MASK]);
+                }
+            }
+            kernel(&staged);
+            for index in OUTPUTS.filter(is_staged) {
+                copy(tile, &staged.operands[index], &tile.operands[index]);
+            }
+            if let Some(bits) = &bits
+                && !tile.is_backward
+            {
+                bits.scatter(tile, &staged.operands[MASK]);
             }
         }
-        kernel(&staged);
-        if !tile.orientation.suits(&tile.operands[OUTPUT], size) {
-            // SAFETY: as above.
-            unsafe { copy(tile, &staged.operands[OUTPUT], &tile.operands[OUTPUT]) };
-        }
+    }
+
+    fn data_buffer(&mut self, tile: &Tile, index: usize) -> Operand {
+        let Tile { channels, outer, inner, .. } = *tile;
+        let size = tile.dtype.size();
+        self.data[index].reserve((channels * outer * inner * size).div_ceil(8));
+        let strides = match tile.orientation {
+            Orientation::Planes => [inner, channels * inner, 1],
+            Orientation::Columns => [1, channels * inner, channels],
+        };
+        let [channel, outer, inner] = strides.map(|stride| (stride * size) as isize);
+        Operand { address: self.data[index].as_mut_ptr().cast(), channel, outer, inner }
+    }
+
+    /// It is zeroed.
+    fn mask_buffer(&mut self, tile: &Tile) -> Operand {
+        let Tile { channels, outer, inner, .. } = *tile;
+        let strides = match tile.orientation {
+            Orientation::Planes => [inner.div_ceil(8), channels * inner.div_ceil(8), 0],
+            Orientation::Columns => [0, inner * channels.div_ceil(8), channels.div_ceil(8)],
+        };
+        self.mask.clear();
+        self.mask.resize(outer * strides[1], 0);
+        let [channel, outer, inner] = strides.map(|stride| stride as isize);
+        Operand { address: self.mask.as_mut_ptr(), channel, outer, inner }
     }
 }
 

@@ -32,7 +32,7 @@ impl Moments {
     #[inline(always)]
     pub fn from_sums(sums: &Sums, count: usize) -> Self {
         let count = count as f64;
-        let offset = sums.linear / count.max(1.0);
+        let offset = sums.linear * count.max(1.0).recip();
         Self { count, origin: sums.center, offset, m2: not_negative(sums.quadratic - sums.linear * offset) }
     }
 
@@ -70,7 +70,7 @@ impl Moments {
         if self.count == 0.0 {
             return Bundle::default();
         }
-        (self.m2 / self.count + eps).map(|variance| variance.sqrt().recip())
+        (self.m2 * self.count.recip() + eps).map(|variance| variance.sqrt().recip())
     }
 }
 
@@ -103,7 +103,7 @@ impl<'a> BatchStatistics<'a> {
         if let Some(running_var) = &self.running_var
             && moments.count > 1.0
         {
-            self.update(running_var, channels, moments.m2 / (moments.count - 1.0));
+            self.update(running_var, channels, moments.m2 * (moments.count - 1.0).recip());
         }
     }
 
@@ -160,7 +160,7 @@ impl<'a> Normalizer<'a> {
     #[inline(always)]
     pub fn backward(&self, channels: &Range<usize>, sum_dy: Bundle, sum_dy_xmu: Bundle, count: i64) -> Affine {
         let [center, invstd, gradient_scale] = self.read(channels);
-        let per_element = -gradient_scale / count as f64;
+        let per_element = gradient_scale * -(count as f64).recip();
         let scale = per_element * invstd * invstd * sum_dy_xmu;
         self.simplify(Affine { center, scale, shift: per_element * sum_dy, gradient_scale }, invstd)
     }

@@ -24,16 +24,37 @@ pub fn run<K: Kernel>(kernel: K) -> K::Output {
 
 register_vector! {
     F32(__m512), [f32; 16],
-    _mm512_set1_ps, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_fmadd_ps, blendv_ps, _mm512_reduce_add_ps
+    _mm512_set1_ps, _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_fmadd_ps, blendv_ps,
+    rectify_ps, _mm512_maskz_mov_ps, _mm512_reduce_add_ps
 }
 register_vector! {
     F64(__m512d), [f64; 8],
-    _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_fmadd_pd, blendv_pd, _mm512_reduce_add_pd
+    _mm512_set1_pd, _mm512_add_pd, _mm512_sub_pd, _mm512_mul_pd, _mm512_fmadd_pd, blendv_pd,
+    rectify_pd, _mm512_maskz_mov_pd, _mm512_reduce_add_pd
 }
 
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count) - 1) as __mmask16
+}
+
+#[inline(always)]
+fn first_halves(count: usize) -> __mmask32 {
+    ((1u64 << count) - 1) as __mmask32
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn widen_pair_from_bf16(bits: __m512i) -> [F32; 2] {
+    let (even, odd) = (_mm512_slli_epi32::<16>(bits), _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff)));
+    [F32(_mm512_castsi512_ps(even)), F32(_mm512_castsi512_ps(odd))]
+}
+
+/// Lane `i` of each result is lane `indices[i]` of the thirty-two.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn permute_pair([low, high]: [F32; 2], indices: [__m512i; 2]) -> [F32; 2] {
+    [F32(_mm512_permutex2var_ps(low.0, indices[0], high.0)), F32(_mm512_permutex2var_ps(low.0, indices[1], high.0))]
 }
 
 #[inline]
@@ -91,6 +112,20 @@ fn blendv_ps(otherwise: __m512, then: __m512, signs: __m512) -> __m512 {
 #[target_feature(enable = "avx512f")]
 fn blendv_pd(otherwise: __m512d, then: __m512d, signs: __m512d) -> __m512d {
     _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_LT_OQ>(signs, _mm512_setzero_pd()), otherwise, then)
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn rectify_ps(value: __m512) -> (__m512, u32) {
+    let bits = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(value, _mm512_setzero_ps());
+    (_mm512_maskz_mov_ps(bits, value), bits.into())
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn rectify_pd(value: __m512d) -> (__m512d, u32) {
+    let bits = _mm512_cmp_pd_mask::<_CMP_NLE_UQ>(value, _mm512_setzero_pd());
+    (_mm512_maskz_mov_pd(bits, value), bits.into())
 }
 
 impl Memory<f64> for F64 {
@@ -160,9 +195,8 @@ impl Memory<f16> for F32 {
     }
 }
 
+/// A pair holds the even elements, and then the odd ones.
 impl Memory<bf16> for F32 {
-    const PAIR_IS_EVEN_ODD: bool = true;
-
     #[inline(always)]
     unsafe fn load(from: *const bf16) -> Self {
         // SAFETY: the caller's promise.
@@ -190,11 +224,7 @@ impl Memory<bf16> for F32 {
     #[inline(always)]
     unsafe fn load_pair(from: *const bf16) -> [Self; 2] {
         // SAFETY: the caller's promise.
-        unsafe {
-            let bits = _mm512_loadu_si512(from.cast());
-            let (even, odd) = (_mm512_slli_epi32::<16>(bits), _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff)));
-            [Self(_mm512_castsi512_ps(even)), Self(_mm512_castsi512_ps(odd))]
-        }
+        unsafe { widen_pair_from_bf16(_mm512_loadu_si512(from.cast())) }
     }
 
     #[inline(always)]
@@ -207,5 +237,57 @@ impl Memory<bf16> for F32 {
     unsafe fn stream_pair(pair: [Self; 2], to: *mut bf16) {
         // SAFETY: the caller's promise.
         unsafe { _mm512_stream_si512(to.cast(), narrow_pair_to_bf16(pair)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pair_first(from: *const bf16, count: usize) -> [Self; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { widen_pair_from_bf16(_mm512_maskz_loadu_epi16(first_halves(count), from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pair_first(pair: [Self; 2], to: *mut bf16, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_mask_storeu_epi16(to.cast(), first_halves(count), narrow_pair_to_bf16(pair)) }
+    }
+
+    #[inline(always)]
+    fn rectify_pair(pair: [Self; 2]) -> ([Self; 2], u32) {
+        let [(even, even_bits), (odd, odd_bits)] = [pair[0].rectify(), pair[1].rectify()];
+        // SAFETY: this type is reached only on a processor with its instruction set.
+        unsafe {
+            let lower = _mm512_maskz_set1_epi32(even_bits as __mmask16, 0xffff);
+            let halves = _mm512_mask_or_epi32(lower, odd_bits as __mmask16, lower, _mm512_set1_epi32(!0xffff));
+            ([even, odd], _mm512_movepi16_mask(halves))
+        }
+    }
+
+    #[inline(always)]
+    fn keep_pair([even, odd]: [Self; 2], bits: u32) -> [Self; 2] {
+        // A value that was loaded lies in the upper half of its lane.
+        // SAFETY: as in `rectify_pair`.
+        unsafe {
+            let even = _mm512_maskz_mov_epi16(bits << 1, _mm512_castps_si512(even.0));
+            let odd = _mm512_maskz_mov_epi16(bits, _mm512_castps_si512(odd.0));
+            [Self(_mm512_castsi512_ps(even)), Self(_mm512_castsi512_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn to_pair_order(halves: [Self; 2]) -> [Self; 2] {
+        // SAFETY: as in `rectify_pair`.
+        unsafe {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            permute_pair(halves, [even, _mm512_add_epi32(even, _mm512_set1_epi32(1))])
+        }
+    }
+
+    #[inline(always)]
+    fn from_pair_order(pair: [Self; 2]) -> [Self; 2] {
+        // SAFETY: as in `rectify_pair`.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            permute_pair(pair, [low, _mm512_add_epi32(low, _mm512_set1_epi32(8))])
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Which instruction set this process uses.
 
 use super::portable::Portable;
-use super::vector::Kernel;
+use super::vector::{Kernel, Simd};
 use opdock_sdk::{Error, Result};
 use std::sync::LazyLock;
 
@@ -87,6 +87,22 @@ pub fn run<K: Kernel>(kernel: K) -> K::Output {
         return isa.run(kernel);
     }
     CHOSEN.as_ref().expect("the adapter registers no kernel after a bad choice").run(kernel)
+}
+
+/// Runs plain Rust with the chosen instruction set, for the compiler to vectorise. Mark `work` as `#[inline(always)]`.
+#[inline]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    struct Plain<F>(F);
+
+    impl<R, F: FnOnce() -> R> Kernel for Plain<F> {
+        type Output = R;
+
+        #[inline(always)]
+        fn run<S: Simd>(self) -> R {
+            self.0()
+        }
+    }
+    run(Plain(work))
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ mod vector;
 pub use cache::{CACHE_LINE, finish_streaming, prefetch};
 #[cfg(test)]
 pub use isa::for_each_isa;
-pub use isa::{Isa, run};
+pub use isa::{Isa, run, vectorized};
 #[cfg(test)]
 pub use portable::Portable;
 pub use vector::{Element, Kernel, MAX_LANES, Memory, Real, Simd, Vector};

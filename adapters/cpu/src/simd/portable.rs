@@ -2,8 +2,9 @@
 
 use super::vector::{Element, Memory, Real, Simd, Vector};
 
-/// `SINGLES` and `DOUBLES` are the lanes for f32 and f64. Tests also use AVX-512's, to try its shapes on any processor.
-pub struct Portable<const SINGLES: usize = 4, const DOUBLES: usize = 2>;
+/// `SINGLES` and `DOUBLES` are the lanes for f32 and f64. A pair has at least eight, whose bits fill a byte. Tests also
+/// use AVX-512's numbers, to try its shapes on any processor.
+pub struct Portable<const SINGLES: usize = 4, const DOUBLES: usize = 4>;
 
 impl<const SINGLES: usize, const DOUBLES: usize> Simd for Portable<SINGLES, DOUBLES> {
     const FUSES: bool = false;
@@ -51,6 +52,18 @@ impl<R: Real, const N: usize> Vector for Lanes<R, N> {
     #[inline]
     fn if_negative(self, then: Self, otherwise: Self) -> Self {
         Self(std::array::from_fn(|lane| if self.0[lane].into() < 0.0 { then.0[lane] } else { otherwise.0[lane] }))
+    }
+
+    #[inline]
+    fn rectify(self) -> (Self, u32) {
+        let bit = |lane: usize| if self.0[lane].into() <= 0.0 { 0 } else { 1 << lane };
+        let bits = (0..N).map(bit).sum();
+        (self.keep(bits), bits)
+    }
+
+    #[inline]
+    fn keep(self, bits: u32) -> Self {
+        Self(std::array::from_fn(|lane| if bits >> lane & 1 == 1 { self.0[lane] } else { R::default() }))
     }
 
     #[inline]

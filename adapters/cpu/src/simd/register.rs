@@ -4,7 +4,7 @@
 macro_rules! register_vector {
     ($name:ident($register:ty), [$scalar:ty; $lanes:literal],
      $splat:ident, $add:ident, $sub:ident, $mul:ident, $mul_add:ident,
-     $if_negative:ident, $sum:ident) => {
+     $if_negative:ident, $rectify:ident, $keep:ident, $sum:ident) => {
         #[derive(Clone, Copy)]
         pub struct $name($register);
 
@@ -32,6 +32,19 @@ macro_rules! register_vector {
             fn if_negative(self, then: Self, otherwise: Self) -> Self {
                 // SAFETY: as in `splat`.
                 Self(unsafe { $if_negative(otherwise.0, then.0, self.0) })
+            }
+
+            #[inline(always)]
+            fn rectify(self) -> (Self, u32) {
+                // SAFETY: as in `splat`.
+                let (lanes, bits) = unsafe { $rectify(self.0) };
+                (Self(lanes), bits)
+            }
+
+            #[inline(always)]
+            fn keep(self, bits: u32) -> Self {
+                // SAFETY: as in `splat`.
+                Self(unsafe { $keep(bits as _, self.0) })
             }
 
             #[inline(always)]

@@ -33,10 +33,6 @@ fn convert<T: Element<Scalar = f32>, V: Memory<T> + Memory<f32>>(values: &[f32])
     for values in values.chunks_exact(2 * V::LANES) {
         let narrow: Vec<T> = values.iter().map(|&value| T::narrow(value)).collect();
         let wide: Vec<f32> = narrow.iter().map(|value| value.widen()).collect();
-        let in_pair_order = |values: &[f32]| match <V as Memory<T>>::PAIR_IS_EVEN_ODD {
-            true => values.iter().step_by(2).chain(values[1..].iter().step_by(2)).copied().collect(),
-            false => values.to_vec(),
-        };
         let (mut narrowed, mut widened) = ([T::default(); 2 * MAX_LANES], [0.0; 2 * MAX_LANES]);
         // SAFETY: every array holds two vectors.
         unsafe {
@@ -47,11 +43,11 @@ fn convert<T: Element<Scalar = f32>, V: Memory<T> + Memory<f32>>(values: &[f32])
             assert_same(&narrowed, &narrow);
             assert_same(&widened, &wide);
             narrowed.fill(T::default());
-            V::store_pair(V::load_pair(in_pair_order(values).as_ptr()), narrowed.as_mut_ptr());
-            V::store_pair(V::load_pair(narrow.as_ptr()), widened.as_mut_ptr());
+            V::store_pair(Memory::<T>::to_pair_order(V::load_pair(values.as_ptr())), narrowed.as_mut_ptr());
+            V::store_pair(Memory::<T>::from_pair_order(V::load_pair(narrow.as_ptr())), widened.as_mut_ptr());
         }
         assert_same(&narrowed, &narrow);
-        assert_same(&widened, &in_pair_order(&wide));
+        assert_same(&widened, &wide);
     }
 }
 

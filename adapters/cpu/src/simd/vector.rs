@@ -32,6 +32,12 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// Takes each lane from `then` where `self` is below 0, and from `otherwise` where it is +0 or above.
     fn if_negative(self, then: Self, otherwise: Self) -> Self;
 
+    /// Makes +0 of the lanes that are at most 0. Also gives a bit for each lane, which is set for the others.
+    fn rectify(self) -> (Self, u32);
+
+    /// Makes +0 of each lane whose bit is clear.
+    fn keep(self, bits: u32) -> Self;
+
     /// The sum of the lanes, in a fixed order.
     fn sum(self) -> Self::Scalar;
 
@@ -114,8 +120,55 @@ pub trait Memory<T: Element>: Vector<Scalar = T::Scalar> {
         unsafe { Self::store_pair(pair, to) }
     }
 
-    /// Whether a pair holds the even elements and then the odd ones, rather than two halves.
-    const PAIR_IS_EVEN_ODD: bool = false;
+    /// Loads the first `count` elements of a pair. The others are 0.
+    ///
+    /// # Safety
+    /// `count <= 2 * LANES`, and that many elements at `from` are readable.
+    #[inline(always)]
+    unsafe fn load_pair_first(from: *const T, count: usize) -> [Self; 2] {
+        let low = count.min(Self::LANES);
+        // SAFETY: the caller's promise.
+        unsafe { [Self::load_first(from, low), Self::load_first(from.add(low), count - low)] }
+    }
+
+    /// Stores the first `count` elements of a pair, and touches nothing past them.
+    ///
+    /// # Safety
+    /// `count <= 2 * LANES`, and that many elements at `to` are writable.
+    #[inline(always)]
+    unsafe fn store_pair_first(pair: [Self; 2], to: *mut T, count: usize) {
+        let low = count.min(Self::LANES);
+        // SAFETY: the caller's promise.
+        unsafe {
+            pair[0].store_first(to, low);
+            pair[1].store_first(to.add(low), count - low);
+        }
+    }
+
+    /// `rectify` on a pair, with the bits in the order of the elements.
+    #[inline(always)]
+    fn rectify_pair(pair: [Self; 2]) -> ([Self; 2], u32) {
+        let [(low, low_bits), (high, high_bits)] = [pair[0].rectify(), pair[1].rectify()];
+        ([low, high], low_bits | high_bits << Self::LANES)
+    }
+
+    /// `keep` on a pair as it was loaded, with the bits in the order of the elements.
+    #[inline(always)]
+    fn keep_pair(pair: [Self; 2], bits: u32) -> [Self; 2] {
+        [pair[0].keep(bits), pair[1].keep(bits >> Self::LANES)]
+    }
+
+    /// Arranges two vectors of adjacent elements as a pair holds them.
+    #[inline(always)]
+    fn to_pair_order(halves: [Self; 2]) -> [Self; 2] {
+        halves
+    }
+
+    /// Undoes `to_pair_order`.
+    #[inline(always)]
+    fn from_pair_order(pair: [Self; 2]) -> [Self; 2] {
+        pair
+    }
 }
 
 /// Copies at most `MAX_LANES` elements in pieces of fixed sizes, since a call to `memcpy` would spill every vector.
@@ -123,7 +176,7 @@ pub trait Memory<T: Element>: Vector<Scalar = T::Scalar> {
 /// # Safety
 /// Both ranges are valid, and separate.
 #[inline(always)]
-unsafe fn copy_few<T>(from: *const T, to: *mut T, count: usize) {
+pub(super) unsafe fn copy_few<T>(from: *const T, to: *mut T, count: usize) {
     for piece in [16, 8, 4, 2, 1] {
         if count & piece != 0 {
             let done = count & !(2 * piece - 1);

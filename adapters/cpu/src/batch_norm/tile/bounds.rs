@@ -1,11 +1,16 @@
 //! Which elements a tile holds, and where they lie in each tensor.
 
 use opdock_sdk::Float;
+use std::ops::Range;
 
-/// Indices of a tile's operands: `x`, `dy` and the result.
+/// Indices of a tile's operands, whose parts `Tensors` describes.
 pub const INPUT: usize = 0;
-pub const GRADIENT: usize = 1;
-pub const OUTPUT: usize = 2;
+pub const SECOND_INPUT: usize = 1;
+pub const OUTPUTS: Range<usize> = 2..4;
+/// Its bits run as the orientation says, from the start of a byte. Its stride in that direction is 0.
+pub const MASK: usize = 4;
+/// The operands that hold numbers.
+pub const DATA: Range<usize> = 0..MASK;
 
 /// How many distant runs a reduction works on at once. One stream alone does not get a core's full memory bandwidth.
 pub const STREAMS: usize = 4;
@@ -23,7 +28,7 @@ impl Orientation {
     pub const fn max_channels(self) -> usize {
         match self {
             Self::Planes => 256,
-            Self::Columns => 1024,
+            Self::Columns => 2048,
         }
     }
 
@@ -39,7 +44,7 @@ impl Orientation {
 /// Where a tile's elements lie in one tensor. Strides are in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Operand {
-    /// NULL if absent.
+    /// If absent it is NULL, and the strides are 0.
     pub address: *mut u8,
     pub channel: isize,
     pub outer: isize,
@@ -74,8 +79,10 @@ pub struct Tile {
     pub channels: usize,
     pub outer: usize,
     pub inner: usize,
-    pub operands: [Operand; 3],
-    /// Write the output straight to memory, where it is aligned.
+    pub operands: [Operand; 5],
+    pub is_backward: bool,
+    pub is_fused: bool,
+    /// Write the outputs straight to memory, where they are aligned.
     pub bypass_cache: bool,
 }
 
@@ -83,7 +90,15 @@ impl Tile {
     /// Whether each channel's inner positions directly follow the previous channel's.
     #[inline(always)]
     pub fn has_adjacent_planes(&self) -> bool {
-        let plane_bytes = (self.inner * self.dtype.size()) as isize;
-        self.operands.iter().all(|operand| !operand.is_present() || operand.channel == plane_bytes)
+        are_adjacent(&self.operands, self.dtype, self.inner, |operand| operand.channel)
     }
+}
+
+/// Whether runs of `length` elements, one `stride` apart, follow each other with no gap in any operand.
+#[inline(always)]
+pub fn are_adjacent(operands: &[Operand; 5], dtype: Float, length: usize, stride: impl Fn(&Operand) -> isize) -> bool {
+    let has_stride = |operand: &Operand, bytes: usize| !operand.is_present() || stride(operand) == bytes as isize;
+    let mask = &operands[MASK];
+    operands[DATA].iter().all(|operand| has_stride(operand, length * dtype.size()))
+        && (!mask.is_present() || length.is_multiple_of(8) && has_stride(mask, length / 8))
 }

@@ -1,120 +1,181 @@
 //! Loads, arithmetic and stores along a run of adjacent elements, which the kernels of both orientations share.
+//!
+//! Each step takes `count` elements from `start` on, where `count` is at most a pair. With a mask, `start` is a
+//! multiple of 8, and so is `count` unless the run ends there. Nothing prefetches: a few distant runs, each read in
+//! order, are what the processor's own prefetcher follows best.
 
 use super::bounds::Tile;
-use crate::simd::{self, CACHE_LINE, Element, Memory, Vector};
+use super::form::{Form, Pair};
+use crate::simd::{CACHE_LINE, Memory, Vector};
 
-/// How far from a load a map prefetches, when it goes through runs of `run_bytes` that start `stride` apart.
-///
-/// A map follows one stream, unlike a reduction: on AMD a load waits for any earlier store past the cache to the same
-/// offset in a page, and rows of a tensor are usually whole pages apart.
-#[inline(always)]
-pub fn lookahead(run_bytes: usize, stride: isize) -> isize {
-    const AHEAD: usize = 1024;
-    if run_bytes > 8 * AHEAD { AHEAD as isize } else { stride.wrapping_mul(AHEAD.div_ceil(run_bytes) as isize) }
+/// The same run of adjacent elements in each operand. An absent operand is NULL.
+pub struct Run<F: Form> {
+    input: *const F::Element,
+    second_input: *const F::Element,
+    output: *mut F::Element,
+    second_output: *mut F::Element,
+    mask: *mut u8,
 }
 
-/// The same run of adjacent elements in each operand.
-#[derive(Clone, Copy)]
-pub struct Run<T, const BACKWARD: bool> {
-    input: *const T,
-    gradient: *const T,
-    output: *mut T,
+/// `x`, and then the residual going forward or the masked `dy` going backward. What is absent is 0.
+pub struct Loaded<F: Form> {
+    pub input: Pair<F>,
+    second: Pair<F>,
 }
 
-/// `x`, and `dy` going backward.
-#[derive(Clone, Copy)]
-pub struct Loaded<V> {
-    pub input: V,
-    gradient: Option<V>,
-}
-
-impl<T: Element, const BACKWARD: bool> Run<T, BACKWARD> {
+impl<F: Form> Run<F> {
     #[inline(always)]
     pub fn at(tile: &Tile, channel: usize, outer: usize, inner: usize) -> Self {
-        let [input, gradient, output] = &tile.operands;
+        let [input, second_input, output, second_output, mask] = &tile.operands;
         Self {
             input: input.at(channel, outer, inner),
-            gradient: gradient.at(channel, outer, inner),
+            second_input: second_input.at(channel, outer, inner),
             output: output.at(channel, outer, inner),
+            second_output: second_output.at(channel, outer, inner),
+            mask: mask.at(channel, outer, inner),
         }
     }
 
-    /// # Safety
-    /// The run has two vectors from `start` on.
+    /// The rest of a run that is being reduced.
     #[inline(always)]
-    pub unsafe fn load_pair<V: Memory<T>>(self, start: usize) -> [Loaded<V>; 2] {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let input = V::load_pair(self.input.add(start));
-            if !BACKWARD {
-                return [Loaded { input: input[0], gradient: None }, Loaded { input: input[1], gradient: None }];
-            }
-            let [first, second] = V::load_pair(self.gradient.add(start));
-            [Loaded { input: input[0], gradient: Some(first) }, Loaded { input: input[1], gradient: Some(second) }]
-        }
-    }
-
-    /// One vector of up to `count` elements.
-    ///
-    /// # Safety
-    /// The run has `count` elements from `start` on.
-    #[inline(always)]
-    pub unsafe fn load<V: Memory<T>>(self, start: usize, count: usize) -> Loaded<V> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let gradient = if BACKWARD { Some(load_up_to(self.gradient.add(start), count)) } else { None };
-            Loaded { input: load_up_to(self.input.add(start), count), gradient }
-        }
-    }
-
-    /// # Safety
-    /// As for `load`.
-    #[inline(always)]
-    pub unsafe fn map_single<V: Memory<T>, const CENTERED: bool>(self, start: usize, count: usize, affine: [V; 4]) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (value, to) = (self.load::<V>(start, count).apply::<CENTERED>(affine), self.output.add(start));
-            if count >= V::LANES { value.store(to) } else { value.store_first(to, count) }
-        }
-    }
-
-    /// # Safety
-    /// As for `load_pair`. To bypass the cache, the output is aligned and `start` is a multiple of the pair.
-    #[inline(always)]
-    pub unsafe fn map_pair<V: Memory<T>, const CENTERED: bool>(
-        self,
-        start: usize,
-        affines: [[V; 4]; 2],
-        ahead: isize,
-        bypass_cache: bool,
-    ) {
-        // With AVX-512, a pair of f32 vectors is two cache lines.
-        for line in 0..(2 * V::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            let ahead = ahead.wrapping_add((line * CACHE_LINE) as isize);
-            simd::prefetch(self.input.wrapping_add(start).wrapping_byte_offset(ahead));
-            if BACKWARD {
-                simd::prefetch(self.gradient.wrapping_add(start).wrapping_byte_offset(ahead));
-            }
-        }
-        // SAFETY: the caller's promise, and `map` finishes the streaming.
-        unsafe {
-            let ([first, second], to) = (self.load_pair(start), self.output.add(start));
-            let pair = [first.apply::<CENTERED>(affines[0]), second.apply::<CENTERED>(affines[1])];
-            if bypass_cache { V::stream_pair(pair, to) } else { V::store_pair(pair, to) }
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_output_aligned(&self) -> bool {
-        self.output.addr().is_multiple_of(CACHE_LINE)
-    }
-
-    #[inline(always)]
-    pub fn skip(self, count: usize) -> Self {
+    pub fn skip(&self, count: usize) -> Self {
         Self {
             input: self.input.wrapping_add(count),
-            gradient: self.gradient.wrapping_add(count),
-            output: self.output.wrapping_add(count),
+            second_input: self.second_input.wrapping_add(count),
+            mask: self.mask.wrapping_add(count / 8),
+            ..*self
+        }
+    }
+
+    /// Lanes past `count` are 0.
+    ///
+    /// # Safety
+    /// The run has these elements.
+    #[inline(always)]
+    pub unsafe fn load(&self, start: usize, count: usize) -> Loaded<F> {
+        let mut second = [F::Vector::zero(); 2];
+        // SAFETY: the caller's promise. Going backward there is always a gradient, and if fused a mask.
+        unsafe {
+            if F::BACKWARD || F::FUSED && !self.second_input.is_null() {
+                second = load::<F>(self.second_input.add(start), count);
+            }
+            if F::BACKWARD && F::FUSED {
+                second = Memory::<F::Element>::keep_pair(second, read_bits(self.mask.add(start / 8), count));
+            }
+            Loaded { input: load::<F>(self.input.add(start), count), second }
+        }
+    }
+
+    /// Writes every output, from the fields of an `Affine` in their order.
+    ///
+    /// # Safety
+    /// As for `load`. To bypass the cache, the outputs are aligned at `start`.
+    #[inline(always)]
+    unsafe fn write(&self, start: usize, count: usize, loaded: Loaded<F>, affine: &[Pair<F>; 4], bypass_cache: bool) {
+        let values = [loaded.apply(affine, 0), loaded.apply(affine, 1)];
+        // SAFETY: the caller's promise. Only a fused backward pass can lack the first output.
+        unsafe {
+            if !F::FUSED {
+                store::<F>(values, self.output.add(start), count, bypass_cache);
+            } else if F::BACKWARD {
+                if !self.output.is_null() {
+                    store::<F>(values, self.output.add(start), count, bypass_cache);
+                }
+                if !self.second_output.is_null() {
+                    store::<F>(loaded.second, self.second_output.add(start), count, bypass_cache);
+                }
+            } else {
+                let (rectified, bits) = Memory::<F::Element>::rectify_pair(values);
+                store::<F>(rectified, self.output.add(start), count, bypass_cache);
+                if !self.mask.is_null() {
+                    write_bits(bits, self.mask.add(start / 8), count);
+                }
+            }
+        }
+    }
+
+    /// What the outputs must be aligned to, to bypass the cache.
+    const ALIGNMENT: usize = {
+        let pair = F::PAIR * size_of::<F::Element>();
+        if pair < CACHE_LINE { pair } else { CACHE_LINE }
+    };
+
+    #[inline(always)]
+    fn is_aligned(&self, start: usize) -> bool {
+        let is_aligned = |output: *mut F::Element| {
+            output.is_null() || output.wrapping_add(start).addr().is_multiple_of(Self::ALIGNMENT)
+        };
+        is_aligned(self.output) && is_aligned(self.second_output)
+    }
+
+    /// How many elements come before the output is aligned; 0 if a step may not start there.
+    #[inline(always)]
+    pub fn unaligned_head(&self) -> usize {
+        let head = self.output.addr().wrapping_neg() % Self::ALIGNMENT / size_of::<F::Element>();
+        if self.mask.is_null() || head.is_multiple_of(8) { head } else { 0 }
+    }
+}
+
+/// Two runs of the same channels, which a map takes together so that they share what it loads for the channels.
+pub struct TwoRuns<F: Form> {
+    runs: [Run<F>; 2],
+    /// If so, both are the same run, and it is written once.
+    is_single: bool,
+    bypass_cache: bool,
+}
+
+impl<F: Form> TwoRuns<F> {
+    /// `bypass_cache_from` is where the steps of whole pairs start, if they are to bypass the cache.
+    #[inline(always)]
+    pub fn new(runs: [Run<F>; 2], is_single: bool, bypass_cache_from: Option<usize>) -> Self {
+        let bypass_cache =
+            bypass_cache_from.is_some_and(|start| runs[0].is_aligned(start) && runs[1].is_aligned(start));
+        Self { runs, is_single, bypass_cache }
+    }
+
+    /// # Safety
+    /// The runs have these elements, and the thread finishes the streaming afterwards.
+    #[inline(always)]
+    pub unsafe fn map(&self, start: usize, count: usize, affine: &[Pair<F>; 4]) {
+        // SAFETY: the caller's promise, and `new` has checked the alignment.
+        unsafe {
+            // Both loads come first: a load waits for an earlier store to the same offset in any page, and runs are
+            // often whole pages apart.
+            let (first, second) = (self.runs[0].load(start, count), self.runs[1].load(start, count));
+            self.runs[0].write(start, count, first, affine, self.bypass_cache);
+            if !self.is_single {
+                self.runs[1].write(start, count, second, affine, self.bypass_cache);
+            }
+        }
+    }
+}
+
+/// Covers `0..count` two at a time, `distance` apart. Those past twice the distance come alone, as twice the same.
+#[inline(always)]
+pub fn two_at_a_time(count: usize, distance: usize) -> impl Iterator<Item = [usize; 2]> {
+    (distance..count).map(move |second| [if second < 2 * distance { second - distance } else { second }, second])
+}
+
+impl<F: Form> Loaded<F> {
+    /// Adds to the linear and quadratic terms of `Sums`.
+    #[inline(always)]
+    pub fn accumulate(&self, center: Pair<F>, [linear, quadratic]: &mut [Pair<F>; 2]) {
+        for half in 0..2 {
+            let distance = self.input[half] - center[half];
+            let factor = if F::BACKWARD { self.second[half] } else { distance };
+            linear[half] = linear[half] + factor;
+            quadratic[half] = factor.mul_add(distance, quadratic[half]);
+        }
+    }
+
+    #[inline(always)]
+    fn apply(&self, [center, scale, shift, gradient_scale]: &[Pair<F>; 4], half: usize) -> F::Vector {
+        let distance = if F::CENTERED { self.input[half] - center[half] } else { self.input[half] };
+        let value = distance.mul_add(scale[half], shift[half]);
+        match (F::BACKWARD, F::FUSED) {
+            (true, _) => self.second[half].mul_add(gradient_scale[half], value),
+            (false, true) => value + self.second[half],
+            (false, false) => value,
         }
     }
 }
@@ -122,28 +183,58 @@ impl<T: Element, const BACKWARD: bool> Run<T, BACKWARD> {
 /// # Safety
 /// `count` elements at `from` are readable.
 #[inline(always)]
-unsafe fn load_up_to<T: Element, V: Memory<T>>(from: *const T, count: usize) -> V {
+unsafe fn load<F: Form>(from: *const F::Element, count: usize) -> Pair<F> {
     // SAFETY: the caller's promise.
-    unsafe { if count >= V::LANES { V::load(from) } else { V::load_first(from, count) } }
+    unsafe { if count == F::PAIR { Memory::load_pair(from) } else { Memory::load_pair_first(from, count) } }
 }
 
-impl<V: Vector> Loaded<V> {
-    /// Adds to the linear and quadratic terms of [`Sums`].
-    #[inline(always)]
-    pub fn accumulate(self, center: V, [linear, quadratic]: &mut [V; 2]) {
-        let distance = self.input - center;
-        let factor = self.gradient.unwrap_or(distance);
-        *linear = *linear + factor;
-        *quadratic = factor.mul_add(distance, *quadratic);
+/// # Safety
+/// `count` elements at `to` are writable. If they are a whole pair that is to bypass the cache, they are aligned.
+#[inline(always)]
+unsafe fn store<F: Form>(pair: Pair<F>, to: *mut F::Element, count: usize, bypass_cache: bool) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if count != F::PAIR {
+            Memory::store_pair_first(pair, to, count)
+        } else if bypass_cache {
+            Memory::stream_pair(pair, to)
+        } else {
+            Memory::store_pair(pair, to)
+        }
     }
+}
 
-    /// Applies the fields of an [`Affine`], in their order.
-    #[inline(always)]
-    fn apply<const CENTERED: bool>(self, [center, scale, shift, gradient_scale]: [V; 4]) -> V {
-        let value = if CENTERED { self.input - center } else { self.input }.mul_add(scale, shift);
-        match self.gradient {
-            Some(gradient) => gradient.mul_add(gradient_scale, value),
-            None => value,
+/// The bytes that hold 1 to 32 bits.
+///
+/// # Safety
+/// They are readable.
+#[inline(always)]
+unsafe fn read_bits(from: *const u8, count: usize) -> u32 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match count {
+            ..=8 => from.read().into(),
+            9..=16 => u16::from_le_bytes(from.cast::<[u8; 2]>().read()).into(),
+            17..=24 => u32::from_le_bytes([from.read(), from.add(1).read(), from.add(2).read(), 0]),
+            _ => u32::from_le_bytes(from.cast::<[u8; 4]>().read()),
+        }
+    }
+}
+
+/// Writes the first 1 to 32 of `bits`, and zeros up to the end of a byte.
+///
+/// # Safety
+/// Those bytes are writable.
+#[inline(always)]
+unsafe fn write_bits(bits: u32, to: *mut u8, count: usize) {
+    let [a, b, c, d] = (bits & u32::MAX >> (32 - count)).to_le_bytes();
+    // SAFETY: the caller's promise.
+    unsafe {
+        match count {
+            ..=8 => to.write(a),
+            9..=16 => to.cast::<[u8; 2]>().write([a, b]),
+            17..=24 => to.cast::<[u8; 3]>().write([a, b, c]),
+            _ => to.cast::<[u8; 4]>().write([a, b, c, d]),
         }
     }
 }

@@ -1,21 +1,32 @@
 //! Tiles whose runs are too short to fill vectors, seen as wide rows in which several columns belong to one channel.
 
-use super::bounds::{Operand, Orientation, Tile};
+use super::bounds::{MASK, Operand, Orientation, Tile, are_adjacent};
 use super::channel::{Affine, Sums};
 use crate::batch_norm::bundle::WIDTH;
 use crate::simd::MAX_LANES;
 use opdock_sdk::Float;
 
-/// This many rows of any width are a whole number of pairs of vectors.
-pub const JOINED_ROWS: usize = 2 * MAX_LANES;
 /// Planes of at most this many elements are joined into rows.
 pub const MAX_JOINED_PLANE: usize = MAX_LANES;
 /// With fewer wide rows than this, preparing their columns costs more than it saves.
 const MIN_ROWS: usize = 8;
+/// A narrower row has too little work for the step from one row to the next.
+const MIN_COLUMNS: usize = 64;
+/// A wider row loses little to a partial vector at its end.
+const MAX_JOINED_CHANNELS: usize = 512;
 
-pub fn can_join_rows(operands: &[Operand; 3], channels: usize, dtype: Float) -> bool {
-    let is_dense = |operand: &Operand| !operand.is_present() || operand.inner == (channels * dtype.size()) as isize;
-    channels < JOINED_ROWS && operands.iter().all(is_dense)
+/// How many rows make a wide one, which is a whole number of pairs of vectors. 1 if they are better left alone.
+pub fn joined_rows(channels: usize) -> usize {
+    if !(1..MAX_JOINED_CHANNELS).contains(&channels) {
+        return 1;
+    }
+    let for_whole_pairs = (2 * MAX_LANES) >> (channels | (2 * MAX_LANES)).trailing_zeros();
+    let rows = MIN_COLUMNS.div_ceil(channels).next_multiple_of(for_whole_pairs);
+    if rows * channels <= Orientation::Columns.max_channels() { rows } else { 1 }
+}
+
+pub fn has_dense_rows(operands: &[Operand; 5], channels: usize, dtype: Float) -> bool {
+    are_adjacent(operands, dtype, channels, |operand| operand.inner)
 }
 
 pub struct Widened {
@@ -37,14 +48,18 @@ impl Widened {
 
     /// Tiny planes that follow each other, as in `[N, C, 2, 2]`.
     fn join_planes(tile: &Tile) -> Option<Self> {
-        let size = tile.dtype.size() as isize;
-        (tile.inner <= MAX_JOINED_PLANE && tile.outer >= MIN_ROWS && tile.has_adjacent_planes()).then(|| Self {
+        let is_tiny = tile.inner <= MAX_JOINED_PLANE && tile.outer >= MIN_ROWS && !tile.operands[MASK].is_present();
+        let as_rows = |operand: Operand| match operand.is_present() {
+            true => Operand { channel: tile.dtype.size() as isize, inner: operand.outer, ..operand },
+            false => operand,
+        };
+        (is_tiny && tile.has_adjacent_planes()).then(|| Self {
             tile: Tile {
                 orientation: Orientation::Columns,
                 channels: tile.channels * tile.inner,
                 outer: 1,
                 inner: tile.outer,
-                operands: tile.operands.map(|operand| Operand { channel: size, inner: operand.outer, ..operand }),
+                operands: tile.operands.map(as_rows),
                 ..*tile
             },
             rest: None,
@@ -55,38 +70,34 @@ impl Widened {
 
     /// Rows of few channels that follow each other, as in a channels-last RGB image.
     fn join_rows(tile: &Tile) -> Option<Self> {
-        let (rows, left_over) = (tile.inner / JOINED_ROWS, tile.inner % JOINED_ROWS);
-        let joined = |operand: Operand| Operand { inner: operand.inner * JOINED_ROWS as isize, ..operand };
-        let rest = |operand: Operand| match operand.is_present() {
-            true => Operand { address: operand.at(0, 0, tile.inner - left_over), ..operand },
-            false => operand,
-        };
-        (rows >= MIN_ROWS && can_join_rows(&tile.operands, tile.channels, tile.dtype)).then(|| Self {
-            tile: Tile {
-                channels: tile.channels * JOINED_ROWS,
-                inner: rows,
-                operands: tile.operands.map(joined),
-                ..*tile
-            },
+        let count = joined_rows(tile.channels);
+        if count == 1 || tile.inner < MIN_ROWS * count || !has_dense_rows(&tile.operands, tile.channels, tile.dtype) {
+            return None;
+        }
+        let (rows, left_over) = (tile.inner / count, tile.inner % count);
+        let joined = |operand: Operand| Operand { inner: operand.inner * count as isize, ..operand };
+        let rest = |operand: Operand| Operand { address: operand.at(0, 0, tile.inner - left_over), ..operand };
+        Some(Self {
+            tile: Tile { channels: tile.channels * count, inner: rows, operands: tile.operands.map(joined), ..*tile },
             rest: (left_over > 0).then(|| Tile { inner: left_over, operands: tile.operands.map(rest), ..*tile }),
             channels: tile.channels,
             repeat: 1,
         })
     }
 
-    /// The channel of each column.
-    fn channels(&self) -> impl Iterator<Item = usize> {
-        (0..self.channels)
-            .cycle()
-            .flat_map(|channel| std::iter::repeat_n(channel, self.repeat))
-            .take(self.tile.channels)
-    }
-
     /// Calls `visit` with the bundle and lane of each column, and those of its channel.
     #[inline(always)]
     fn for_each_column(&self, mut visit: impl FnMut((usize, usize), (usize, usize))) {
         let place = |index: usize| (index / WIDTH, index % WIDTH);
-        self.channels().enumerate().for_each(|(column, channel)| visit(place(column), place(channel)));
+        let mut column = 0;
+        while column < self.tile.channels {
+            for channel in 0..self.channels {
+                for _ in 0..self.repeat {
+                    visit(place(column), place(channel));
+                    column += 1;
+                }
+            }
+        }
     }
 
     /// Empty sums for the columns, about the centres of their channels.
