@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.fx.proxy import TraceError
+from torch.jit._trace import is_tracing
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._chains import fuse_chains
@@ -87,7 +88,7 @@ def _fused_class(kind: type[nn.Module], traced: Trace, names: list[str]) -> type
     @functools.wraps(kind.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_as_traced = not kwargs and len(args) == argument_count and all(isinstance(arg, Tensor) for arg in args)
-        if is_as_traced and not torch.jit.is_tracing() and assumptions_hold(self):
+        if is_as_traced and not is_tracing() and assumptions_hold(self):
             return fused_forward(self, *args)
         return kind.forward(self, *args, **kwargs)
 

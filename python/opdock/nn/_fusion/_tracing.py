@@ -139,7 +139,8 @@ class _Tracer(GraphAppendingTracer):
         return super().create_arg(a)
 
     def stand_in(self, module: nn.Module, path: str) -> nn.Module:
-        stand_in: nn.Module = object.__new__(_stand_in_class(type(module)))
+        kind: type = type(module)
+        stand_in: nn.Module = object.__new__(_stand_in_class(kind))
         object.__setattr__(stand_in, "standing_for", (self, module, path))
         return stand_in
 
