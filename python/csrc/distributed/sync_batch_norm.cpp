@@ -5,11 +5,6 @@
 #include "distributed/backend.h"
 #include "distributed/foreign_group.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/empty_strided.h>
-#include <c10/util/accumulate.h>
-
 namespace opdock_torch {
 namespace {
 
@@ -39,22 +34,9 @@ bool runs_fused(c10::Device device) {
     return std::ranges::all_of(pieces, stays_there) || std::ranges::all_of(whole, is_native);
 }
 
-// `_new_mask` in `_batch_norm_operators.py` tells tracers the same.
-at::Tensor new_mask(const at::Tensor &input) {
-    const int64_t rows = input.size(0);
-    const int64_t channels = input.size(1);
-    const int64_t positions = c10::multiply_integers(input.sizes().slice(2));
-    const at::TensorOptions bytes = input.options().dtype(c10::kByte);
-    if (positions == 1 || (channels > 1 && input.stride(1) == 1)) {
-        const int64_t row_bytes = (channels + 7) / 8;
-        return at::empty_strided({rows, row_bytes, positions}, {positions * row_bytes, 1, row_bytes}, bytes);
-    }
-    return at::empty({rows, channels, (positions + 7) / 8}, bytes);
-}
-
 void sync_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &weight,
                              const at::Tensor &bias, const RunningUpdate &running, const at::Tensor &output,
-                             const Statistics &statistics) {
+                             const BorrowedStatistics &statistics) {
     const Context context(input.device());
     with_group_of(ranks, input.device(), [&](opdock_group *group) {
         LazyOutputs buffers;
@@ -63,27 +45,28 @@ void sync_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input,
         check(context.launch("sync_batch_norm_forward", api().opdock_sync_batch_norm_forward, group,
                              Borrowed(materialized(input)), Borrowed(materialized(weight)),
                              Borrowed(materialized(bias)), Borrowed(running_mean), Borrowed(running_var),
-                             running.momentum, running.eps, Borrowed(output), Borrowed(statistics.mean),
-                             Borrowed(statistics.invstd), Borrowed(statistics.count)));
+                             running.momentum, running.eps, Borrowed(output), &statistics.mean,
+                             &statistics.invstd, &statistics.count));
         buffers.write_back();
     });
 }
 
 void sync_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_output, const at::Tensor &input,
-                              const at::Tensor &weight, const Statistics &statistics, const Gradients &gradients) {
+                              const at::Tensor &weight, const BorrowedStatistics &statistics,
+                              const Gradients &gradients) {
     const Context context(input.device());
     with_group_of(ranks, input.device(), [&](opdock_group *group) {
         check(context.launch("sync_batch_norm_backward", api().opdock_sync_batch_norm_backward, group,
                              Borrowed(materialized(grad_output)), Borrowed(materialized(input)),
-                             Borrowed(materialized(weight)), Borrowed(statistics.mean), Borrowed(statistics.invstd),
-                             Borrowed(statistics.count), Borrowed(gradients.input), Borrowed(gradients.weight),
+                             Borrowed(materialized(weight)), &statistics.mean, &statistics.invstd,
+                             &statistics.count, Borrowed(gradients.input), Borrowed(gradients.weight),
                              Borrowed(gradients.bias)));
     });
 }
 
 void fused_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &residual,
                               const at::Tensor &weight, const at::Tensor &bias, const RunningUpdate &running,
-                              const at::Tensor &output, const at::Tensor &mask, const Statistics &statistics) {
+                              const at::Tensor &output, const at::Tensor &mask, const BorrowedStatistics &statistics) {
     static const opdock::Op forward("fused_batch_norm_forward");
     const Context context(input.device());
     with_group_of(ranks, input.device(), [&](opdock_group *group) {
@@ -93,20 +76,20 @@ void fused_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input
         context.call(forward, group, Borrowed(materialized(input)), Borrowed(materialized(residual)),
                      Borrowed(materialized(weight)), Borrowed(materialized(bias)), Borrowed(running_mean),
                      Borrowed(running_var), running.momentum, running.eps, Borrowed(output), Borrowed(mask),
-                     Borrowed(statistics.mean), Borrowed(statistics.invstd), Borrowed(statistics.count));
+                     &statistics.mean, &statistics.invstd, &statistics.count);
         buffers.write_back();
     });
 }
 
 void fused_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_output, const at::Tensor &mask,
-                               const at::Tensor &input, const at::Tensor &weight, const Statistics &statistics,
+                               const at::Tensor &input, const at::Tensor &weight, const BorrowedStatistics &statistics,
                                const Gradients &gradients) {
     static const opdock::Op backward("fused_batch_norm_backward");
     const Context context(input.device());
     with_group_of(ranks, input.device(), [&](opdock_group *group) {
         context.call(backward, group, Borrowed(materialized(grad_output)), Borrowed(mask),
-                     Borrowed(materialized(input)), Borrowed(materialized(weight)), Borrowed(statistics.mean),
-                     Borrowed(statistics.invstd), Borrowed(statistics.count), Borrowed(gradients.input),
+                     Borrowed(materialized(input)), Borrowed(materialized(weight)), &statistics.mean,
+                     &statistics.invstd, &statistics.count, Borrowed(gradients.input),
                      Borrowed(gradients.residual), Borrowed(gradients.weight), Borrowed(gradients.bias));
     });
 }
@@ -117,7 +100,7 @@ at::Tensor fused_batch_norm_inference(const at::Tensor &input, const at::Tensor 
     const c10::ScalarType type = statistic_options(input).dtype().toScalarType();
     const at::Tensor mean = materialized(running.mean.to(type));
     const at::Tensor invstd = running.variance.to(type).add(running.eps).rsqrt_();
-    const at::Tensor output = at::empty_like(input);
+    const at::Tensor output = new_like(input);
     Context(input.device())
         .call(elemt, Borrowed(materialized(input)), Borrowed(materialized(residual)), Borrowed(materialized(weight)),
               Borrowed(materialized(bias)), Borrowed(mean), Borrowed(invstd), Borrowed(output), nullptr);

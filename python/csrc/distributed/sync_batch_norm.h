@@ -4,7 +4,7 @@
 // group, this rank's batch is the whole batch.
 #pragma once
 
-#include "core/batch_norm.h"
+#include "distributed/batch_norm_tensors.h"
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -18,23 +18,21 @@ struct Gradients {
 // Whether the device runs the fused operators itself. If not, torch's addition and ReLU serve better than the host.
 bool runs_fused(c10::Device device);
 
-// Room for the mask that suits the input's layout.
-at::Tensor new_mask(const at::Tensor &input);
-
 void sync_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &weight,
                              const at::Tensor &bias, const RunningUpdate &running, const at::Tensor &output,
-                             const Statistics &statistics);
+                             const BorrowedStatistics &statistics);
 
 void sync_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_output, const at::Tensor &input,
-                              const at::Tensor &weight, const Statistics &statistics, const Gradients &gradients);
+                              const at::Tensor &weight, const BorrowedStatistics &statistics,
+                              const Gradients &gradients);
 
 // `residual` and `mask` may be undefined.
 void fused_batch_norm_forward(c10d::ProcessGroup *ranks, const at::Tensor &input, const at::Tensor &residual,
                               const at::Tensor &weight, const at::Tensor &bias, const RunningUpdate &running,
-                              const at::Tensor &output, const at::Tensor &mask, const Statistics &statistics);
+                              const at::Tensor &output, const at::Tensor &mask, const BorrowedStatistics &statistics);
 
 void fused_batch_norm_backward(c10d::ProcessGroup *ranks, const at::Tensor &grad_output, const at::Tensor &mask,
-                               const at::Tensor &input, const at::Tensor &weight, const Statistics &statistics,
+                               const at::Tensor &input, const at::Tensor &weight, const BorrowedStatistics &statistics,
                                const Gradients &gradients);
 
 // With the running statistics, which stay as they are.

@@ -17,7 +17,7 @@ using MaybeTensor = std::optional<at::Tensor>;
 
 at::Tensor or_undefined(const MaybeTensor &tensor) { return tensor.value_or(at::Tensor()); }
 
-at::Tensor empty_like_if(bool wanted, const at::Tensor &like) { return wanted ? at::empty_like(like) : at::Tensor(); }
+at::Tensor new_like_if(bool wanted, const at::Tensor &like) { return wanted ? new_like(like) : at::Tensor(); }
 
 // Ties a gradient to all that it depends on. Otherwise a second derivative would take it for a constant.
 struct NoSecondDerivative : torch::autograd::Function<NoSecondDerivative> {
@@ -38,18 +38,19 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     static at::Tensor forward(AutogradContext *saved, const at::Tensor &input, const MaybeTensor &weight,
                               const MaybeTensor &bias, const MaybeTensor &residual, const RunningUpdate &running,
                               c10d::ProcessGroup *ranks, Ending ending) {
-        const at::Tensor output = at::empty_like(input);
+        const at::Tensor output = new_like(input);
         const at::Tensor mask = ending == Ending::RELU ? new_mask(input) : at::Tensor();
         const at::Tensor scale = or_undefined(weight);
         const at::Tensor shift = or_undefined(bias);
-        const Statistics statistics = Statistics::for_input(input);
+        const at::Tensor packed = new_packed_statistics(input);
+        const BorrowedStatistics statistics(packed, input);
         if (ending == Ending::NONE) {
             sync_batch_norm_forward(ranks, input, scale, shift, running, output, statistics);
         } else {
             fused_batch_norm_forward(ranks, input, or_undefined(residual), scale, shift, running, output, mask,
                                      statistics);
         }
-        saved->save_for_backward({input, scale, shift, statistics.mean, statistics.invstd, statistics.count, mask});
+        saved->save_for_backward({input, scale, shift, packed, mask});
         if (ranks) {
             saved->saved_data["ranks"] = c10::intrusive_ptr<c10d::ProcessGroup>::reclaim_copy(ranks);
         }
@@ -65,15 +66,15 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
         const at::Tensor &input = tensors[0];
         const at::Tensor &weight = tensors[1];
         const at::Tensor &bias = tensors[2];
-        const Statistics statistics{tensors[3], tensors[4], tensors[5]};
-        const at::Tensor &mask = tensors[6];
+        const BorrowedStatistics statistics(tensors[3], input);
+        const at::Tensor &mask = tensors[4];
         const auto owner = saved->saved_data["ranks"].toOptional<c10::intrusive_ptr<c10d::ProcessGroup>>();
         c10d::ProcessGroup *ranks = owner ? owner->get() : nullptr;
         const at::Tensor like_residual = saved->saved_data.count("has_residual") ? input : at::Tensor();
         // Autograd numbers only the inputs that are present.
         size_t edge = 0;
         const auto new_gradient = [&](const at::Tensor &of) {
-            return empty_like_if(of.defined() && saved->needs_input_grad(edge++), of);
+            return new_like_if(of.defined() && saved->needs_input_grad(edge++), of);
         };
         Gradients gradients{new_gradient(input), new_gradient(weight), new_gradient(bias), new_gradient(like_residual)};
         if (mask.defined()) {
@@ -166,7 +167,7 @@ MaybeTensor eager_fused_inference(const at::Tensor &input, const MaybeTensor &re
 auto forward_pass(const at::Tensor &input, const MaybeTensor &weight, const MaybeTensor &bias,
                   const MaybeTensor &running_mean, const MaybeTensor &running_var, double momentum, double eps,
                   c10d::ProcessGroup *ranks) {
-    const at::Tensor output = at::empty_like(input);
+    const at::Tensor output = new_like(input);
     const Statistics statistics = Statistics::for_input(input);
     const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
     sync_batch_norm_forward(ranks, input, or_undefined(weight), or_undefined(bias), running, output, statistics);
@@ -176,16 +177,17 @@ auto forward_pass(const at::Tensor &input, const MaybeTensor &weight, const Mayb
 auto backward_pass(const at::Tensor &grad_output, const at::Tensor &input, const MaybeTensor &weight,
                    const MaybeTensor &bias, const at::Tensor &mean, const at::Tensor &invstd, const at::Tensor &count,
                    c10d::ProcessGroup *ranks) {
-    const Gradients gradients{at::empty_like(input), empty_like_if(weight.has_value(), or_undefined(weight)),
-                              empty_like_if(bias.has_value(), or_undefined(bias)), at::Tensor()};
-    sync_batch_norm_backward(ranks, grad_output, input, or_undefined(weight), {mean, invstd, count}, gradients);
+    const Gradients gradients{new_like(input), new_like_if(weight.has_value(), or_undefined(weight)),
+                              new_like_if(bias.has_value(), or_undefined(bias)), at::Tensor()};
+    const Statistics statistics{mean, invstd, count};
+    sync_batch_norm_backward(ranks, grad_output, input, or_undefined(weight), statistics, gradients);
     return std::tuple(gradients.input, gradients.weight, gradients.bias);
 }
 
 auto fused_forward_pass(const at::Tensor &input, const MaybeTensor &residual, const MaybeTensor &weight,
                         const MaybeTensor &bias, const MaybeTensor &running_mean, const MaybeTensor &running_var,
                         double momentum, double eps, c10d::ProcessGroup *ranks) {
-    const at::Tensor output = at::empty_like(input);
+    const at::Tensor output = new_like(input);
     const at::Tensor mask = new_mask(input);
     const Statistics statistics = Statistics::for_input(input);
     const RunningUpdate running{or_undefined(running_mean), or_undefined(running_var), momentum, eps};
@@ -198,9 +200,10 @@ auto fused_backward_pass(const at::Tensor &grad_output, const at::Tensor &input,
                          const MaybeTensor &bias, const at::Tensor &mean, const at::Tensor &invstd,
                          const at::Tensor &count, const at::Tensor &mask, bool has_residual,
                          c10d::ProcessGroup *ranks) {
-    const Gradients gradients{at::empty_like(input), empty_like_if(weight.has_value(), or_undefined(weight)),
-                              empty_like_if(bias.has_value(), or_undefined(bias)), empty_like_if(has_residual, input)};
-    fused_batch_norm_backward(ranks, grad_output, mask, input, or_undefined(weight), {mean, invstd, count}, gradients);
+    const Gradients gradients{new_like(input), new_like_if(weight.has_value(), or_undefined(weight)),
+                              new_like_if(bias.has_value(), or_undefined(bias)), new_like_if(has_residual, input)};
+    const Statistics statistics{mean, invstd, count};
+    fused_batch_norm_backward(ranks, grad_output, mask, input, or_undefined(weight), statistics, gradients);
     return std::tuple(gradients.input, gradients.residual, gradients.weight, gradients.bias);
 }
 

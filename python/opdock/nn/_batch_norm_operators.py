@@ -168,7 +168,7 @@ def _fused_forward(
 
 
 def _new_mask(input: Tensor) -> Tensor:
-    """As `new_mask` in `sync_batch_norm.cpp`."""
+    """As `new_mask` in `batch_norm_tensors.cpp`."""
     rows, channels, positions = input.shape[0], input.shape[1], math.prod(input.shape[2:])
     if positions == 1 or (channels > 1 and input.stride(1) == 1):
         return input.new_empty(rows, positions, (channels + 7) // 8, dtype=torch.uint8).transpose(1, 2)
