@@ -10,9 +10,17 @@ from opdock import _C
 from opdock_ctypes import Call, Device, fetch, find_op, lib
 from torch import Tensor, nn
 
-# The exchange includes the wait for the slower rank, and allocation the rest of the binding's C++.
-PARTS = ["Kernels", "Exchange", "Allocation", "Python and autograd"]
+# The exchange includes the wait for the slower rank, and allocation the rest of the binding's C++. Torch's share is
+# what a module that does nothing costs, in caches that the kernels have just flushed.
+PARTS = ["Kernels", "Exchange", "Allocation", "Torch's Python and autograd", "Ours"]
 KERNELS = ["moments", "merge_moments", "elemt", "backward_reduce", "backward_elemt"]
+
+
+class Idle(nn.Module):
+    """Adds one node to the autograd graph, and touches no data."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input[...]
 
 
 @functools.cache
@@ -32,7 +40,7 @@ def calls_of(operators: list[str], values: dict[str, object]) -> Run:
 
 
 def nested_runs(layer: nn.Module, input: Tensor, gradient: Tensor) -> list[Run]:
-    """The kernels alone, then with the collectives, and then as the binding calls them, with new outputs."""
+    """The kernels alone, with the collectives, as the binding calls them, and beside torch's share."""
     channels = input.shape[1]
     state = {name: getattr(layer, name).detach() for name in ("weight", "bias", "running_mean", "running_var")}
     results = ("mean", "invstd", "sum_dy", "sum_dy_xmu", "grad_weight", "grad_bias")
@@ -43,9 +51,15 @@ def nested_runs(layer: nn.Module, input: Tensor, gradient: Tensor) -> list[Run]:
     values["counts"] = torch.tensor([input.numel() // channels] * 2)
     parameters = state["weight"], state["bias"]
 
-    def bare_passes() -> object:
+    idle, leaf = Idle(), input.detach().requires_grad_()
+
+    def bare_passes(with_autograd: bool) -> object:
+        unchanged = idle(leaf) if with_autograd else None
         output, *saved = _C.sync_batch_norm_forward(input, *state.values(), 0.1, 1e-5, dist.group.WORLD)
+        if unchanged is not None:
+            torch.autograd.grad(unchanged, leaf, gradient)
         return output, _C.sync_batch_norm_backward(gradient, input, *parameters, *saved, dist.group.WORLD)
 
     kernels = calls_of([f"batch_norm_{kernel}" for kernel in KERNELS], values)
-    return [kernels, calls_of(["sync_batch_norm_forward", "sync_batch_norm_backward"], values), bare_passes]
+    whole_layer = calls_of(["sync_batch_norm_forward", "sync_batch_norm_backward"], values)
+    return [kernels, whole_layer, functools.partial(bare_passes, False), functools.partial(bare_passes, True)]

@@ -32,8 +32,8 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         return f"{'x'.join(map(str, self.shape))} {self.layout} {self.dtype}"
 
-    def is_large(self) -> bool:
-        return torch.Size(self.shape).numel() * DTYPES[self.dtype].itemsize > LARGE_BYTES
+    def bytes(self) -> int:
+        return torch.Size(self.shape).numel() * DTYPES[self.dtype].itemsize
 
     def data(self) -> Tensor:
         return torch.empty(self.shape, dtype=DTYPES[self.dtype], memory_format=LAYOUTS[self.layout]).uniform_(-1, 1)
@@ -55,7 +55,10 @@ def table_of(title: str, columns: list[str], shapes: list[Shape], pattern: str) 
     chosen = [case for case in cases if re.search(pattern, f"{title} {case}")]
     if chosen:
         show(f"\n| {title} | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
-    yield from chosen
+    for case in chosen:
+        # Otherwise the heap grows during the first rounds, and page faults fall on one side or the other.
+        torch.ones(min(16 * case.bytes(), 2 << 30), dtype=torch.uint8)
+        yield case
 
 
 def verdict(name: str, figure: float, target: float) -> str:
@@ -78,7 +81,7 @@ def sync_table(shapes: list[Shape], of_parameters: bool, pattern: str) -> None:
         show(f"| {case} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {ratios[case]:.2f} |")
     if ratios:
         show(f"\n{verdict('Geometric mean', statistics.geometric_mean(ratios.values()), 2)}.")
-    if large := [ratio for case, ratio in ratios.items() if case.is_large()]:
+    if large := [ratio for case, ratio in ratios.items() if case.bytes() > LARGE_BYTES]:
         show(f"Over 1 MB: geometric mean {statistics.geometric_mean(large):.2f}, {verdict('least', min(large), 1)}.")
 
 
@@ -104,17 +107,28 @@ def saved_megabytes(forward: Run) -> float:
     return sum(sizes.values()) / 1e6
 
 
+def bare_loop(inputs: list[Tensor], gradient: Tensor) -> Run:
+    """Writes each of a step's results from what it depends on, in one pass each, with no statistics and no autograd."""
+    input, *residual = (tensor.detach() for tensor in inputs)
+    if residual:
+        return lambda: (input + residual[0], gradient + input, gradient.clone())
+    return lambda: (input.clone(), gradient + input)
+
+
 def fused_table(has_residual: bool, pattern: str) -> None:
     title = "BatchNormReLU, with a residual" if has_residual else "BatchNormReLU, alone"
-    columns = ["opdock, µs", "torch, µs", "Ratio", "opdock saves, MB", "torch saves, MB"]
+    columns = ["opdock, µs", "torch, µs", "Ratio", "Ratio of a bare loop", "opdock saves, MB", "torch saves, MB"]
     ratios: dict[str, list[float]] = {}
     for case in table_of(title, columns, BLOCK_SHAPES, pattern):
         inputs, gradient = [case.data().requires_grad_() for _ in range(1 + has_residual)], case.data()
         layers = opdock.nn.BatchNormReLU(case.shape[1]), ThreeOperators(case.shape[1])
-        ours, theirs = compare([both_passes(layer, inputs, gradient) for layer in layers])
+        runs = [both_passes(layer, inputs, gradient) for layer in layers]
+        ours, theirs, bare = compare([*runs, bare_loop(inputs, gradient)])
         ratios.setdefault(case.layout, []).append(theirs / ours)
         saved = " | ".join(f"{saved_megabytes(partial(layer, *inputs)):.1f}" for layer in layers)
-        show(f"| {case} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f} | {saved} |")
+        show(
+            f"| {case} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f} | {theirs / bare:.2f} | {saved} |"
+        )
     for layout, of_layout in ratios.items():
         mean = statistics.geometric_mean(of_layout)
         summary = verdict("geometric mean", mean, 3) if has_residual else f"geometric mean {mean:.2f}"
