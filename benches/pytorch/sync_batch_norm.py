@@ -126,9 +126,8 @@ def fused_table(has_residual: bool, pattern: str) -> None:
         ours, theirs, bare = compare([*runs, bare_loop(inputs, gradient)])
         ratios.setdefault(case.layout, []).append(theirs / ours)
         saved = " | ".join(f"{saved_megabytes(partial(layer, *inputs)):.1f}" for layer in layers)
-        show(
-            f"| {case} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f} | {theirs / bare:.2f} | {saved} |"
-        )
+        times = f"{ours * 1e6:,.1f} | {theirs * 1e6:,.1f}"
+        show(f"| {case} | {times} | {theirs / ours:.2f} | {theirs / bare:.2f} | {saved} |")
     for layout, of_layout in ratios.items():
         mean = statistics.geometric_mean(of_layout)
         summary = verdict("geometric mean", mean, 3) if has_residual else f"geometric mean {mean:.2f}"

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.fx.proxy import TraceError
 from torch.jit._trace import is_tracing
