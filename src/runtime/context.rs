@@ -111,7 +111,8 @@ impl<'a> Context<'a> {
     pub unsafe fn copy_and_wait(&self, transfers: impl IntoIterator<Item = Transfer>) -> Result {
         // SAFETY: the wait comes before the ranges can end.
         let queued = transfers.into_iter().try_for_each(|transfer| unsafe { self.copy(transfer) });
-        queued.and(self.synchronize())
+        // A failure of earlier work is reported only once, so it goes before that of a copy.
+        self.synchronize().and(queued)
     }
 
     #[inline]

@@ -64,7 +64,8 @@ impl Call {
             // SAFETY: a run lies within both tensors, and the wait below ends the use of `bytes`.
             unsafe { self.copy(run.transfer(to, from, direction)) }
         });
-        queued.and(self.synchronize())
+        // A failure of earlier work is reported only once, so it goes before that of a copy.
+        self.synchronize().and(queued)
     }
 }
 

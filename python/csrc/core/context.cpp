@@ -1,6 +1,5 @@
 #include "core/context.h"
 
-#include "core/devices.h"
 #include "core/tensor.h"
 
 #include <ATen/Parallel.h>
@@ -52,7 +51,7 @@ Context::Context(c10::Device device) : device_(device), raw_(sized<opdock_contex
         void *native = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device).native_handle();
         raw_.stream = imported_stream_.emplace(adapter_device, native).get();
     } else {
-        raw_.stream = private_use_hooks.current_stream(device.index());
+        raw_.stream = stream_use_.emplace(private_use_hooks.use_current_stream(device.index())).handle();
     }
 }
 

@@ -1,6 +1,7 @@
 // Where a call runs: on torch's current stream, with torch's threads and its allocator of device memory.
 #pragma once
 
+#include "core/devices.h"
 #include "core/library.h"
 #include "core/profile.h"
 
@@ -62,6 +63,7 @@ class Context {
     c10::Device device_;
     opdock_context raw_;
     std::optional<opdock::Stream> imported_stream_;
+    std::optional<StreamUse> stream_use_;
     std::vector<c10::Storage> scratch_;
     std::list<Output> outputs_;
 };

@@ -12,7 +12,7 @@ namespace opdock_torch {
 namespace {
 
 // Torch's own cache, as on CUDA, over the adapter's pinned memory.
-class PinnedCache final : public at::CachingHostAllocatorImpl<c10::Stream, opdock::Event> {
+class PinnedCache final : public at::CachingHostAllocatorImpl<c10::Stream, QueuedWork> {
   public:
     bool contains(uintptr_t address) {
         const std::lock_guard lock(allocations_mutex_);
@@ -32,8 +32,7 @@ class PinnedCache final : public at::CachingHostAllocatorImpl<c10::Stream, opdoc
 
     void allocate_host_memory(size_t bytes, void **out) override {
         const c10::Stream stream = current_stream(c10::kPrivateUse1);
-        const opdock_context context = context_of(stream);
-        check(api().opdock_memory_allocate(&context, bytes, 0, OPDOCK_MEMORY_PINNED, out));
+        check(api().opdock_memory_allocate(StreamContext(stream), bytes, 0, OPDOCK_MEMORY_PINNED, out));
         const std::lock_guard lock(allocations_mutex_);
         allocations_.emplace(reinterpret_cast<uintptr_t>(*out), Allocation{bytes, stream});
     }
@@ -42,19 +41,51 @@ class PinnedCache final : public at::CachingHostAllocatorImpl<c10::Stream, opdoc
         std::unique_lock lock(allocations_mutex_);
         const auto allocation = allocations_.extract(reinterpret_cast<uintptr_t>(block->ptr_));
         lock.unlock();
-        const opdock_context context = context_of(allocation.mapped().stream);
-        free_or_warn([&] { check(api().opdock_memory_free(&context, block->ptr_, OPDOCK_MEMORY_PINNED)); });
+        const StreamContext context(allocation.mapped().stream);
+        free_or_warn([&] { check(api().opdock_memory_free(context, block->ptr_, OPDOCK_MEMORY_PINNED)); });
     }
 
-    void record_stream(std::optional<std::vector<opdock::Event>> &events, c10::Stream stream) override {
-        events->push_back(opdock_torch::record_event(stream));
+    void record_stream(std::optional<std::vector<QueuedWork>> &events, c10::Stream stream) override {
+        events->emplace_back(stream);
     }
 
-    bool query_event(opdock::Event &event) override { return event.done(); }
+    bool query_event(QueuedWork &work) override { return work.is_done(); }
 
     std::mutex allocations_mutex_;
     std::map<uintptr_t, Allocation> allocations_;
 };
+
+// Host memory of other allocators that queued copies use.
+class InFlight {
+  public:
+    void add(c10::Storage memory, c10::Stream stream) {
+        Held newest{QueuedWork(stream), std::move(memory)};
+        const std::lock_guard lock(mutex_);
+        held_.push_back(std::move(newest));
+    }
+
+    void release_finished() {
+        // Freed after the lock is released, because freeing a storage can need Python's lock.
+        std::vector<Held> finished;
+        const std::lock_guard lock(mutex_);
+        while (!held_.empty() && held_.front().work.is_done()) {
+            finished.push_back(std::move(held_.front()));
+            held_.pop_front();
+        }
+    }
+
+  private:
+    struct Held {
+        QueuedWork work;
+        c10::Storage memory;
+    };
+
+    std::mutex mutex_;
+    std::deque<Held> held_;
+};
+
+// Never destroyed, since its events would outlive the adapter.
+InFlight &in_flight = *new InFlight;
 
 void free_pinned(void *context);
 
@@ -71,11 +102,16 @@ struct PinnedAllocator final : at::CachingHostAllocatorInterface<PinnedCache, fr
             return CachingHostAllocatorInterface::allocate(bytes);
         } catch (const c10::OutOfMemoryError &) {
             // The first wait ends the copies that hold blocks, and the second the frees.
-            synchronize_all_streams(c10::kPrivateUse1);
+            drain_all_streams(c10::kPrivateUse1);
             empty_cache();
-            synchronize_all_streams(c10::kPrivateUse1);
+            drain_all_streams(c10::kPrivateUse1);
             return CachingHostAllocatorInterface::allocate(bytes);
         }
+    }
+
+    void empty_cache() override {
+        in_flight.release_finished();
+        CachingHostAllocatorInterface::empty_cache();
     }
 
     void copy_data(void *to, const void *from, size_t bytes) const override { default_copy_data(to, from, bytes); }
@@ -84,11 +120,6 @@ struct PinnedAllocator final : at::CachingHostAllocatorInterface<PinnedCache, fr
 void free_pinned(void *context) {
     free_or_warn([&] { PinnedAllocator::instance().free(context); });
 }
-
-struct InFlight {
-    opdock::Event event;
-    c10::Storage memory;
-};
 
 } // namespace
 
@@ -106,17 +137,8 @@ void keep_until_done(c10::Storage host_memory, c10::Stream stream) {
         PinnedAllocator::instance().record_event(data.get(), data.get_context(), stream)) {
         return;
     }
-    static std::mutex mutex;
-    static auto &in_flight = *new std::deque<InFlight>;
-    InFlight newest{record_event(stream), std::move(host_memory)};
-    // Freed after the lock is released, because freeing a storage can need Python's lock.
-    std::vector<InFlight> finished;
-    const std::lock_guard lock(mutex);
-    in_flight.push_back(std::move(newest));
-    while (!in_flight.empty() && in_flight.front().event.done()) {
-        finished.push_back(std::move(in_flight.front()));
-        in_flight.pop_front();
-    }
+    in_flight.add(std::move(host_memory), stream);
+    in_flight.release_finished();
 }
 
 } // namespace opdock_torch

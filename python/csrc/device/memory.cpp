@@ -46,10 +46,10 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     c10::DataPtr allocate(size_t bytes) override { return allocate_on(c10::kPrivateUse1, bytes, Purpose::Tensor); }
 
     void copy_data(void *to_pointer, const void *from_pointer, size_t bytes) const override {
-        const opdock_context context = context_of(current_stream(c10::kPrivateUse1));
+        const StreamContext context(current_stream(c10::kPrivateUse1));
         const AdapterAddress to = look_up_address(to_pointer);
         const AdapterAddress from = look_up_address(from_pointer);
-        check(api().opdock_memory_copy(&context, to.base, to.offset, from.base, from.offset, bytes,
+        check(api().opdock_memory_copy(context, to.base, to.offset, from.base, from.offset, bytes,
                                        OPDOCK_COPY_ON_DEVICE));
     }
 

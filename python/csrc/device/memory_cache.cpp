@@ -2,7 +2,6 @@
 
 #include "core/devices.h"
 #include "device/addresses.h"
-#include "device/runtime.h"
 
 #include <algorithm>
 
@@ -68,9 +67,9 @@ Block *MemoryCache::allocate(size_t bytes, Purpose purpose, c10::Stream stream) 
 
 void MemoryCache::free(Block *block) {
     // Before the lock, since on a device without events this waits.
-    std::vector<opdock::Event> events;
+    std::vector<QueuedWork> users;
     for (const c10::Stream other : std::exchange(block->other_streams, {})) {
-        events.push_back(record_event(other));
+        users.emplace_back(other);
     }
 
     const std::lock_guard lock(mutex_);
@@ -78,10 +77,10 @@ void MemoryCache::free(Block *block) {
     in_all(stats_.allocation).decrease(1);
     in_all(stats_.allocated_bytes).decrease(block->bytes);
     report_to_profiler(*block, -static_cast<int64_t>(block->bytes));
-    if (events.empty()) {
+    if (users.empty()) {
         give_back(block);
     } else {
-        pending_.push_back({block, std::move(events)});
+        pending_.push_back({block, std::move(users)});
     }
     if (!keeps_memory_) {
         collect_by_waiting(stream);
@@ -204,9 +203,9 @@ size_t MemoryCache::make_room_for(const Request &request) {
 
 // Gives NULL if the adapter is out of memory.
 Block *MemoryCache::add_segment(size_t bytes, const Request &request) {
-    const opdock_context context = context_of(request.stream);
+    const StreamContext context(request.stream);
     void *base = nullptr;
-    const opdock_status status = api().opdock_memory_allocate(&context, bytes, BLOCK_UNIT, OPDOCK_MEMORY_DEVICE, &base);
+    const opdock_status status = api().opdock_memory_allocate(context, bytes, BLOCK_UNIT, OPDOCK_MEMORY_DEVICE, &base);
     if (status == OPDOCK_OUT_OF_MEMORY) {
         refusal_ = api().opdock_last_error();
         return nullptr;
@@ -226,8 +225,7 @@ void MemoryCache::release_segment(Block *block) {
         forget_addresses(segment.address);
     }
     ++stats_.num_device_free;
-    const opdock_context context = context_of(segment.stream);
-    check(api().opdock_memory_free(&context, segment.base, OPDOCK_MEMORY_DEVICE));
+    check(api().opdock_memory_free(StreamContext(segment.stream), segment.base, OPDOCK_MEMORY_DEVICE));
 }
 
 void MemoryCache::release_idle_segments() {
@@ -246,12 +244,12 @@ void MemoryCache::release_and_wait(std::unique_lock<std::mutex> &lock) {
     ++stats_.num_sync_all_streams;
     // The adapter frees in stream order. What a stream waits for may need memory, on another thread.
     lock.unlock();
-    synchronize_all_streams(device_);
+    drain_all_streams(device_);
     lock.lock();
 }
 
 void MemoryCache::collect_finished() {
-    while (!pending_.empty() && std::ranges::all_of(pending_.front().events, &opdock::Event::done)) {
+    while (!pending_.empty() && std::ranges::all_of(pending_.front().users, &QueuedWork::is_done)) {
         give_back(pending_.front().block);
         pending_.pop_front();
     }
@@ -264,9 +262,8 @@ void MemoryCache::collect_by_waiting(c10::Stream stream) {
             ++pending;
             continue;
         }
-        const opdock_context context = context_of(stream);
-        for (const opdock::Event &event : pending->events) {
-            check(api().opdock_event_wait(&context, event.get()));
+        for (const QueuedWork &user : pending->users) {
+            user.make_wait(stream);
         }
         give_back(pending->block);
         pending = pending_.erase(pending);

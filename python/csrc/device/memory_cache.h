@@ -6,6 +6,7 @@
 
 #include "core/library.h"
 #include "device/block_pool.h"
+#include "device/runtime.h"
 
 #include <deque>
 #include <limits>
@@ -56,7 +57,7 @@ class MemoryCache {
     // A freed block, and the work on other streams that may still use it.
     struct Pending {
         Block *block;
-        std::vector<opdock::Event> events;
+        std::vector<QueuedWork> users;
     };
 
     Block *find_or_reserve(const Request &request);

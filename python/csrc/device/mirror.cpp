@@ -31,7 +31,7 @@ std::pair<c10::DeviceIndex, uintptr_t> allocation_of(const at::Tensor &tensor) {
 } // namespace
 
 Mirror::~Mirror() {
-    guarded([&] { wait(); });
+    guarded([&] { std::ranges::for_each(busy_streams_, drain); });
 }
 
 void Mirror::add(const at::Tensor &tensor, Use use) {
@@ -94,7 +94,7 @@ void Mirror::fetch(const Region &region) {
     }
     if (rewrites_gaps) {
         // The gaps go back as they were read, so no other stream may still be writing them.
-        synchronize_all_streams(first.device());
+        drain_all_streams(first.device());
     }
     if (read || rewrites_gaps) {
         busy_streams_.push_back(queue_copy(storage, start - origin, first.storage(), start, region.end - start));

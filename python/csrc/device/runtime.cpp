@@ -1,13 +1,15 @@
 #include "device/runtime.h"
 
-#include "core/devices.h"
 #include "core/tensor.h"
 
 #include <c10/core/Allocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/Synchronized.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -25,6 +27,10 @@ struct StreamState {
     // Whether work may have been queued since `progress` was recorded.
     std::atomic<bool> used = false;
     opdock_event *progress = nullptr;
+    // Held from the start of a wait until its failure is kept, so that no other wait ends without seeing that.
+    std::mutex wait_mutex;
+    // The first that has not been raised.
+    c10::Synchronized<std::optional<opdock::Error>> failure;
 };
 
 struct DeviceState {
@@ -57,7 +63,7 @@ StreamState &state_of(c10::Stream stream) {
     return state_of(stream.device()).streams[stream.id()];
 }
 
-// Unlike `context_of`, for a call that queues no work that `queryStream` must wait for.
+// Unlike a `StreamContext`, for a call that queues no work that `queryStream` must wait for.
 opdock_context idle_context_of(c10::Stream stream) {
     auto context = sized<opdock_context>();
     context.device = state_of(stream.device()).device.get();
@@ -65,12 +71,49 @@ opdock_context idle_context_of(c10::Stream stream) {
     return context;
 }
 
+StreamUse start_using(c10::Stream stream) {
+    StreamState &state = state_of(stream);
+    return {state.handle, state.used};
+}
+
+// The pool is filled in order, so the first stream without a handle ends those in use.
+std::vector<c10::Stream> streams_in_use(c10::Device device) {
+    std::vector<c10::Stream> streams{stream_at(resolved(device), DEFAULT_STREAM)};
+    for (c10::StreamId id = 1; id <= POOLED_STREAMS && state_of(device).streams[id].handle; ++id) {
+        streams.push_back(stream_at(resolved(device), id));
+    }
+    return streams;
+}
+
+// Gives whether `status` is a success.
+bool keep_if_failed(c10::Stream stream, opdock_status status) {
+    if (status != OPDOCK_OK) {
+        state_of(stream).failure.withLock([&](std::optional<opdock::Error> &kept) {
+            kept = kept.value_or(opdock::Error(status, api().opdock_last_error()));
+        });
+    }
+    return status == OPDOCK_OK;
+}
+
+void raise_kept_failure(c10::Stream stream) {
+    const auto take = [](std::optional<opdock::Error> &kept) { return std::exchange(kept, std::nullopt); };
+    if (const std::optional<opdock::Error> failure = state_of(stream).failure.withLock(take)) {
+        throw_for_torch(failure->status(), failure->what());
+    }
+}
+
 void record_into(opdock_event *&event, c10::Stream stream) {
     const opdock_context context = idle_context_of(stream);
-    if (!event) {
-        check(api().opdock_event_create(context.device, &event));
+    if (event) {
+        return check(api().opdock_event_record(&context, event));
     }
-    check(api().opdock_event_record(&context, event));
+    opdock_event *made = nullptr;
+    check(api().opdock_event_create(context.device, &made));
+    // If this fails, torch's `Stream.record_event` never destroys its event.
+    auto undo = c10::make_scope_exit([&] { api().opdock_event_destroy(made); });
+    check(api().opdock_event_record(&context, made));
+    undo.release();
+    event = made;
 }
 
 bool is_done(const opdock_event *event) {
@@ -147,7 +190,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         StreamState &state = state_of(stream);
         const std::lock_guard lock(state_of(stream.device()).mutex);
         if (state.used.exchange(false)) {
+            auto undo = c10::make_scope_exit([&] { state.used = true; });
             record_into(state.progress, stream);
+            undo.release();
         }
         return !state.progress || is_done(state.progress);
     }
@@ -161,8 +206,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
     void block(void *event, const c10::Stream &stream) const override {
         if (event) {
-            const opdock_context context = context_of(stream);
-            check(api().opdock_event_wait(&context, static_cast<opdock_event *>(event)));
+            check(api().opdock_event_wait(StreamContext(stream), static_cast<opdock_event *>(event)));
         }
     }
 
@@ -205,10 +249,8 @@ void install_runtime(const std::vector<std::string> &device_names) {
     private_use_hooks.device = [](c10::DeviceIndex index) -> const opdock::Device & {
         return state_of(device_at(index)).device;
     };
-    private_use_hooks.current_stream = [](c10::DeviceIndex index) -> const opdock_stream * {
-        StreamState &state = state_of(current_stream(device_at(index)));
-        state.used = true;
-        return state.handle;
+    private_use_hooks.use_current_stream = [](c10::DeviceIndex index) {
+        return start_using(current_stream(device_at(index)));
     };
 }
 
@@ -234,25 +276,28 @@ c10::Stream current_stream(c10::Device device) {
     return stream_at(device, current_stream_ids[device.index()]);
 }
 
-opdock_context context_of(c10::Stream stream) {
-    state_of(stream).used = true;
-    return idle_context_of(stream);
-}
+StreamContext::StreamContext(c10::Stream stream) : raw_(idle_context_of(stream)), use_(start_using(stream)) {}
 
 void synchronize(c10::Stream stream) {
-    const opdock_context context = idle_context_of(stream);
-    state_of(stream).used = false;
-    ++waits;
-    check(api().opdock_context_synchronize(&context));
+    drain(stream);
+    raise_kept_failure(stream);
 }
 
 void synchronize_all_streams(c10::Device device) {
-    synchronize(stream_at(resolved(device), DEFAULT_STREAM));
-    // The pool is filled in order, so the first stream without a handle ends those in use.
-    for (c10::StreamId id = 1; id <= POOLED_STREAMS && state_of(device).streams[id].handle; ++id) {
-        synchronize(stream_at(resolved(device), id));
-    }
+    drain_all_streams(device);
+    std::ranges::for_each(streams_in_use(device), raise_kept_failure);
 }
+
+void drain(c10::Stream stream) {
+    const opdock_context context = idle_context_of(stream);
+    StreamState &state = state_of(stream);
+    const std::lock_guard lock(state.wait_mutex);
+    state.used = false;
+    ++waits;
+    keep_if_failed(stream, api().opdock_context_synchronize(&context));
+}
+
+void drain_all_streams(c10::Device device) { std::ranges::for_each(streams_in_use(device), drain); }
 
 uint64_t wait_count() { return waits; }
 
@@ -261,6 +306,29 @@ opdock::Event record_event(c10::Stream stream) {
     const opdock_context context = idle_context_of(stream);
     check(api().opdock_event_record(&context, event.get()));
     return event;
+}
+
+QueuedWork::QueuedWork(c10::Stream stream) : stream_(stream) {
+    const opdock_context context = idle_context_of(stream);
+    const bool is_made = guarded([&] { event_.emplace(state_of(stream.device()).device); }) == OPDOCK_OK;
+    if (!is_made || !keep_if_failed(stream, api().opdock_event_record(&context, event_->get()))) {
+        event_.reset();
+        drain(stream);
+    }
+}
+
+bool QueuedWork::is_done() const {
+    if (!event_) {
+        return true;
+    }
+    int32_t done = 0;
+    return keep_if_failed(stream_, api().opdock_event_query(event_->get(), &done)) && done != 0;
+}
+
+void QueuedWork::make_wait(c10::Stream other) const {
+    if (event_) {
+        check(api().opdock_event_wait(StreamContext(other), event_->get()));
+    }
 }
 
 } // namespace opdock_torch

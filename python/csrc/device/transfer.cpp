@@ -47,9 +47,8 @@ c10::Stream queue_copy(const c10::Storage &to, size_t to_offset, const c10::Stor
     const CopyDirection direction = direction_of_copy(to.device(), from.device());
     const c10::Stream stream = current_stream(to.device().is_cpu() ? from.device() : to.device());
     check(trace_copy(direction.name_in_profile, bytes, stream, [&] {
-        const opdock_context context = context_of(stream);
-        return api().opdock_memory_copy(&context, target.base, target.offset, source.base, source.offset, bytes,
-                                        direction.code);
+        return api().opdock_memory_copy(StreamContext(stream), target.base, target.offset, source.base, source.offset,
+                                        bytes, direction.code);
     }));
     return stream;
 }
@@ -69,9 +68,8 @@ bool copy_from_peer(const at::TensorBase &to, const at::TensorBase &from) {
     synchronize(current_stream(from.device()));
     const c10::Stream stream = current_stream(to.device());
     const opdock_status status = trace_copy("Memcpy PtoP", bytes, stream, [&] {
-        const opdock_context context = context_of(stream);
         const opdock_device *peer = device_behind(from.device()).get();
-        return api().opdock_memory_copy_from_peer(&context, target.base, target.offset, peer, source.base,
+        return api().opdock_memory_copy_from_peer(StreamContext(stream), target.base, target.offset, peer, source.base,
                                                   source.offset, bytes);
     });
     if (status == OPDOCK_UNSUPPORTED) {
