@@ -69,7 +69,7 @@ static opdock_status device_register(opdock_registrar *registrar, const opdock_d
     desc.kind = "metered";
     desc.allocate = allocate;
     desc.free = release;
-    desc.copy_from_peer = copy_from_peer;
+    if (inner.copy_from_peer) desc.copy_from_peer = copy_from_peer;
     if (getenv("METERED_REDUCED")) {
         desc.flags &= ~(uint64_t)OPDOCK_DEVICE_FLAT_ADDRESSES;
         desc.event_elapsed = NULL;
