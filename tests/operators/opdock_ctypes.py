@@ -164,12 +164,15 @@ class Device:
 
 
 class Call:
-    """One call's packed arguments. `dispatch` may be repeated, as a benchmark does."""
+    """One call's packed arguments. `dispatch` may be repeated, as a benchmark does.
 
-    def __init__(self, device, name, values):
+    Calls that are given the same `mirrors` share the device's copies of their tensors.
+    """
+
+    def __init__(self, device, name, values, mirrors=None):
         self.device = device
         self.op, self.arguments = find_op(name)
-        self.mirrors, self.kept, self.new_tensors = {}, [], {}
+        self.mirrors, self.kept, self.new_tensors = {} if mirrors is None else mirrors, [], {}
         unknown = set(values) - {argument.name.decode() for argument in self.arguments}
         assert not unknown, f"{name} has no argument {unknown}"
         slots = [self.pack(argument, values.get(argument.name.decode())) for argument in self.arguments]
