@@ -7,7 +7,9 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from huge_pages import assert_asks_for_huge_pages
 from opdock.nn import TableBatchedEmbeddingBags
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 TABLES, FEATURES = [(11, 3), (7, 8)], [0, 1, 0]
@@ -234,3 +236,19 @@ def test_a_lazy_zero_gradient_changes_nothing():
     before = copy.deepcopy(module.state_dict())
     module(*random_bags([4] * 3)).backward(torch._efficientzerotensor(4, 14))
     assert_close(module.split_embedding_weights(), [before[f"tables.{table}.weight"] for table in range(2)])
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_large_tables_and_states_ask_for_huge_pages(device):
+    # So large that malloc maps them afresh, rather than reuse memory that has had the advice.
+    module = TableBatchedEmbeddingBags([(9_000_000, 1)], optimizer="rowwise_adagrad", device=device)
+    if device == "meta":
+        module.to_empty(device="cpu")
+    for tensor in module.split_embedding_weights() + module.split_optimizer_states()[0]:
+        assert_asks_for_huge_pages(tensor[len(tensor) // 2].data_ptr())
+
+
+def test_fake_tables_have_no_pages_to_ask_for():
+    with FakeTensorMode():
+        module = TableBatchedEmbeddingBags([(9_000_000, 1)], fused=False)
+    assert module.split_embedding_weights()[0].shape == (9_000_000, 1)

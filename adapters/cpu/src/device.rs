@@ -3,6 +3,9 @@
 use crate::simd::Isa;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Device, DeviceInfo, Error, MemoryKind, Native, Registrar, Result, StreamHandle, Transfer};
+use rustix::mm::{Advice, madvise};
+
+const HUGE_PAGE: usize = 2 << 20;
 
 struct HostMemory;
 
@@ -17,15 +20,27 @@ pub fn register(registrar: &mut Registrar) -> Result {
     registrar.device(info, HostMemory)
 }
 
+/// For those that lie wholly in a large block. With small pages, each random row of a table costs a page walk.
+fn ask_for_huge_pages(base: Native, bytes: usize) {
+    if bytes < 2 * HUGE_PAGE {
+        return;
+    }
+    let first = base.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+    let end = (base.addr() + bytes) / HUGE_PAGE * HUGE_PAGE;
+    // SAFETY: the advice changes no contents. A refusal only costs speed.
+    _ = unsafe { madvise(first, end - first.addr(), Advice::LinuxHugepage) };
+}
+
 // SAFETY: each allocation is a block of its own from `posix_memalign`.
 unsafe impl Device for HostMemory {
     fn allocate(&self, bytes: u64, alignment: u64, _memory: MemoryKind, _stream: StreamHandle) -> Result<Native> {
         let mut base = std::ptr::null_mut();
         // SAFETY: `base` is writable, and the alignment is a power of two no smaller than a pointer.
-        match unsafe { libc::posix_memalign(&mut base, alignment.max(64) as usize, bytes as usize) } {
-            0 => Ok(base),
-            _ => Err(Error::new(OPDOCK_OUT_OF_MEMORY, format!("cannot allocate {bytes} bytes of host memory"))),
+        if unsafe { libc::posix_memalign(&mut base, alignment.max(64) as usize, bytes as usize) } != 0 {
+            return Err(Error::new(OPDOCK_OUT_OF_MEMORY, format!("cannot allocate {bytes} bytes of host memory")));
         }
+        ask_for_huge_pages(base, bytes as usize);
+        Ok(base)
     }
 
     unsafe fn free(&self, base: Native, _memory: MemoryKind, _stream: StreamHandle) -> Result {

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._huge_pages import ask_for_huge_pages
+
 
 # DistributedDataParallel expects a sparse gradient only from an EmbeddingBag.
 class EmbeddingTable(nn.EmbeddingBag):
@@ -26,8 +28,9 @@ class EmbeddingTable(nn.EmbeddingBag):
             self.weight = weight
             self._local.append("weight")
         if stateful:
-            self.optimizer_state = weight.new_zeros(len(weight), dtype=torch.float32)
+            self.optimizer_state = weight.new_empty(len(weight), dtype=torch.float32)
             self._local.append("optimizer_state")
+        self._ask_for_huge_pages()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -35,6 +38,11 @@ class EmbeddingTable(nn.EmbeddingBag):
         nn.init.uniform_(self.weight, -bound, bound)
         if hasattr(self, "optimizer_state"):
             self.optimizer_state.zero_()
+
+    def _ask_for_huge_pages(self) -> None:
+        ask_for_huge_pages(self.weight)
+        if hasattr(self, "optimizer_state"):
+            ask_for_huge_pages(self.optimizer_state)
 
     @contextlib.contextmanager
     def _as_buffers(self) -> Iterator[None]:
@@ -59,4 +67,5 @@ class EmbeddingTable(nn.EmbeddingBag):
         # The state is f32 whatever the weights become.
         if state is not None and self.optimizer_state.dtype != state.dtype:
             self.optimizer_state = state.to(self.weight.device)
+        self._ask_for_huge_pages()
         return self

@@ -122,6 +122,7 @@ class ShardGroup(BaseBatchedEmbeddingBag[Tensor], FusedOptimizerModule):
                 table.weight = weight
                 if hasattr(table, "optimizer_state"):
                     table.optimizer_state = torch.zeros_like(table.optimizer_state, device=device)
+                table._ask_for_huge_pages()
         return parameters
 
     def _replace_bad_indices(self, features: KeyedJaggedTensor) -> Tensor:
