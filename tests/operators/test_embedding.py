@@ -1,5 +1,6 @@
 """The shared embedding cases on the CPU adapter, as composites and by fallback, and the sharded example."""
 
+import ctypes
 import re
 import subprocess
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 from composite_routes import SLOW_KINDS, device_fixture
 from embedding_cases import *  # noqa: F403
-from embedding_reference import ADAGRAD, STOCHASTIC, assert_same, make_case
+from embedding_reference import ADAGRAD, SGD, STOCHASTIC, assert_close, assert_same, clones, make_case, spread
 from embedding_scale_cases import *  # noqa: F403
-from opdock_ctypes import BUILD, Device
+from huge_pages import assert_asks_for_huge_pages
+from opdock_ctypes import BUILD, Device, P, check, fetch, lib, u64
 from primitives_support import on
 
 device = device_fixture("cpu", "sim", "sim without primitives", *SLOW_KINDS)
@@ -43,6 +45,49 @@ def test_unused_rows_keep_their_bits(device, dtype):
     device.call("embedding_bags_apply", weights=[table.view(dtype)], **piece)
     assert not torch.equal(table, expected)
     assert torch.equal(table.index_fill(0, rows, 0), expected.index_fill(0, rows, 0))
+
+
+@pytest.mark.parametrize("optimizer, dtype", [(SGD, torch.float32), (SGD, torch.bfloat16), (ADAGRAD, torch.float32)])
+@on("cpu")
+def test_the_last_vector_of_any_width_is_updated_once_and_stays_in_its_row(device, optimizer, dtype):
+    # Every number of vectors in a tile, with and without a tail, on each instruction set.
+    widths = [*range(1, 20), *range(20, 170, 7), 48, 80, 96, 112, 144, 257]
+    case = make_case([(40, width) for width in widths], batch=12, bag=8, dtype=dtype)
+    # Rows that are used once, a few times and often.
+    case.indices = (case.indices.double() ** 4 // 40**3).long()
+    padded = [torch.nn.functional.pad(table, (1, 1), value=77) for table in case.weights]
+    case.weights = [table[:, 1:-1] for table in padded]
+    states = [torch.ones(40) for _ in widths] if optimizer == ADAGRAD else None
+    reference = case.reference()
+    expected, _ = reference.stepped(case.weights, states, eps=0.1)
+    assert_close(case.forward(device), reference.output)
+    case.step(device, case.gradient(), optimizer=optimizer, states=states, eps=0.1)
+    assert_close(case.weights, expected)
+    assert all((table[:, [0, -1]] == 77).all() for table in padded)
+
+
+@pytest.mark.parametrize("optimizer", [SGD, ADAGRAD])
+@on("cpu")
+def test_gradients_read_in_place_give_the_bits_of_copied_ones(device, optimizer):
+    case = make_case([(20_000, 20)], batch=9000, bag=2)
+    case.indices = (case.indices.double() ** 4 // 20_000**3).long()
+    weights, options = case.weights, dict(optimizer=optimizer, eps=0.1)
+
+    def run(gradient, threads):
+        case.weights, states = clones(weights), [torch.ones(20_000)] if optimizer == ADAGRAD else None
+        case.step(Device(device.name, threads), gradient, states=states, **options)
+        return case.weights + (states or []) + case.backward(Device(device.name, threads), gradient)[1]
+
+    copied = run(spread(case.gradient()), threads=1)
+    assert_same(run(case.gradient(), threads=1), copied)
+    assert_same(run(spread(case.gradient(), 0), threads=2), copied)
+
+
+def test_large_host_allocations_ask_for_huge_pages():
+    context, size = ctypes.byref(Device().context), 1 << 27
+    base = fetch(lib.opdock_memory_allocate, P(), context, u64(size), u64(0), 0)
+    assert_asks_for_huge_pages(base.value + size // 2)
+    check(lib.opdock_memory_free(context, base, 0))
 
 
 @pytest.mark.parametrize("name, ranks", [("cpu", 2), ("sim", 2), ("cpu", 3)])

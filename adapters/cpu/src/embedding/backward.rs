@@ -1,6 +1,7 @@
 //! Shares the tables of a backward call among threads, and takes each from its look-ups to its sink.
 
 use super::buffer::{Buffer, FLOATS_PER_LINE};
+use super::gradients::Gradients;
 use super::grouping;
 use super::job::{Job, Workspace};
 use super::lookups::Lookups;
@@ -12,8 +13,6 @@ use opdock_sdk::{Call, Result, try_collect};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// How many bags ahead a gradient is fetched.
-const PREFETCH_DISTANCE: usize = 4;
 /// Several tasks for each thread even out rows that have many look-ups.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -89,22 +88,25 @@ impl<'a> Backward<'a> {
     pub fn reduce<'s>(&self, sink_of: &(dyn Fn(usize) -> Sink<'s> + Sync)) -> Result {
         let max_gradient = self.max_gradient;
         self.for_each_job(&|job, team, workspace| {
-            gather_gradients(job, team, &workspace, max_gradient)?;
-            let sink = sink_of(job.index);
-            let reduce = |worker, items, repeats, sink| {
-                let terms = Terms::new(items, workspace.gradients, job.table.width);
+            let (sink, width) = (sink_of(job.index), job.table.width);
+            let reduce = |worker, terms, repeats, sink| {
                 let rows = workspace.rows.nth(worker, update::floats_needed(job.table));
                 // SAFETY: the items' rows are checked, no two calls share one, and their gradients are in place.
                 unsafe { update::reduce(job, terms, repeats, rows, sink) }
             };
             if team.size() == 1 && matches!(sink, Sink::Update(_)) {
-                // SAFETY: the gradients were gathered just now.
-                let [repeated, single] = unsafe { grouping::grouped(job, &workspace) }?;
-                reduce(0, repeated, true, sink);
-                reduce(0, single, false, sink);
+                let groups = grouping::grouped(job, &workspace)?;
+                let gradients = Gradients::of(job, team, &workspace, max_gradient)?;
+                let sums = workspace.gradients.part(job.bags * width..(job.bags + groups.hot_rows.len()) * width);
+                // SAFETY: the gradients are in place, and the workspace is this job's.
+                unsafe { Terms::new(groups.hot, gradients, width).sum_by_row(sums) };
+                reduce(0, Terms::new(groups.hot_rows, Gradients::in_scratch(sums, width), width), false, sink);
+                reduce(0, Terms::new(groups.repeated, gradients, width), true, sink);
+                reduce(0, Terms::new(groups.single, gradients, width), false, sink);
                 return Ok(());
             }
             let items = grouping::sorted(job, team, &workspace)?;
+            let gradients = Gradients::of(job, team, &workspace, max_gradient)?;
             let tasks = TASKS_PER_THREAD * team.size();
             // No row is split between tasks.
             let row_start =
@@ -120,7 +122,12 @@ impl<'a> Backward<'a> {
                 }
             }
             team.run(tasks, &|worker, task| {
-                reduce(worker, items_of(task), true, sink.after(rows_before[task], job.table.width));
+                reduce(
+                    worker,
+                    Terms::new(items_of(task), gradients, width),
+                    true,
+                    sink.after(rows_before[task], width),
+                );
             })
         })
     }
@@ -150,19 +157,4 @@ impl<'a> Backward<'a> {
 
 fn distinct_rows(items: &[Item]) -> usize {
     items.chunk_by(|one, next| one.row == next.row).count()
-}
-
-/// Copies the gradients of the job's bags to dense f32 rows. In the caller's tensor they often lie a power of two
-/// apart, where they would evict each other from the cache.
-fn gather_gradients(job: &Job, team: Team, workspace: &Workspace, max_gradient: f32) -> Result {
-    let (lookups, width) = (job.lookups, job.table.width);
-    job.for_each_part(team, &|part| {
-        for (slot, bag) in (part.bags_before..).zip(part.bags) {
-            let to = workspace.gradients.nth(slot, width);
-            let scale = lookups.scale(lookups.positions(bag..bag + 1));
-            part.span.row_of(bag + PREFETCH_DISTANCE).prefetch(width);
-            // SAFETY: a bag's gradient is as wide as its table, and each has a slot of its own.
-            unsafe { part.span.row_of(bag).load(to.as_ptr(), width, max_gradient, scale) };
-        }
-    })
 }

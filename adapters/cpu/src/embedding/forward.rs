@@ -1,7 +1,8 @@
 //! The passes that read table rows bag by bag: pooling, and the gradient of the per-sample weights.
 
 use super::buffer::{Buffer, FLOATS_PER_LINE};
-use super::lookups::{Factors, LOOKAHEAD, Lookups, SKIPPED, Span};
+use super::lookahead::{self, BURST};
+use super::lookups::{Lookups, SKIPPED, Span};
 use super::rows::{self, Table, Weight, prefetch_row, with_element};
 use super::team::{Team, share};
 use super::tiles::{Pass, Tile, for_each_tile};
@@ -67,40 +68,51 @@ pub fn dot(call: &Call, lookups: &Lookups, max_gradient: f64, output: &Tensor) -
     })
 }
 
-/// Sums one bag's rows into `sum`.
-#[derive(Clone, Copy)]
-struct Bag {
+/// Pools some bags into rows of f32.
+#[derive(Clone)]
+struct Block<'a> {
+    lookups: &'a Lookups<'a>,
     table: Table,
-    /// As `Lookups::rows`.
-    rows: *const u32,
-    start: usize,
-    end: usize,
-    /// `None` if the look-ups are plain.
-    factors: Option<Factors>,
-    sum: *mut f32,
+    bags: Range<usize>,
+    /// Those of this block's bags and of the ones around it, which the same thread pools in order.
+    all_positions: Range<usize>,
+    results: *mut f32,
+    /// Elements from one result to the next.
+    stride: isize,
 }
 
-impl<T: Weight> Pass<T> for Bag {
+impl<T: Weight> Pass<T> for &Block<'_> {
     #[inline(always)]
     unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
-        let Self { table, rows, start, end, factors, sum } = self;
-        let mut sums = [V::zero(); N];
-        // SAFETY: the offsets and rows are checked, and `LOOKAHEAD` values follow the last.
-        unsafe {
-            if let Some(factors) = factors {
-                for position in start..end {
-                    tile.prefetch::<V, T>(table.row(*rows.add(position + LOOKAHEAD)));
-                    if *rows.add(position) != SKIPPED {
-                        tile.add::<V, T>(&mut sums, table.row(*rows.add(position)), factors.at(position));
+        let Block { lookups, table, bags, all_positions, results: mut result, stride } = self.clone();
+        let (rows, is_plain, factors) = (lookups.rows(), lookups.is_plain(), lookups.factors());
+        let Range { start: mut next_burst, end: block_end } = lookups.positions(bags.clone());
+        for bag in bags {
+            let positions = lookups.positions(bag..bag + 1);
+            let mut sums = [V::zero(); N];
+            // SAFETY: the offsets and rows are checked, and the bag's result is as wide as the table.
+            unsafe {
+                for position in positions.clone() {
+                    if position == next_burst {
+                        next_burst = block_end.min(position + BURST);
+                        for &row in &rows[lookahead::before(position..next_burst, all_positions.clone())] {
+                            tile.prefetch_to_level_2::<V, T>(table.row(row));
+                        }
+                    }
+                    let row = *rows.get_unchecked(position);
+                    if is_plain {
+                        tile.add::<V, T>(&mut sums, table.row(row), 1.0);
+                    } else if row != SKIPPED {
+                        tile.add::<V, T>(&mut sums, table.row(row), factors.at(position));
                     }
                 }
-            } else {
-                for position in start..end {
-                    tile.prefetch::<V, T>(table.row(*rows.add(position + LOOKAHEAD)));
-                    tile.add::<V, T>(&mut sums, table.row(*rows.add(position)), 1.0);
+                let scale = V::splat(lookups.scale(positions));
+                for sum in &mut sums {
+                    *sum = *sum * scale;
                 }
+                tile.store_all(result, &sums);
             }
-            tile.store_all(sum, &sums);
+            result = result.wrapping_offset(stride);
         }
     }
 }
@@ -119,19 +131,28 @@ impl<T: Weight> Kernel for Pool<'_, T> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Self { lookups, span, bags, sum, .. } = self;
-        let (table, rows) = (lookups.tables[span.table], lookups.rows().as_ptr());
-        let factors = if lookups.is_plain() { None } else { Some(lookups.factors()) };
-        for bag in bags {
-            let Range { start, end } = lookups.positions(bag..bag + 1);
-            let result = span.row_of(bag);
-            let scale = lookups.scale(start..end);
-            let direct = if scale == 1.0 { result.as_floats() } else { None };
-            let pass = Bag { table, rows, start, end, factors, sum: direct.unwrap_or(sum.as_mut_ptr()) };
-            // SAFETY: `sum` is as wide as the table and the result are, and only this task has the bag.
-            unsafe {
-                for_each_tile::<T::Vector<S>, T>(table.width, pass);
-                if direct.is_none() {
-                    result.store(sum, scale);
+        let (table, all_positions) = (lookups.tables[span.table], lookups.positions(bags.clone()));
+        for burst in lookahead::bursts(bags.clone()) {
+            span.prefetch(lookahead::before(burst.clone(), bags.clone()), table.width);
+            // Results that are not plain f32 pass through `sum`, one by one.
+            let is_direct = span.row_of(burst.start).as_floats().is_some();
+            let step = if is_direct { burst.len() } else { 1 };
+            for bag in burst.step_by(step) {
+                let result = span.row_of(bag);
+                let block = Block {
+                    lookups,
+                    table,
+                    bags: bag..bag + step,
+                    all_positions: all_positions.clone(),
+                    results: result.as_floats().unwrap_or(sum.as_mut_ptr()),
+                    stride: span.stride,
+                };
+                // SAFETY: `sum` is as wide as the table and the results are, and only this task has these bags.
+                unsafe {
+                    for_each_tile::<T::Vector<S>, T>(table.width, &block);
+                    if !is_direct {
+                        result.store::<S>(sum);
+                    }
                 }
             }
         }
@@ -156,17 +177,22 @@ impl<T: Weight> Kernel for Dot<'_, T> {
         let Self { lookups, span, bags, gradient, limit, output, .. } = self;
         let table = lookups.tables[span.table];
         let (output, stride) = (output.address::<f32>(), output.strides()[0] as isize);
+        let all_positions = lookups.positions(bags.clone());
         for bag in bags {
             // SAFETY: the rows are checked and as wide as `gradient`, and the output has an element for each index.
             unsafe {
-                span.row_of(bag).load(gradient.as_mut_ptr(), table.width, limit, 1.0);
-                for position in lookups.positions(bag..bag + 1) {
-                    prefetch_row::<T>(table.row(lookups.rows()[position + LOOKAHEAD]), table.width);
-                    let product = match lookups.rows()[position] {
-                        SKIPPED => 0.0,
-                        row => rows::dot::<S, T>(table.row(row), gradient),
-                    };
-                    output.offset(position as isize * stride).write(product);
+                span.row_of(bag).load::<S>(gradient.as_mut_ptr(), table.width, limit, 1.0);
+                for burst in lookahead::bursts(lookups.positions(bag..bag + 1)) {
+                    for &row in &lookups.rows()[lookahead::before(burst.clone(), all_positions.clone())] {
+                        prefetch_row::<T>(table.row(row), table.width);
+                    }
+                    for position in burst {
+                        let product = match lookups.rows()[position] {
+                            SKIPPED => 0.0,
+                            row => rows::dot::<S, T>(table.row(row), gradient),
+                        };
+                        output.offset(position as isize * stride).write(product);
+                    }
                 }
             }
         }

@@ -8,7 +8,6 @@ use super::job::{Job, Workspace};
 use super::lookups::SKIPPED;
 use super::sort::{self, Item};
 use super::team::Team;
-use super::terms::Terms;
 use opdock_sdk::Result;
 
 /// A row is hot from this many uses on, while there is room. A count of this or more names one such row.
@@ -16,14 +15,18 @@ const HOT: u8 = 8;
 const MAX_HOT_ROWS: usize = (u8::MAX - HOT) as usize + 1;
 const BATCH: usize = u64::BITS as usize;
 
+fn max_hot_rows(job: &Job) -> usize {
+    MAX_HOT_ROWS.min(job.len / HOT as usize)
+}
+
 /// The length of `Workspace::items`.
 pub fn items_needed(job: &Job) -> usize {
-    4 * job.len
+    4 * job.len + max_hot_rows(job)
 }
 
 /// The length of `Workspace::gradients`.
 pub fn gradients_needed(job: &Job) -> usize {
-    (job.bags + MAX_HOT_ROWS.min(job.len / HOT as usize)) * job.table.width
+    (job.bags + max_hot_rows(job)) * job.table.width
 }
 
 /// The job's look-ups in order of row, without the skipped ones.
@@ -51,27 +54,36 @@ pub fn sorted<'w>(job: &Job, team: Team, workspace: &'w Workspace) -> Result<&'w
     Ok(&sorted[..sorted.partition_point(|item| item.row < past_the_rows)])
 }
 
-/// Two lists that have no row in common, and whose sums have the very bits of those of `sorted`. The first is sorted,
-/// and in the second no row repeats. Takes one thread.
-///
-/// # Safety
-/// The gradients of the job's bags are in the workspace.
-pub unsafe fn grouped<'w>(job: &Job, workspace: &'w Workspace) -> Result<[&'w [Item]; 2]> {
+/// A job's look-ups, without the skipped ones. All those of a row are in one list, in their original order.
+pub struct Groups<'w> {
+    /// No row repeats here.
+    pub single: &'w [Item],
+    /// In order of row.
+    pub repeated: &'w [Item],
+    /// In place of its row, each has that row's place in `hot_rows`.
+    pub hot: &'w [Item],
+    /// In place of a bag, each has its own place.
+    pub hot_rows: &'w [Item],
+}
+
+/// Takes one thread.
+pub fn grouped<'w>(job: &Job, workspace: &'w Workspace) -> Result<Groups<'w>> {
     let [single, hot, repeated, spare] = std::array::from_fn(|index| workspace.items.nth(index, job.len));
     // SAFETY: the workspace is this job's, and the counts are done with before the sort takes their memory.
     unsafe {
         let counts = UseCounts::count(job, spare.bytes());
         let [singles, hots, repeats] = counts.divide(job, [single, hot, repeated]);
-        let (hot_rows, width) = (&counts.rows[HOT as usize..][..counts.hot_rows], job.table.width);
-        let sums = workspace.gradients.part(job.bags * width..(job.bags + hot_rows.len()) * width);
-        Terms::new(hot.part(0..hots).get(), workspace.gradients, width).sum_by_row(sums);
-        // Each finished sum stands in as the gradient of one more bag.
-        let single = single.part(0..singles + hot_rows.len());
-        for (slot, &row) in hot_rows.iter().enumerate() {
-            single.set(singles + slot, Item { row, bag: (job.bags + slot) as u32, factor: 1.0 });
+        let hot_rows = workspace.items.part(4 * job.len..4 * job.len + counts.hot_rows);
+        for (place, &row) in counts.rows[HOT as usize..][..counts.hot_rows].iter().enumerate() {
+            hot_rows.set(place, Item { row, bag: place as u32, factor: 1.0 });
         }
         let (repeated, spare) = (repeated.part(0..repeats), spare.part(0..repeats));
-        Ok([sort::by_row(Team::ALONE, repeated, spare, workspace.counts, job.table.rows)?, single.get()])
+        Ok(Groups {
+            single: single.part(0..singles).get(),
+            repeated: sort::by_row(Team::ALONE, repeated, spare, workspace.counts, job.table.rows)?,
+            hot: hot.part(0..hots).get(),
+            hot_rows: hot_rows.get(),
+        })
     }
 }
 

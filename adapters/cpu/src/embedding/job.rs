@@ -23,7 +23,7 @@ pub struct Job<'a> {
 #[derive(Clone, Copy)]
 pub struct Workspace {
     pub items: Shared<Item>,
-    /// Rows as wide as the table: the gradient of each bag, and then the sums of hot rows.
+    /// Rows as wide as the table: room for the gradient of each bag, and then the sums of hot rows.
     pub gradients: Shared<f32>,
     /// For each of the job's threads.
     pub counts: Shared<u32>,

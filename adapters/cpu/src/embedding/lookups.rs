@@ -11,8 +11,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// In place of an index outside its table.
 pub const SKIPPED: u32 = u32::MAX;
-/// How many look-ups ahead a row is fetched. That many zeros follow the indices, so that the end needs no test.
-pub const LOOKAHEAD: usize = 16;
 const INDICES_PER_TASK: usize = 1 << 15;
 
 /// Bags of one table whose results, or gradients, lie at even distances.
@@ -21,13 +19,20 @@ pub struct Span {
     pub bags: Range<usize>,
     first: Row,
     /// In elements.
-    stride: isize,
+    pub stride: isize,
 }
 
 impl Span {
     #[inline(always)]
     pub fn row_of(&self, bag: usize) -> Row {
         self.first.offset(((bag - self.bags.start) as isize).wrapping_mul(self.stride))
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, bags: Range<usize>, width: usize) {
+        for bag in bags {
+            self.row_of(bag).prefetch(width);
+        }
     }
 }
 
@@ -39,7 +44,7 @@ pub struct Lookups<'a> {
     /// `None` if each index is a bag of its own.
     offsets: Option<Buffer<'a, u32>>,
     per_sample_weights: Option<&'a Tensor>,
-    is_mean: bool,
+    pub is_mean: bool,
     /// How many indices lie outside their tables.
     skipped: usize,
 }
@@ -123,9 +128,7 @@ impl<'a> Lookups<'a> {
         let tables = try_collect(weights.iter().map(|tensor| Table::new(tensor)))?;
         let count = sources.last().map_or(0, |source| source.positions.end);
         let skipped = AtomicUsize::new(0);
-        let rows = Buffer::<u32>::new(call, count + LOOKAHEAD)?;
-        // SAFETY: these are the buffer's last values.
-        unsafe { rows.values.as_ptr().add(count).write_bytes(0, LOOKAHEAD) };
+        let rows = Buffer::<u32>::new(call, count)?;
         Team::of(call, count).run(count.div_ceil(INDICES_PER_TASK), &|_, task| {
             let (start, end) = (task * INDICES_PER_TASK, (task + 1) * INDICES_PER_TASK);
             let later = &sources[sources.partition_point(|source| source.positions.end <= start)..];
@@ -162,7 +165,7 @@ impl<'a> Lookups<'a> {
     }
 
     pub fn count(&self) -> usize {
-        self.rows.values.len() - LOOKAHEAD
+        self.rows.values.len()
     }
 
     /// Whether every index counts, with a factor of 1.
@@ -170,7 +173,7 @@ impl<'a> Lookups<'a> {
         self.skipped == 0 && self.per_sample_weights.is_none()
     }
 
-    /// Each index, or `SKIPPED`, and then `LOOKAHEAD` zeros.
+    /// Each index, or `SKIPPED`.
     #[inline(always)]
     pub fn rows(&self) -> &[u32] {
         // SAFETY: `new` has written them all.

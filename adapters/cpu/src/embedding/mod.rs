@@ -7,8 +7,10 @@
 mod backward;
 mod buffer;
 mod forward;
+mod gradients;
 mod grouping;
 mod job;
+mod lookahead;
 mod lookups;
 mod rows;
 mod sgd;

@@ -1,7 +1,6 @@
 //! Arithmetic on whole rows, of any width.
 
-use crate::simd::{self, CACHE_LINE, Element, Kernel, Memory, Simd, Vector, prefetch};
-use half::{bf16, f16};
+use crate::simd::{CACHE_LINE, Element, Memory, Simd, Vector, prefetch_to_level_2};
 use opdock_sdk::Tensor;
 use opdock_sdk::embedding::ValueType;
 
@@ -96,13 +95,20 @@ impl Row {
         if self.stride == 1 && self.dtype == ValueType::F32 { Some(self.first.cast()) } else { None }
     }
 
-    /// Writes `values * scale`.
-    ///
     /// # Safety
-    /// The row has that many elements, and no other thread uses them.
+    /// The row has as many elements as `values`, and no other thread uses them.
     #[inline(always)]
-    pub unsafe fn store(self, values: &[f32], scale: f32) {
-        simd::run(Store { row: self, values, scale });
+    pub unsafe fn store<S: Simd>(self, values: &[f32]) {
+        let Self { first, stride, dtype } = self;
+        // SAFETY: the caller's promise.
+        with_element!(dtype, T => unsafe {
+            if stride == 1 {
+                return convert::<S::F32, f32, T>(values.as_ptr(), first.cast(), values.len(), 1.0);
+            }
+            for (column, &value) in (0..).zip(values) {
+                first.cast::<T>().offset(column * stride).write(T::narrow(value));
+            }
+        });
     }
 
     /// Reads the row, clamped to plus or minus `limit` unless that is 0, and then multiplied by `scale`.
@@ -110,24 +116,41 @@ impl Row {
     /// # Safety
     /// The row and `to` have `width` elements, and no other thread uses `to`.
     #[inline(always)]
-    pub unsafe fn load(self, to: *mut f32, width: usize, limit: f32, scale: f32) {
-        simd::run(Load { row: self, to, width, limit, scale });
+    pub unsafe fn load<S: Simd>(self, to: *mut f32, width: usize, limit: f32, scale: f32) {
+        let Self { first, stride, dtype } = self;
+        let early_scale = if limit == 0.0 { scale } else { 1.0 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            with_element!(dtype, T => if stride == 1 {
+                convert::<S::F32, T, f32>(first.cast(), to, width, early_scale);
+            } else {
+                for column in 0..width {
+                    let value = first.cast::<T>().offset(column as isize * stride).read();
+                    to.add(column).write(value.widen() * early_scale);
+                }
+            });
+            if limit != 0.0 {
+                for value in std::slice::from_raw_parts_mut(to, width) {
+                    *value = value.clamp(-limit, limit) * scale;
+                }
+            }
+        }
     }
 }
 
 #[inline(always)]
 pub fn prefetch_row<T>(first: *const T, width: usize) {
-    let (mut line, end) = (first.cast::<u8>().map_addr(|at| at & !(CACHE_LINE - 1)), first.wrapping_add(width));
-    while line < end.cast() {
-        prefetch(line);
-        line = line.wrapping_add(CACHE_LINE);
+    // The same steps for every row, wherever it starts in a line, so that no branch is mispredicted.
+    for offset in (0..width * size_of::<T>()).step_by(CACHE_LINE) {
+        prefetch_to_level_2(first.wrapping_byte_add(offset));
     }
+    prefetch_to_level_2(first.wrapping_add(width).wrapping_sub(1));
 }
 
 /// `to = from * scale`, over `width` elements of each.
 ///
 /// # Safety
-/// Both rows are valid.
+/// Both rows are valid, and separate.
 #[inline(always)]
 pub unsafe fn convert<V, From, To>(from: *const From, to: *mut To, width: usize, scale: f32)
 where
@@ -135,78 +158,19 @@ where
     From: Weight,
     To: Weight,
 {
-    let (scale, mut column) = (V::splat(scale), 0);
+    let scale = V::splat(scale);
     // SAFETY: the caller's promise.
     unsafe {
-        while column + V::LANES <= width {
+        let Some(last) = width.checked_sub(V::LANES) else {
+            return (V::load_first(from, width) * scale).store_first(to, width);
+        };
+        let mut column = 0;
+        while column < last {
             (V::load(from.add(column)) * scale).store(to.add(column));
             column += V::LANES;
         }
-        if column < width {
-            (V::load_first(from.add(column), width - column) * scale).store_first(to.add(column), width - column);
-        }
-    }
-}
-
-struct Store<'a> {
-    row: Row,
-    values: &'a [f32],
-    scale: f32,
-}
-
-impl Kernel for Store<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        let Self { row: Row { first, stride, dtype }, values, scale } = self;
-        let (from, width) = (values.as_ptr(), values.len());
-        // SAFETY: the promise made to `Row::store`.
-        unsafe {
-            match (stride, dtype) {
-                (1, ValueType::F32) => convert::<S::F32, f32, f32>(from, first.cast(), width, scale),
-                (1, ValueType::F16) => convert::<S::F32, f32, f16>(from, first.cast(), width, scale),
-                (1, ValueType::BF16) => convert::<S::F32, f32, bf16>(from, first.cast(), width, scale),
-                _ => with_element!(dtype, T => for (column, value) in (0..).zip(values) {
-                    first.cast::<T>().offset(column * stride).write(T::narrow(value * scale));
-                }),
-            }
-        }
-    }
-}
-
-struct Load {
-    row: Row,
-    to: *mut f32,
-    width: usize,
-    limit: f32,
-    scale: f32,
-}
-
-impl Kernel for Load {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self) {
-        let Self { row: Row { first, stride, dtype }, to, width, limit, scale } = self;
-        let early_scale = if limit == 0.0 { scale } else { 1.0 };
-        // SAFETY: the promise made to `Row::load`.
-        unsafe {
-            match (stride, dtype) {
-                (1, ValueType::F32) => convert::<S::F32, f32, f32>(first.cast(), to, width, early_scale),
-                (1, ValueType::F16) => convert::<S::F32, f16, f32>(first.cast(), to, width, early_scale),
-                (1, ValueType::BF16) => convert::<S::F32, bf16, f32>(first.cast(), to, width, early_scale),
-                _ => with_element!(dtype, T => for column in 0..width {
-                    let value = first.cast::<T>().offset(column as isize * stride).read();
-                    to.add(column).write(value.widen() * early_scale);
-                }),
-            }
-            if limit != 0.0 {
-                for value in std::slice::from_raw_parts_mut(to, width) {
-                    *value = value.clamp(-limit, limit) * scale;
-                }
-            }
-        }
+        // This one may overlap the one before, which is faster than storing a part of it.
+        (V::load(from.add(last)) * scale).store(to.add(last));
     }
 }
 

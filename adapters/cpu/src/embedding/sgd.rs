@@ -3,12 +3,8 @@
 use super::rows::{Table, Weight, with_element};
 use super::terms::{EMPTY_SUM, Terms};
 use super::tiles::{Pass, Tile, for_each_tile};
-use crate::simd::{self, Kernel, Memory, Simd, prefetch};
+use crate::simd::{self, Kernel, Memory, Simd};
 use std::marker::PhantomData;
-
-/// How many terms one tile takes before the next does, while their pages are still mapped.
-const BLOCK_OF_SINGLES: usize = 256;
-const BLOCK_OF_REPEATS: usize = 64;
 
 /// # Safety
 /// As for `update::reduce`.
@@ -32,10 +28,7 @@ impl<T: Weight, const REPEATS: bool> Kernel for Step<'_, T, REPEATS> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self) {
-        while let Some(terms) = self.terms.take(if REPEATS { BLOCK_OF_REPEATS } else { BLOCK_OF_SINGLES }) {
-            if REPEATS {
-                self.terms.first_rows(BLOCK_OF_REPEATS).for_each(|row| prefetch(self.table.row::<T>(row)));
-            }
+        while let Some(terms) = self.terms.take_burst() {
             // SAFETY: the promise made to `step`; gradients are as wide as the table.
             unsafe { for_each_tile::<T::Vector<S>, T>(self.table.width, Self { terms, ..self }) };
         }
@@ -46,14 +39,16 @@ impl<T: Weight, const REPEATS: bool> Pass<T> for Step<'_, T, REPEATS> {
     #[inline(always)]
     unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
         let Self { table, terms, learning_rate, .. } = self;
+        terms.for_each_row_ahead(|row| tile.prefetch_to_level_2::<V, T>(table.row(row)));
         let (items, mut index) = (terms.items(), 0);
         while index < items.len() {
             let (row, mut sums) = (items[index].row, [V::splat(EMPTY_SUM); N]);
             // SAFETY: the caller's promise.
             unsafe {
                 loop {
-                    tile.prefetch::<V, T>(table.row(terms.ahead_of(index).row));
-                    tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
+                    if REPEATS {
+                        terms.prefetch_gradient::<V, N>(tile, index);
+                    }
                     tile.add::<V, f32>(&mut sums, terms.gradient_of(&items[index]), items[index].factor);
                     index += 1;
                     if !REPEATS || index == items.len() || items[index].row != row {

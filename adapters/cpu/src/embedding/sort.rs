@@ -7,7 +7,7 @@ use opdock_sdk::Result;
 const MAX_DIGIT_BITS: u32 = 11;
 pub const COUNTS_PER_THREAD: usize = 1 << MAX_DIGIT_BITS;
 /// Below this, clearing the counts costs more than comparing.
-const FEW: usize = 200;
+const FEW: usize = 32;
 
 /// One look-up of a table.
 #[derive(Clone, Copy)]
@@ -36,7 +36,9 @@ pub unsafe fn by_row<'a>(
         return Ok(items);
     }
     let bits = max_row.max(1).ilog2() + 1;
-    let digit_bits = bits.div_ceil(bits.div_ceil(MAX_DIGIT_BITS));
+    // Many more counts than items would take longer than another pass.
+    let passes = bits.div_ceil(MAX_DIGIT_BITS.min(items.len().ilog2() + 2));
+    let digit_bits = bits.div_ceil(passes);
     let (parts, digits) = (team.size(), 1 << digit_bits);
     for shift in (0..bits).step_by(digit_bits as usize) {
         let digit = move |item: &Item| (item.row >> shift) as usize & (digits - 1);

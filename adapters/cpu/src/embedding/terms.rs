@@ -1,64 +1,98 @@
 //! Look-ups as terms of their rows' gradients, and ways to sum them.
 
 use super::buffer::Shared;
+use super::gradients::Gradients;
+use super::lookahead::{self, BURST, DISTANCE};
+use super::lookups::SKIPPED;
+use super::rows::prefetch_row;
 use super::sort::Item;
 use super::tiles::{Pass, Tile, for_each_tile};
-use crate::simd::{self, Kernel, Memory, Simd};
+use crate::simd::{self, Kernel, Memory, Simd, Vector};
 
 /// What a sum starts from. Unlike 0, it changes no number that is added to it, so a sum may be made in two stages.
 pub const EMPTY_SUM: f32 = -0.0;
-/// How many look-ups ahead a row or a gradient is fetched.
-pub const PREFETCH_DISTANCE: usize = 12;
+/// How many terms ahead a gradient is fetched. It comes from a cache.
+const GRADIENT_LOOKAHEAD: usize = 8;
 
-/// The first `count` of `items`. The rest are there to be fetched ahead.
+/// Those of `all` from `start` to `end`. The later ones are there to be fetched ahead.
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
-    items: &'a [Item],
-    count: usize,
-    gradients: *const f32,
+    all: &'a [Item],
+    start: usize,
+    end: usize,
+    gradients: Gradients,
     width: usize,
 }
 
 impl<'a> Terms<'a> {
     /// `gradients` has a row of `width` for each of the items' bags.
-    pub fn new(items: &'a [Item], gradients: Shared<f32>, width: usize) -> Self {
-        Self { items, count: items.len(), gradients: gradients.as_ptr(), width }
+    pub fn new(items: &'a [Item], gradients: Gradients, width: usize) -> Self {
+        Self { all: items, start: 0, end: items.len(), gradients, width }
     }
 
     #[inline(always)]
     pub fn items(self) -> &'a [Item] {
-        &self.items[..self.count]
+        &self.all[self.start..self.end]
     }
 
     /// Splits off at least `least` terms, or all, up to the end of a row's.
     #[inline(always)]
     pub fn take(&mut self, least: usize) -> Option<Self> {
-        if self.count == 0 {
+        let Self { all, start, end, .. } = *self;
+        if start == end {
             return None;
         }
-        let (items, mut count) = (self.items, least.min(self.count));
-        while count < self.count && items[count].row == items[count - 1].row {
-            count += 1;
+        self.start = end.min(start + least);
+        while self.start < end && all[self.start].row == all[self.start - 1].row {
+            self.start += 1;
         }
-        (self.items, self.count) = (&items[count..], self.count - count);
-        Some(Self { items, count, ..*self })
+        Some(Self { start, end: self.start, ..*self })
     }
 
-    /// The rows of the first `count` terms. A prefetch waits for its page walk, so only a loop that does nothing else
-    /// with these keeps many walks in flight.
+    /// The terms to fetch for, before these are added.
     #[inline(always)]
-    pub fn first_rows(self, count: usize) -> impl Iterator<Item = u32> {
-        self.items.iter().take(count).map(|item| item.row)
+    fn ahead(self) -> &'a [Item] {
+        &self.all[lookahead::before(self.start..self.end, 0..self.all.len())]
+    }
+
+    /// Visits the rows to fetch before this burst is added, each once: a line on its way is slow to ask for again.
+    #[inline(always)]
+    pub fn for_each_row_ahead(self, mut visit: impl FnMut(u32)) {
+        // The terms that make a burst longer than `BURST` add no row.
+        let (mut rows, mut count, mut last) = ([0; BURST + DISTANCE + 1], 0, SKIPPED);
+        for item in self.ahead() {
+            rows[count] = item.row;
+            count += usize::from(item.row != last);
+            last = item.row;
+        }
+        for &row in &rows[..count] {
+            visit(row);
+        }
     }
 
     #[inline(always)]
     pub fn gradient_of(self, item: &Item) -> *const f32 {
-        self.gradients.wrapping_add(item.bag as usize * self.width)
+        self.gradients.row(item.bag)
     }
 
+    /// Splits off a burst of terms. If gradients come from memory, it fetches those of the terms `ahead` of them.
     #[inline(always)]
-    pub fn ahead_of(self, index: usize) -> &'a Item {
-        self.items.get(index + PREFETCH_DISTANCE).unwrap_or(&Item { row: 0, bag: 0, factor: 0.0 })
+    pub fn take_burst(&mut self) -> Option<Self> {
+        let burst = self.take(BURST)?;
+        if self.gradients.are_cold {
+            for item in burst.ahead() {
+                prefetch_row(self.gradient_of(item), self.width);
+            }
+        }
+        Some(burst)
+    }
+
+    /// Fetches the gradient of a term that follows the one at `index`.
+    #[inline(always)]
+    pub fn prefetch_gradient<V: Vector, const N: usize>(self, tile: Tile<N>, index: usize) {
+        if let Some(item) = self.all.get(self.start + index + GRADIENT_LOOKAHEAD) {
+            tile.prefetch::<V, f32>(self.gradient_of(item));
+        }
     }
 
     /// The sum of all the terms. It is in `room`, unless it is one bag's gradient as that stands.
@@ -105,7 +139,7 @@ impl Pass<f32> for Sum<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             for (index, item) in terms.items().iter().enumerate() {
-                tile.prefetch::<V, f32>(terms.gradient_of(terms.ahead_of(index)));
+                terms.prefetch_gradient::<V, N>(tile, index);
                 tile.add::<V, f32>(&mut sums, terms.gradient_of(item), item.factor);
             }
             tile.store_all(to, &sums);
@@ -121,8 +155,11 @@ impl Kernel for SumByRow<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        // SAFETY: the promise made to `sum_by_row`.
-        unsafe { for_each_tile::<S::F32, f32>(self.0.width, self) };
+        let Self(mut terms, rows) = self;
+        while let Some(burst) = terms.take_burst() {
+            // SAFETY: the promise made to `sum_by_row`.
+            unsafe { for_each_tile::<S::F32, f32>(terms.width, Self(burst, rows)) };
+        }
     }
 }
 
@@ -131,12 +168,10 @@ impl Pass<f32> for SumByRow<'_> {
     unsafe fn run<V: Memory<f32>, const N: usize>(self, tile: Tile<N>) {
         let Self(terms, rows) = self;
         for item in terms.items() {
-            let (row, mut sums) = (rows.wrapping_add(item.row as usize * terms.width), [V::zero(); N]);
+            let row = rows.wrapping_add(item.row as usize * terms.width);
             // SAFETY: the caller's promise.
             unsafe {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = tile.load::<V, f32>(row, vector);
-                }
+                let mut sums = tile.load_all::<V, f32>(row);
                 tile.add::<V, f32>(&mut sums, terms.gradient_of(item), item.factor);
                 tile.store_all(row, &sums);
             }

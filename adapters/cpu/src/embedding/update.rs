@@ -4,14 +4,13 @@ use super::buffer::{FLOATS_PER_LINE, Shared};
 use super::job::Job;
 use super::rows::{self, Table, Weight, convert, prefetch_row, with_element};
 use super::sgd;
-use super::terms::{PREFETCH_DISTANCE, Terms};
-use crate::simd::{self, Kernel, Memory, Simd, Vector, prefetch};
+use super::terms::Terms;
+use super::tiles::{Pass, Tile, for_each_tile};
+use crate::simd::{self, Kernel, Memory, Simd, prefetch_to_level_2};
 use opdock_sdk::Tensor;
 use opdock_sdk::embedding::{Noise, Update, ValueType};
 use std::marker::PhantomData;
-
-/// How many rows' page walks are started at a time.
-const BLOCK: usize = 64;
+use std::slice;
 
 /// Where the sums go.
 #[derive(Clone, Copy)]
@@ -72,12 +71,14 @@ impl Kernel for Store<'_> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Self { mut terms, width, mut rows, mut gradients } = self;
-        while let Some(run) = terms.take(1) {
-            // SAFETY: the promise made to `reduce`.
-            unsafe {
-                rows.write(run.items()[0].row.into());
-                run.sum_into::<S>(gradients);
-                (rows, gradients) = (rows.add(1), gradients.add(width));
+        while let Some(mut burst) = terms.take_burst() {
+            while let Some(run) = burst.take(1) {
+                // SAFETY: the promise made to `reduce`.
+                unsafe {
+                    rows.write(run.items()[0].row.into());
+                    run.sum_into::<S>(gradients);
+                    (rows, gradients) = (rows.add(1), gradients.add(width));
+                }
             }
         }
     }
@@ -99,38 +100,40 @@ impl<T: Weight> Kernel for Step<'_, T> {
     #[inline(always)]
     fn run<S: Simd>(self) {
         let Self { index, table, mut terms, update, scratch, .. } = self;
-        let (width, half) = (table.width, table.width / 2);
+        let width = table.width;
         let states = update.states.map(|states| (states[index].address::<f32>(), states[index].strides()[0] as isize));
         let state_of = |row: u32| states.map(|(first, stride)| first.wrapping_offset(row as isize * stride));
         let noise = if size_of::<T>() == 2 { update.noise.map(|noise| noise.at(index as u64)) } else { None };
-        // SAFETY: the promise made to `reduce`, whose scratch has two rows.
-        let unrounded = unsafe { scratch.nth(1, width).filled(0.0) };
-        while let Some(mut block) = terms.take(BLOCK) {
-            terms.first_rows(BLOCK).for_each(|row| prefetch(table.row::<T>(row)));
-            while let Some(run) = block.take(1) {
-                let (row, count) = (run.items()[0].row, run.items().len());
-                let ahead = (count.saturating_sub(PREFETCH_DISTANCE)..count).map(|term| run.ahead_of(term).row);
-                // Rows are fetched in two halves, since a long burst of prefetches does not all arrive.
-                for row in ahead.clone() {
-                    prefetch_row(table.row::<T>(row), half);
-                    state_of(row).into_iter().for_each(|state| prefetch(state));
+        let unrounded = noise.map(|_| scratch.nth(1, width).as_ptr());
+        // The look-ups of a bag often have one gradient, whose mean square is then worked out once.
+        let (mut last_sum, mut mean_square) = (std::ptr::null(), 0.0);
+        while let Some(mut burst) = terms.take_burst() {
+            burst.for_each_row_ahead(|row| {
+                prefetch_row(table.row::<T>(row), width);
+                if let Some(state) = state_of(row) {
+                    prefetch_to_level_2(state);
                 }
+            });
+            while let Some(run) = burst.take(1) {
+                let row = run.items()[0].row;
                 let (weights, mut rate) = (table.row::<T>(row), update.learning_rate);
-                // SAFETY: as above, and there is a state for each row.
+                // SAFETY: the promise made to `reduce`, whose scratch has two rows. There is a state for each row.
                 unsafe {
-                    let sum = std::slice::from_raw_parts(run.sum::<S>(scratch.as_ptr()), width);
+                    let sum = run.sum::<S>(scratch.as_ptr());
                     if let Some(state) = state_of(row) {
-                        *state += rows::dot::<S, f32>(sum.as_ptr(), sum) / width as f32;
+                        if sum != last_sum || sum == scratch.as_ptr() {
+                            mean_square = rows::dot::<S, f32>(sum, slice::from_raw_parts(sum, width)) / width as f32;
+                            last_sum = sum;
+                        }
+                        *state += mean_square;
                         rate /= (*state).sqrt() + update.eps;
                     }
-                    ahead.for_each(|row| prefetch_row(table.row::<T>(row).wrapping_add(half), width - half));
-                    let Some(noise) = noise else {
-                        descend::<T::Vector<S>, T, T>(weights, sum, rate, weights);
-                        continue;
-                    };
-                    descend::<T::Vector<S>, T, f32>(weights, sum, rate, unrounded.as_mut_ptr());
-                    round(unrounded, noise.at(row.into()), table.dtype == ValueType::F16);
-                    convert::<T::Vector<S>, f32, T>(unrounded.as_ptr(), weights, width, 1.0);
+                    for_each_tile::<T::Vector<S>, T>(width, Descend { weights, gradient: sum, rate, unrounded });
+                    if let (Some(noise), Some(unrounded)) = (noise, unrounded) {
+                        let is_f16 = table.dtype == ValueType::F16;
+                        round(slice::from_raw_parts_mut(unrounded, width), noise.at(row.into()), is_f16);
+                        convert::<T::Vector<S>, f32, T>(unrounded, weights, width, 1.0);
+                    }
                 }
             }
         }
@@ -145,30 +148,27 @@ fn round(values: &mut [f32], noise: Noise, is_f16: bool) {
     }
 }
 
-/// `to = from - rate * gradient`.
-///
-/// # Safety
-/// Both rows are as wide as `gradient`.
-#[inline(always)]
-unsafe fn descend<V, From, To>(from: *const From, gradient: &[f32], rate: f32, to: *mut To)
-where
-    V: Vector<Scalar = f32> + Memory<From> + Memory<To> + Memory<f32>,
-    From: Weight,
-    To: Weight,
-{
-    let factor = V::splat(-rate);
-    let (gradient, width) = (gradient.as_ptr(), gradient.len());
-    let mut column = 0;
-    // SAFETY: the caller's promise.
-    unsafe {
-        while column + V::LANES <= width {
-            V::load(gradient.add(column)).mul_add(factor, V::load(from.add(column))).store(to.add(column));
-            column += V::LANES;
-        }
-        if column < width {
-            let count = width - column;
-            let old = V::load_first(from.add(column), count);
-            V::load_first(gradient.add(column), count).mul_add(factor, old).store_first(to.add(column), count);
+/// Works out `weights - rate * gradient`, and writes it to `unrounded`, or else to `weights`.
+#[derive(Clone, Copy)]
+struct Descend<T> {
+    weights: *mut T,
+    gradient: *const f32,
+    rate: f32,
+    unrounded: Option<*mut f32>,
+}
+
+impl<T: Weight> Pass<T> for Descend<T> {
+    #[inline(always)]
+    unsafe fn run<V: Memory<T> + Memory<f32>, const N: usize>(self, tile: Tile<N>) {
+        let Self { weights, gradient, rate, unrounded } = self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut values = tile.load_all::<V, T>(weights);
+            tile.add::<V, f32>(&mut values, gradient, -rate);
+            match unrounded {
+                Some(unrounded) => tile.store_all(unrounded, &values),
+                None => tile.store_all(weights, &values),
+            }
         }
     }
 }

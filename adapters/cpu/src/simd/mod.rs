@@ -19,7 +19,7 @@ mod register;
 mod tests;
 mod vector;
 
-pub use cache::{CACHE_LINE, finish_streaming, prefetch};
+pub use cache::{CACHE_LINE, finish_streaming, prefetch, prefetch_to_level_2};
 #[cfg(test)]
 pub use isa::for_each_isa;
 pub use isa::{Isa, run, vectorized};
