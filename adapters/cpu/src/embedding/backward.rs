@@ -122,12 +122,8 @@ impl<'a> Backward<'a> {
                 }
             }
             team.run(tasks, &|worker, task| {
-                reduce(
-                    worker,
-                    Terms::new(items_of(task), gradients, width),
-                    true,
-                    sink.after(rows_before[task], width),
-                );
+                let terms = Terms::new(items_of(task), gradients, width);
+                reduce(worker, terms, true, sink.after(rows_before[task], width));
             })
         })
     }

@@ -122,7 +122,7 @@ impl UseCounts<'_> {
         Self { by_low_bits, rows, hot_rows }
     }
 
-    /// Divides the look-ups among three lists, and gives their lengths. In `hot`, a row is its place among the hot ones.
+    /// Divides the look-ups among the three lists of `Groups`, and gives their lengths.
     ///
     /// # Safety
     /// Each list has room for all of the job's look-ups, and nothing else uses it.

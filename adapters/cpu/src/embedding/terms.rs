@@ -11,7 +11,7 @@ use crate::simd::{self, Kernel, Memory, Simd, Vector};
 
 /// What a sum starts from. Unlike 0, it changes no number that is added to it, so a sum may be made in two stages.
 pub const EMPTY_SUM: f32 = -0.0;
-/// How many terms ahead a gradient is fetched. It comes from a cache.
+/// How many terms ahead a gradient is brought from a lower cache to the first.
 const GRADIENT_LOOKAHEAD: usize = 8;
 
 /// Those of `all` from `start` to `end`. The later ones are there to be fetched ahead.
@@ -49,6 +49,18 @@ impl<'a> Terms<'a> {
         Some(Self { start, end: self.start, ..*self })
     }
 
+    /// Splits off a burst of terms. If gradients come from memory, it fetches those of the terms `ahead` of them.
+    #[inline(always)]
+    pub fn take_burst(&mut self) -> Option<Self> {
+        let burst = self.take(BURST)?;
+        if self.gradients.are_cold {
+            for item in burst.ahead() {
+                prefetch_row(self.gradient_of(item), self.width);
+            }
+        }
+        Some(burst)
+    }
+
     /// The terms to fetch for, before these are added.
     #[inline(always)]
     fn ahead(self) -> &'a [Item] {
@@ -73,18 +85,6 @@ impl<'a> Terms<'a> {
     #[inline(always)]
     pub fn gradient_of(self, item: &Item) -> *const f32 {
         self.gradients.row(item.bag)
-    }
-
-    /// Splits off a burst of terms. If gradients come from memory, it fetches those of the terms `ahead` of them.
-    #[inline(always)]
-    pub fn take_burst(&mut self) -> Option<Self> {
-        let burst = self.take(BURST)?;
-        if self.gradients.are_cold {
-            for item in burst.ahead() {
-                prefetch_row(self.gradient_of(item), self.width);
-            }
-        }
-        Some(burst)
     }
 
     /// Fetches the gradient of a term that follows the one at `index`.
