@@ -9,7 +9,7 @@ use opdock_sdk::fork::Generation;
 use opdock_sdk::{Error, Result, catch_panic};
 use std::sync::OnceLock;
 
-/// Gives the warnings, for the caller to log once adapters are loaded.
+/// Applies the debug variables. Gives the warnings, for the caller to log once adapters are loaded.
 pub fn read_environment() -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     for switch in Switch::ALL {
@@ -34,7 +34,7 @@ pub fn set_switch(switch: Switch, patterns: &str) {
     }
 }
 
-/// Gives warnings about the old patterns and the new.
+/// Replaces a switch's patterns, and gives warnings about the old ones and the new.
 fn replace_patterns(switch: Switch, text: &str) -> Vec<String> {
     report_at_exit();
     let mut registry = registry::write();
@@ -56,7 +56,8 @@ fn matched_nothing(switch: Switch, pattern: &str) -> String {
     format!("{switch}: no operator matches {pattern:?}; `opdock info` lists their names")
 }
 
-/// An operator may be defined at any time, so only the end of the process shows that a pattern was of no use.
+/// Arranges for the last warnings to be logged as the process exits. An operator may be defined at any time, so only
+/// the end shows that a pattern was of no use.
 fn report_at_exit() {
     static PROCESS: OnceLock<Generation> = OnceLock::new();
     extern "C" fn report() {

@@ -53,7 +53,7 @@ pub(super) struct Attached {
 }
 
 /// What the rendezvous makes a group from.
-pub(super) struct Parts {
+pub(super) struct GroupParts {
     pub rank: usize,
     pub parent_ranks: Vec<usize>,
     pub hosts: Hosts,
@@ -88,8 +88,8 @@ impl Drop for CallGuard<'_> {
 }
 
 impl Group {
-    pub(super) fn new(parts: Parts) -> Self {
-        let Parts { rank, parent_ranks, hosts, host_link, attached, membership, settings } = parts;
+    pub(super) fn new(parts: GroupParts) -> Self {
+        let GroupParts { rank, parent_ranks, hosts, host_link, attached, membership, settings } = parts;
         let size = parent_ranks.len();
         Self {
             tag: Tag::Group,
@@ -117,7 +117,7 @@ impl Group {
         self.membership.as_ref().ok_or_else(refusal)
     }
 
-    /// Does nothing if a device is attached already.
+    /// Attaches a device, unless one is attached already.
     pub(super) fn set_attached(&self, attached: Attached) -> Result {
         self.attached.get_or_init(|| attached);
         // An abort from another thread may have come too early to reach the new link.
@@ -150,7 +150,7 @@ impl Group {
         self.timeout.get()
     }
 
-    /// If a transport refuses, all keep the old timeout.
+    /// Changes the timeout of every connection. If a transport refuses, all keep the old one.
     pub fn set_timeout(&self, timeout: Duration) -> Result {
         self.check_process()?;
         if let Err(refusal) = self.links().try_for_each(|link| link.connection.set_timeout(timeout)) {
@@ -213,7 +213,7 @@ impl Group {
         self.stage(op, context, |host| self.stager.collective(context, host, call))
     }
 
-    /// Waits for the context's stream, and then for every rank. The ranks meet on the host, which must wait in any case.
+    /// Waits for the context's stream, and then for every rank. They meet on the host, which must wait in any case.
     pub fn barrier(&self, context: &Context) -> Result {
         let guard = self.begin_call()?;
         context.synchronize()?;
@@ -229,7 +229,7 @@ impl Group {
         self.run_on_host(call)
     }
 
-    /// The messages are in the memory of the context's device, and their peers are ranks of this group.
+    /// Moves a batch of messages. They are in the memory of the context's device, and their peers are in this group.
     pub fn send_receive(&self, op: Option<&Op>, context: &Context, messages: &[Message]) -> Result {
         let _guard = self.begin_call()?;
         let link = self.link_of(context.device)?;
@@ -318,7 +318,8 @@ impl Group {
         self.links().try_for_each(|link| link.connection.check())
     }
 
-    /// Comes before `destroy`. A thread whose call was aborted gets here while the aborting one is still at work.
+    /// Refuses a group that is in a call, and waits for any abort to finish. It comes before `destroy`, since a thread
+    /// whose call was aborted gets here while the aborting one is still at work.
     pub fn wait_until_unused(&self) -> Result {
         if self.generation.is_current() {
             drop(self.begin_call_even_if_failed()?);

@@ -16,14 +16,14 @@ const MAX_NAME_BYTES: usize = 63;
 
 #[derive(Clone, Copy, PartialEq)]
 #[repr(i32)]
-enum Kind {
+enum MetricKind {
     Counter = OPDOCK_METRIC_COUNTER,
     Mean = OPDOCK_METRIC_MEAN,
     Min = OPDOCK_METRIC_MIN,
     Max = OPDOCK_METRIC_MAX,
 }
 
-impl Kind {
+impl MetricKind {
     fn new(raw: i32) -> Option<Self> {
         [Self::Counter, Self::Mean, Self::Min, Self::Max].into_iter().find(|&kind| kind as i32 == raw)
     }
@@ -49,28 +49,28 @@ struct Tally {
 }
 
 impl Tally {
-    fn identity(kind: Kind) -> Self {
+    fn identity(kind: MetricKind) -> Self {
         let value = match kind {
-            Kind::Min => f64::INFINITY,
-            Kind::Max => f64::NEG_INFINITY,
-            Kind::Counter | Kind::Mean => 0.0,
+            MetricKind::Min => f64::INFINITY,
+            MetricKind::Max => f64::NEG_INFINITY,
+            MetricKind::Counter | MetricKind::Mean => 0.0,
         };
         Self { count: 0, value, weight: 0.0 }
     }
 
-    fn merged(self, other: Self, kind: Kind) -> Self {
+    fn merged(self, other: Self, kind: MetricKind) -> Self {
         let value = match kind {
             _ if self.value.is_nan() || other.value.is_nan() => f64::NAN,
-            Kind::Min => self.value.min(other.value),
-            Kind::Max => self.value.max(other.value),
-            Kind::Counter | Kind::Mean => self.value + other.value,
+            MetricKind::Min => self.value.min(other.value),
+            MetricKind::Max => self.value.max(other.value),
+            MetricKind::Counter | MetricKind::Mean => self.value + other.value,
         };
         Self { count: self.count + other.count, value, weight: self.weight + other.weight }
     }
 }
 
 struct Metric {
-    kind: Kind,
+    kind: MetricKind,
     local: Tally,
     reduced: Option<opdock_metric_info>,
 }
@@ -78,7 +78,7 @@ struct Metric {
 /// What each rank sends. Its size is fixed, so that ranks which disagree still complete the collective.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Report {
+struct RankTallies {
     declarations: u64,
     seconds: f64,
     /// Count, value and weight, in order of name.
@@ -115,7 +115,7 @@ impl Metrics {
     }
 
     pub fn declare(&self, name: &str, kind: i32) -> Result {
-        let kind = Kind::new(kind).ok_or_else(|| Error::invalid(format!("unknown metric kind {kind}")))?;
+        let kind = MetricKind::new(kind).ok_or_else(|| Error::invalid(format!("unknown metric kind {kind}")))?;
         ensure!(
             (1..=MAX_NAME_BYTES).contains(&name.len()),
             "a metric's name has 1 to {MAX_NAME_BYTES} bytes, got {}",
@@ -139,7 +139,7 @@ impl Metrics {
     pub fn add(&self, name: &str, amount: i64) -> Result {
         let mut state = lock(&self.state);
         let metric = state.by_name.get_mut(name).ok_or_else(|| undeclared(name))?;
-        ensure!(metric.kind == Kind::Counter, "metric {name:?} is not a counter");
+        ensure!(metric.kind == MetricKind::Counter, "metric {name:?} is not a counter");
         metric.local.count = (metric.local.count as i64).checked_add(amount).ok_or_else(|| overflow(name))?.into();
         Ok(())
     }
@@ -147,14 +147,14 @@ impl Metrics {
     pub fn record(&self, name: &str, value: f64, weight: f64) -> Result {
         let mut state = lock(&self.state);
         let Metric { kind, local, .. } = state.by_name.get_mut(name).ok_or_else(|| undeclared(name))?;
-        ensure!(*kind != Kind::Counter, "metric {name:?} is a counter");
+        ensure!(*kind != MetricKind::Counter, "metric {name:?} is a counter");
         ensure!(
             weight.is_finite() && weight >= 0.0,
             "metric {name:?}: a weight is finite and not negative, got {weight}"
         );
         // The mean loss of an empty batch is NaN, and must not count.
         if weight > 0.0 {
-            let value = if *kind == Kind::Mean { value * weight } else { value };
+            let value = if *kind == MetricKind::Mean { value * weight } else { value };
             *local = local.merged(Tally { count: 0, value, weight }, *kind);
         }
         Ok(())
@@ -170,7 +170,7 @@ impl Metrics {
         let mut state = lock(&self.state);
         let declarations = state.declarations();
         let end = Instant::now();
-        let mut report = Report {
+        let mut report = RankTallies {
             declarations: crc32fast::hash(declarations.as_flattened()).into(),
             seconds: (end - state.start).as_secs_f64(),
             tallies: [(0, 0.0, 0.0); MAX_METRICS],
@@ -205,7 +205,7 @@ impl State {
 }
 
 impl Metric {
-    fn reduced_over(&self, name: &str, reports: &[Report], index: usize) -> Result<opdock_metric_info> {
+    fn reduced_over(&self, name: &str, reports: &[RankTallies], index: usize) -> Result<opdock_metric_info> {
         let tallies = reports.iter().map(|report| report.tallies[index]);
         let tallies = tallies.map(|(count, value, weight)| Tally { count: count.into(), value, weight });
         let Tally { count, value, weight } =
@@ -214,9 +214,9 @@ impl Metric {
         let total = count + i128::from(self.reduced.map_or(0, |earlier| earlier.total));
         let (Ok(count), Ok(total)) = (i64::try_from(count), total.try_into()) else { return Err(overflow(name)) };
         let value = match self.kind {
-            Kind::Counter => count as f64,
-            Kind::Mean => value / weight,
-            Kind::Min | Kind::Max => value,
+            MetricKind::Counter => count as f64,
+            MetricKind::Mean => value / weight,
+            MetricKind::Min | MetricKind::Max => value,
         };
         let per_second = if count == 0 { 0.0 } else { count as f64 / seconds };
         Ok(opdock_metric_info { struct_size: 0, value, weight, count, total, per_second, seconds })
@@ -238,7 +238,7 @@ fn all_gather<T: Copy>(group: Option<&Group>, own: T) -> Result<Vec<T>> {
 fn disagreement(ranks: [(usize, &[Declaration; MAX_METRICS]); 2]) -> Error {
     let kind_on = |declared: &[Declaration], name: &[u8]| {
         let declaration = declared.iter().find(|it| it[1..] == *name);
-        declaration.and_then(|it| Kind::new(it[0].into())).map_or("not declared", Kind::name)
+        declaration.and_then(|it| MetricKind::new(it[0].into())).map_or("not declared", MetricKind::name)
     };
     let [(first_rank, first), (second_rank, second)] = ranks;
     let mut names = first.iter().chain(second).map(|declaration| &declaration[1..]);

@@ -22,7 +22,7 @@ use std::sync::OnceLock;
 
 const ENTRY_SYMBOL: &str = "opdock_adapter_init";
 
-type Entry = unsafe extern "C" fn(*const opdock_host, *mut opdock_registrar) -> opdock_status;
+type EntryPoint = unsafe extern "C" fn(*const opdock_host, *mut opdock_registrar) -> opdock_status;
 
 /// Registers what is built in and loads the adapters on the search path, the first time it is called.
 pub fn initialize() -> Result {
@@ -105,7 +105,7 @@ fn load_in(_: &LoadLock, path: &Path) -> Result<&'static Adapter> {
     outcome.map_err(|error| record_skipped(path, error))
 }
 
-fn open(file: &Path) -> Result<Entry> {
+fn open(file: &Path) -> Result<EntryPoint> {
     let failed = |message: String| Error::new(OPDOCK_LOAD_FAILED, message);
     if !file.is_file() {
         return Err(failed("it is not a regular file".into()));
@@ -119,7 +119,7 @@ fn open(file: &Path) -> Result<Entry> {
     // Its initialisers may have started threads, so even a file that is no adapter stays mapped.
     let library = std::mem::ManuallyDrop::new(library);
     // SAFETY: this is the symbol's type in the header.
-    let entry = unsafe { library.get::<Entry>(ENTRY_SYMBOL) };
+    let entry = unsafe { library.get::<EntryPoint>(ENTRY_SYMBOL) };
     entry.map(|entry| *entry).map_err(|_| failed(format!("it does not export {ENTRY_SYMBOL}, so it is not an adapter")))
 }
 

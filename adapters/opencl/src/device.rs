@@ -49,29 +49,22 @@ unsafe impl Device for LazyChip {
     unsafe fn copy(&self, transfer: Transfer, stream: StreamHandle) -> Result {
         let queue = self.open()?.queue(stream);
         let Transfer { to, from, bytes, direction } = transfer;
-        let (to_offset, from_offset, bytes) = (to.offset as usize, from.offset as usize, bytes as usize);
-        let (raw, later, no_event) = (queue.raw(), CL_NON_BLOCKING, null_mut());
+        let (to_at, from_at) = (to.offset as usize, from.offset as usize);
+        let bytes = bytes as usize;
+        let raw = queue.raw();
         // SAFETY: both ranges outlive the copy, and the queue is live.
         unsafe {
             match direction {
                 Direction::ToDevice => {
-                    cl!(clEnqueueWriteBuffer(raw, to.base, later, to_offset, bytes, from.flat(), 0, null(), no_event))
+                    let host = from.flat();
+                    cl!(clEnqueueWriteBuffer(raw, to.base, CL_NON_BLOCKING, to_at, bytes, host, 0, null(), null_mut()))
                 }
                 Direction::ToHost => {
-                    cl!(clEnqueueReadBuffer(raw, from.base, later, from_offset, bytes, to.flat(), 0, null(), no_event))
+                    let (source, host) = (from.base, to.flat());
+                    cl!(clEnqueueReadBuffer(raw, source, CL_NON_BLOCKING, from_at, bytes, host, 0, null(), null_mut()))
                 }
                 Direction::OnDevice => {
-                    cl!(clEnqueueCopyBuffer(
-                        raw,
-                        from.base,
-                        to.base,
-                        from_offset,
-                        to_offset,
-                        bytes,
-                        0,
-                        null(),
-                        no_event
-                    ))
+                    cl!(clEnqueueCopyBuffer(raw, from.base, to.base, from_at, to_at, bytes, 0, null(), null_mut()))
                 }
             }
         }?;

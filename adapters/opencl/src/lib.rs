@@ -33,8 +33,12 @@ fn register(registrar: &mut Registrar) -> Result {
     }
     for properties in found.devices {
         let description = &properties.description.clone();
-        let (location_type, flags) = (OPDOCK_LOCATION_OPENCL, OPDOCK_DEVICE_PINNED_MEMORY);
-        let info = DeviceInfo { kind: KIND, description, location_type, flags };
+        let info = DeviceInfo {
+            kind: KIND,
+            description,
+            location_type: OPDOCK_LOCATION_OPENCL,
+            flags: OPDOCK_DEVICE_PINNED_MEMORY,
+        };
         registrar.async_device(info, LazyChip::new(properties, Arc::clone(&settings)))?;
     }
     kernels::register(registrar)

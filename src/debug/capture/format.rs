@@ -19,33 +19,33 @@ const CHECKSUM_KEY: &str = "opdock.crc32";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 #[derive(Serialize, Deserialize)]
-pub struct Call {
+pub struct StoredCall {
     pub schema: String,
     pub device: String,
     pub difference: String,
     /// In schema order.
-    pub arguments: Vec<Value>,
+    pub arguments: Vec<StoredValue>,
 }
 
-/// Floats are text, since JSON has no NaN or infinity.
+/// One argument. Floats are text, since JSON has no NaN or infinity.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Value {
+pub enum StoredValue {
     Absent,
     I64(i64),
     F64(String),
-    Tensor(Layout),
-    TensorList(Vec<Layout>),
+    Tensor(StoredLayout),
+    TensorList(Vec<StoredLayout>),
     I64List(Vec<i64>),
     F64List(Vec<String>),
     Scalar { kind: i64, integer: i64, real: String, imaginary: String },
     String(String),
-    Program(Vec<Instruction>),
+    Program(Vec<StoredInstruction>),
 }
 
 /// The fields of an `opdock_instruction`.
 #[derive(Serialize, Deserialize)]
-pub struct Instruction {
+pub struct StoredInstruction {
     pub opcode: i32,
     pub dtype_code: u8,
     pub dtype_bits: u8,
@@ -57,7 +57,7 @@ pub struct Instruction {
 
 /// Where a tensor's elements lie. Tensors with the same `storage` share memory.
 #[derive(Serialize, Deserialize)]
-pub struct Layout {
+pub struct StoredLayout {
     pub dtype_code: u8,
     pub dtype_bits: u8,
     pub shape: Vec<i64>,
@@ -67,7 +67,7 @@ pub struct Layout {
 }
 
 pub struct Capture {
-    pub call: Call,
+    pub call: StoredCall,
     pub inputs: Vec<Snapshot>,
     pub expected: Vec<Snapshot>,
 }
@@ -116,8 +116,8 @@ fn checksum(call: &str, tensors: &BTreeMap<String, TensorView>) -> String {
     format!("{:08x}", hasher.finalize())
 }
 
-/// `groups` pairs each prefix of names, such as `input`, with its tensors.
-pub fn write(path: &Path, call: &Call, groups: [(&str, &[Snapshot]); 3]) -> Result {
+/// Writes a capture. `groups` pairs each prefix of names, such as `input`, with its tensors.
+pub fn write(path: &Path, call: &StoredCall, groups: [(&str, &[Snapshot]); 3]) -> Result {
     let internal = |cause: &dyn std::fmt::Display| Error::new(OPDOCK_INTERNAL, cause.to_string());
     let mut tensors = BTreeMap::new();
     for (prefix, snapshots) in groups {
@@ -211,6 +211,6 @@ mod tests {
             r#"["absent",{"i64":-3},{"f64_list":["NaN"]},"#,
             r#"{"scalar":{"kind":3,"integer":0,"real":"1.0","imaginary":"-inf"}}]"#
         );
-        assert_eq!(serde_json::to_string(&serde_json::from_str::<Vec<Value>>(stored).unwrap()).unwrap(), stored);
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Vec<StoredValue>>(stored).unwrap()).unwrap(), stored);
     }
 }

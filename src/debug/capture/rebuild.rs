@@ -1,6 +1,6 @@
 //! Turns a captured call back into arguments, with its tensors on a device.
 
-use super::format::{Capture, Instruction, Layout, Value, damaged};
+use super::format::{Capture, StoredInstruction, StoredLayout, StoredValue, damaged};
 use crate::debug::snapshot::{Snapshot, item_name};
 use crate::dispatch::validate::UncheckedArgs;
 use crate::ffi::c_text;
@@ -42,22 +42,22 @@ pub fn owner(argument: &Argument, device: &'static Device) -> &'static Device {
     if argument.host { cpu() } else { device }
 }
 
-fn layouts(value: &Value) -> &[Layout] {
+fn layouts(value: &StoredValue) -> &[StoredLayout] {
     match value {
-        Value::Tensor(layout) => std::slice::from_ref(layout),
-        Value::TensorList(layouts) => layouts,
-        Value::Absent
-        | Value::I64(_)
-        | Value::F64(_)
-        | Value::I64List(_)
-        | Value::F64List(_)
-        | Value::Scalar { .. }
-        | Value::String(_)
-        | Value::Program(_) => &[],
+        StoredValue::Tensor(layout) => std::slice::from_ref(layout),
+        StoredValue::TensorList(layouts) => layouts,
+        StoredValue::Absent
+        | StoredValue::I64(_)
+        | StoredValue::F64(_)
+        | StoredValue::I64List(_)
+        | StoredValue::F64List(_)
+        | StoredValue::Scalar { .. }
+        | StoredValue::String(_)
+        | StoredValue::Program(_) => &[],
     }
 }
 
-impl Instruction {
+impl StoredInstruction {
     fn raw(&self) -> Result<opdock_instruction> {
         let Self { opcode, operands, slot, integer, .. } = *self;
         let dtype = DType::new(self.dtype_code, self.dtype_bits).raw();
@@ -65,7 +65,7 @@ impl Instruction {
     }
 }
 
-impl Layout {
+impl StoredLayout {
     /// # Safety
     /// `base` holds the layout's storage, or the view's elements are never touched.
     unsafe fn view(&self, location: opdock_location, base: Native) -> Result<View> {
@@ -92,7 +92,7 @@ struct Member<'a> {
     argument: &'a Argument,
     /// Its place in a list.
     item: usize,
-    layout: &'a Layout,
+    layout: &'a StoredLayout,
 }
 
 /// A call's arguments, and everything that they point to.
@@ -141,34 +141,36 @@ impl Rebuilt {
         &raw const *self.keep(list) as u64
     }
 
-    fn keep_tensor(&mut self, argument: &Argument, layout: &Layout) -> Result<u64> {
+    fn keep_tensor(&mut self, argument: &Argument, layout: &StoredLayout) -> Result<u64> {
         let Allocation { device, base } = self.storages[&(argument.host, layout.storage)];
         // SAFETY: the storage was sized for all of its tensors.
         let view = unsafe { layout.view(device.location, base) }?;
         Ok(&raw const *self.keep(view).raw() as u64)
     }
 
-    fn slot(&mut self, argument: &Argument, value: &Value) -> Result<u64> {
+    fn slot(&mut self, argument: &Argument, value: &StoredValue) -> Result<u64> {
         let number = |text: &String| text.parse::<f64>().map_err(damaged);
         Ok(match (argument.type_, value) {
-            (_, Value::Absent) => 0,
-            (Type::I64, Value::I64(integer)) => *integer as u64,
-            (Type::F64, Value::F64(text)) => number(text)?.to_bits(),
-            (Type::Tensor, Value::Tensor(layout)) => self.keep_tensor(argument, layout)?,
-            (Type::TensorList, Value::TensorList(layouts)) => {
+            (_, StoredValue::Absent) => 0,
+            (Type::I64, StoredValue::I64(integer)) => *integer as u64,
+            (Type::F64, StoredValue::F64(text)) => number(text)?.to_bits(),
+            (Type::Tensor, StoredValue::Tensor(layout)) => self.keep_tensor(argument, layout)?,
+            (Type::TensorList, StoredValue::TensorList(layouts)) => {
                 let tensors = layouts.iter().map(|layout| self.keep_tensor(argument, layout)).collect::<Result<_>>()?;
                 self.keep_list(tensors)
             }
-            (Type::I64List, Value::I64List(items)) => self.keep_list(items.clone()),
-            (Type::F64List, Value::F64List(items)) => self.keep_list(items.iter().map(number).collect::<Result<_>>()?),
-            (Type::Scalar, &Value::Scalar { kind, integer, ref real, ref imaginary }) => {
+            (Type::I64List, StoredValue::I64List(items)) => self.keep_list(items.clone()),
+            (Type::F64List, StoredValue::F64List(items)) => {
+                self.keep_list(items.iter().map(number).collect::<Result<_>>()?)
+            }
+            (Type::Scalar, &StoredValue::Scalar { kind, integer, ref real, ref imaginary }) => {
                 let struct_size = size_of::<opdock_scalar>() as u64;
                 let (real, imaginary) = (number(real)?, number(imaginary)?);
                 &raw const *self.keep(opdock_scalar { struct_size, kind, integer, real, imaginary }) as u64
             }
-            (Type::String, Value::String(text)) => self.keep(c_text(text)).as_ptr() as u64,
-            (Type::Program, Value::Program(stored)) => {
-                let instructions = stored.iter().map(Instruction::raw).collect::<Result<Vec<_>>>()?;
+            (Type::String, StoredValue::String(text)) => self.keep(c_text(text)).as_ptr() as u64,
+            (Type::Program, StoredValue::Program(stored)) => {
+                let instructions = stored.iter().map(StoredInstruction::raw).collect::<Result<Vec<_>>>()?;
                 &raw const *program::create(&instructions).map_err(damaged)?.raw() as u64
             }
             _ => return Err(damaged(format_args!("argument '{}' has a value of the wrong type", argument.name))),

@@ -21,7 +21,7 @@ pub struct Replay {
     pub difference: Option<String>,
 }
 
-/// Without a `device`, on the one that the call was captured on.
+/// Runs the capture at `path` on `device`, or else on the device that it was captured on.
 pub fn replay(path: &Path, device: Option<&'static Device>) -> Result<Replay> {
     let capture = format::read(path)?;
     let schema = Schema::parse(&capture.call.schema).map_err(damaged)?;

@@ -5,7 +5,7 @@ use crate::dispatch::call::ValidCall;
 use crate::ffi::{Handle, read_struct, text};
 use crate::group::Group;
 use crate::registry::Op;
-use crate::runtime::{Context, Descriptor, Device, Extent, Space};
+use crate::runtime::{Context, Descriptor, Device, Space};
 use crate::schema::{Access, Args, ArgsBuffer, MAX_ARGUMENTS, Replaced, Type};
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result, ensure};
@@ -22,8 +22,6 @@ pub struct UncheckedArgs<'a> {
 
 /// What checking the slots learns about their tensors.
 struct Findings {
-    /// Of each single tensor, by its argument's index.
-    extents: [Extent; MAX_ARGUMENTS],
     footprints: Footprints,
     all_have_strides: bool,
 }
@@ -38,14 +36,13 @@ impl<'a> UncheckedArgs<'a> {
     /// Gives `run` the call, with explicit strides for all of its tensors, unless it is invalid.
     pub fn check<T>(&self, context: Context, run: impl FnOnce(ValidCall) -> Result<T>) -> Result<T> {
         let op = self.op;
-        let mut findings =
-            Findings { extents: [Extent::EMPTY; MAX_ARGUMENTS], footprints: Footprints::NONE, all_have_strides: true };
+        let mut findings = Findings { footprints: Footprints::NONE, all_have_strides: true };
         for (index, argument) in op.schema.arguments.iter().enumerate() {
             self.check_slot(index, context.device, &mut findings)
                 .map_err(|error| error.context(format_args!("argument '{}'", argument.name)))?;
         }
         let check_overlap_and_run = |args: Args| {
-            overlap::check(op, context.device, args, &findings.extents, &findings.footprints)?;
+            overlap::check(op, context.device, args, &findings.footprints)?;
             run(ValidCall { op, context, args })
         };
         // SAFETY: every slot has passed its check.
@@ -75,7 +72,8 @@ impl<'a> UncheckedArgs<'a> {
             // SAFETY: a tensor's pointers can be followed too.
             let descriptor = unsafe { Descriptor::read(tensor) }?;
             findings.all_have_strides &= descriptor.has_strides();
-            let (space, is_written) = (Space::of(device, argument.host), argument.is_written());
+            let space = Space::of(device, argument.host);
+            let is_written = argument.is_written();
             let extent = descriptor.check(space, is_written)?;
             findings.footprints.push(Footprint { allocation: space.allocation_at(tensor.data), extent, is_written });
             Ok::<_, Error>(extent)
@@ -84,7 +82,10 @@ impl<'a> UncheckedArgs<'a> {
         unsafe {
             match argument.type_ {
                 Type::I64 | Type::F64 => {}
-                Type::Tensor => findings.extents[index] = check_tensor(&*(slot as *const opdock_tensor))?,
+                Type::Tensor => {
+                    let extent = check_tensor(&*(slot as *const opdock_tensor))?;
+                    findings.footprints.set_argument(index, extent);
+                }
                 Type::TensorList => {
                     for (item, tensor) in list_items::<Option<_>>(slot, MAX_LIST_TENSORS)?.iter().enumerate() {
                         let tensor = tensor.ok_or_else(|| Error::invalid(format!("item {item} is NULL")))?;
@@ -156,6 +157,8 @@ impl<'a> UncheckedArgs<'a> {
     }
 }
 
+/// The items of the list in `slot`, unless it is malformed or has more than `most`.
+///
 /// # Safety
 /// `slot` points to a list whose items are NULL, or are `count` values of `T` that outlive `'a`.
 unsafe fn list_items<'a, T>(slot: u64, most: i64) -> Result<&'a [T]> {

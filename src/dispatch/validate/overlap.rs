@@ -3,14 +3,15 @@
 
 use crate::registry::Op;
 use crate::runtime::{Device, Extent, Space};
-use crate::schema::{Args, Argument, Sharing};
+use crate::schema::{Args, Argument, MAX_ARGUMENTS, Sharing};
 use opdock_sdk::{Result, Tensor, ensure, try_collect, try_reserve};
 
-type Item<'a> = (&'a Argument, &'a Tensor);
+type ArgumentTensor<'a> = (&'a Argument, &'a Tensor);
 
 /// With no more tensors than this, looking at every pair is quicker than sorting them.
 const FEW: usize = 12;
 
+/// Where one tensor lies, and whether the call writes it.
 #[derive(Clone, Copy)]
 pub struct Footprint {
     pub allocation: u64,
@@ -18,32 +19,50 @@ pub struct Footprint {
     pub is_written: bool,
 }
 
-/// Those of a call's tensors in schema order, as long as they are few.
+/// Where a call's tensors lie. It is noted as each is checked, so that few calls have to measure a tensor twice.
 pub struct Footprints {
-    first: [Footprint; FEW],
+    /// The extent of each single tensor, by its argument's index. A call without lists needs only these.
+    by_argument: [Extent; MAX_ARGUMENTS],
+    /// The first tensors in schema order, items of lists included.
+    in_order: [Footprint; FEW],
+    /// How many tensors there are, which may be more than `in_order` holds.
     count: usize,
 }
 
 impl Footprints {
-    pub const NONE: Self =
-        Self { first: [Footprint { allocation: 0, extent: Extent::EMPTY, is_written: false }; FEW], count: 0 };
+    pub const NONE: Self = Self {
+        by_argument: [Extent::EMPTY; MAX_ARGUMENTS],
+        in_order: [Footprint { allocation: 0, extent: Extent::EMPTY, is_written: false }; FEW],
+        count: 0,
+    };
 
+    /// Notes the call's next tensor.
     pub fn push(&mut self, footprint: Footprint) {
-        if let Some(place) = self.first.get_mut(self.count) {
+        if let Some(place) = self.in_order.get_mut(self.count) {
             *place = footprint;
         }
         self.count += 1;
     }
+
+    /// Notes the extent of an argument that is a single tensor.
+    pub fn set_argument(&mut self, index: usize, extent: Extent) {
+        self.by_argument[index] = extent;
+    }
 }
 
-/// `extents` has that of each single tensor, by its argument's index.
-pub fn check(op: &Op, device: &Device, args: Args, extents: &[Extent], footprints: &Footprints) -> Result {
-    if op.slots.has_tensor_lists {
-        return match footprints.first.get(..footprints.count) {
-            Some(few) => check_few(device, args, few),
-            None => check_many(device, args),
-        };
+/// Refuses an overlap that the schema forbids. The three ways to look for one differ only in speed.
+pub fn check(op: &Op, device: &Device, args: Args, footprints: &Footprints) -> Result {
+    if !op.slots.has_tensor_lists {
+        check_restricted_pairs(op, device, args, &footprints.by_argument)
+    } else if footprints.count <= FEW {
+        check_few(device, args, &footprints.in_order[..footprints.count])
+    } else {
+        check_many(device, args)
     }
+}
+
+/// Looks at the pairs of arguments that the schema restricts.
+fn check_restricted_pairs(op: &Op, device: &Device, args: Args, extents: &[Extent]) -> Result {
     let item = |index: usize| (&op.schema.arguments[index], args.tensors_at(index)[0]);
     for pair in &op.slots.pairs {
         let [first, second] = pair.indices.map(usize::from);
@@ -54,6 +73,7 @@ pub fn check(op: &Op, device: &Device, args: Args, extents: &[Extent], footprint
     Ok(())
 }
 
+/// Looks at every pair of tensors.
 fn check_few(device: &Device, args: Args, footprints: &[Footprint]) -> Result {
     let item = |position: usize| args.tensors().nth(position).expect("each tensor has a footprint");
     for (second, later) in footprints.iter().enumerate() {
@@ -67,8 +87,8 @@ fn check_few(device: &Device, args: Args, footprints: &[Footprint]) -> Result {
     Ok(())
 }
 
-/// Lists can be long, so this does not look at every pair. Only dense tensors that meet, and tensors that start at one
-/// element, can be refused.
+/// Sorts the tensors by address, since lists can be too long to look at every pair. Only dense tensors that meet, and
+/// tensors that start at one element, can be refused.
 fn check_many(device: &Device, args: Args) -> Result {
     let tensors = || args.tensors().filter(|(_, tensor)| !tensor.is_empty());
     sweep(device, tensors().filter(|(_, tensor)| is_dense(tensor)), Extent::of)?;
@@ -84,11 +104,15 @@ fn check_many(device: &Device, args: Args) -> Result {
 struct Interval<'a> {
     allocation: u64,
     extent: Extent,
-    item: Item<'a>,
+    item: ArgumentTensor<'a>,
 }
 
 /// Judges the pairs whose extents meet, and of which at least one is written, in one pass in order of address.
-fn sweep<'a>(device: &Device, tensors: impl Iterator<Item = Item<'a>>, extent_of: fn(&Tensor) -> Extent) -> Result {
+fn sweep<'a>(
+    device: &Device,
+    tensors: impl Iterator<Item = ArgumentTensor<'a>>,
+    extent_of: fn(&Tensor) -> Extent,
+) -> Result {
     let mut intervals = try_collect(tensors.map(|item @ (argument, tensor)| Interval {
         allocation: Space::of(device, argument.host).allocation_of(tensor),
         extent: extent_of(tensor),
@@ -121,7 +145,7 @@ fn is_dense(tensor: &Tensor) -> bool {
 }
 
 /// Judges two tensors whose extents meet.
-fn check_pair(device: &Device, (argument, tensor): Item, (other_argument, other): Item) -> Result {
+fn check_pair(device: &Device, (argument, tensor): ArgumentTensor, (other_argument, other): ArgumentTensor) -> Result {
     let space = Space::of(device, argument.host);
     let other_space = Space::of(device, other_argument.host);
     if space.is_host() != other_space.is_host() || space.allocation_of(tensor) != space.allocation_of(other) {

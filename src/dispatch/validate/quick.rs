@@ -27,7 +27,7 @@ static FORBIDDEN_BITS: [u64; 256] = {
 /// `slots` has one for each argument, and every pointer among them is NULL or points to a value of its type.
 #[inline(always)]
 pub unsafe fn accepts(op: &Op, device: &Device, slots: *const u64) -> bool {
-    // SAFETY: both have this function's contract.
+    // SAFETY: both read only the operator's own slots, and what those point to.
     unsafe {
         (op.slots.is_simple || has_only_tensors_and_a_group(op, device, slots))
             && accepts_tensors(&op.slots, &device.location, slots.cast())
@@ -86,6 +86,8 @@ unsafe fn accepts_tensors(layout: &Slots, location: &opdock_location, slots: *co
     true
 }
 
+/// The tensor's bytes, if it is at `location`, aligned, dense and not empty.
+///
 /// # Safety
 /// The shape and strides are NULL or hold `ndim` values.
 #[inline(always)]
@@ -112,7 +114,8 @@ unsafe fn extent_of(tensor: &opdock_tensor, location: &opdock_location) -> Optio
         }
     }?;
     // Counted in bits, a size that does not overflow is too small to make the sums below overflow.
-    let (start, bytes) = (data + tensor.byte_offset, count.checked_mul(tensor.dtype.bits.into())? / 8);
+    let bytes = count.checked_mul(tensor.dtype.bits.into())? / 8;
+    let start = data + tensor.byte_offset;
     (bytes != 0).then_some(Extent { start, end: start + bytes })
 }
 
@@ -125,6 +128,7 @@ unsafe fn extent_of(tensor: &opdock_tensor, location: &opdock_location) -> Optio
 unsafe fn dense_count(tensor: &opdock_tensor, ndim: usize) -> Option<u64> {
     // SAFETY: every `dim` below is less than `ndim`.
     let (size, stride) = unsafe { (|dim| *tensor.shape.add(dim) as u64, |dim| *tensor.strides.add(dim) as u64) };
+    // Takes a dense block of `count` elements outwards, through the dimensions below `dim` and down to `outermost`.
     let enclose = |mut count: u64, mut dim: usize, outermost: usize| {
         while dim != outermost {
             dim -= 1;

@@ -1,9 +1,9 @@
 //! Turns the ranks of a rendezvous into a group: who shares a host, and which transports that calls for.
 
-use super::connect::{Connector, Outcome, Request};
+use super::connect::{ConnectionRequest, Connector, Outcome};
 use super::hello::{Hello, require_same};
 use super::rounds::Rendezvous;
-use crate::group::group::{Attached, Group, Parts};
+use crate::group::group::{Attached, Group, GroupParts};
 use crate::group::membership::Membership;
 use crate::group::settings::Settings;
 use crate::group::transport::hierarchy::Hierarchy;
@@ -29,7 +29,7 @@ pub struct Blueprint<'a> {
 }
 
 impl Blueprint<'_> {
-    /// All peers call this together, as the first thing that they do on their channel.
+    /// Makes the group. All peers call this together, as the first thing that they do on their channel.
     pub fn assemble(self, rendezvous: &mut Rendezvous) -> Result<Group> {
         let hellos = Hello::exchange(rendezvous, self.settings, "")?;
         self.assemble_after_hello(rendezvous, &hellos)
@@ -61,7 +61,7 @@ impl Blueprint<'_> {
             OPDOCK_LOG_INFO,
             &format!("rank {rank} of {size} joined; hosts: {}, transport: {transport}", hosts.count()),
         );
-        Ok(Group::new(Parts {
+        Ok(Group::new(GroupParts {
             rank,
             parent_ranks: self.parent_ranks,
             hosts,
@@ -121,7 +121,7 @@ fn connect_hosts(connector: &mut Connector, hosts: &Hosts) -> Result<Option<Link
     let leaders_transport = if joins_leaders { engine } else { None };
 
     let mut connect = |purpose, transport: Option<&Transport>, ranks| {
-        let request = transport.map(|transport| Request { transport, device: cpu(), ranks });
+        let request = transport.map(|transport| ConnectionRequest { transport, device: cpu(), ranks });
         match connector.connect(purpose, request)? {
             Outcome::Idle => Ok(None),
             Outcome::Connected(link) => Ok(Some(link)),
@@ -151,8 +151,9 @@ fn transport_of(device: &Device, hosts: &Hosts) -> Option<&'static Transport> {
 /// Connects the transport of `device`. Gives `None` unless every rank's device has the same one, and it accepts them.
 pub fn connect_device(connector: &mut Connector, device: Option<&Device>, hosts: &Hosts) -> Result<Option<Link>> {
     let everyone = Vec::from_iter(0..connector.rendezvous.size());
-    let wanted =
-        device.and_then(|device| Some(Request { transport: transport_of(device, hosts)?, device, ranks: &everyone }));
+    let wanted = device.and_then(|device| {
+        Some(ConnectionRequest { transport: transport_of(device, hosts)?, device, ranks: &everyone })
+    });
     let own_name = wanted.as_ref().map_or("", |request| &request.transport.name);
     let names = connector.rendezvous.all_gather(Ok(own_name.into()))?;
     let all_agree = names.iter().all(|name| name == own_name.as_bytes());

@@ -17,7 +17,7 @@ use opdock_sdk::{Error, Native, Result, ensure, try_reserve};
 use std::ffi::c_void;
 
 /// A connection that this rank wants.
-pub struct Request<'a> {
+pub struct ConnectionRequest<'a> {
     pub transport: &'a Transport,
     /// The device whose memory it moves.
     pub device: &'a Device,
@@ -40,8 +40,9 @@ pub struct Connector<'a, 'channel> {
 }
 
 impl Connector<'_, '_> {
-    /// All peers call this together. `purpose` tells the connection from the group's others.
-    pub fn connect(&mut self, purpose: &str, request: Option<Request>) -> Result<Outcome> {
+    /// Makes the connection that this rank wants, if any, and attends the others' rounds. All peers call this together.
+    /// `purpose` tells the connection from the group's others.
+    pub fn connect(&mut self, purpose: &str, request: Option<ConnectionRequest>) -> Result<Outcome> {
         let Some(request) = request else {
             self.attend_to_end(&Report::Done)?;
             return Ok(Outcome::Idle);
@@ -74,12 +75,12 @@ impl Connector<'_, '_> {
         }
     }
 
-    fn call_transport(&mut self, purpose: &str, request: &Request) -> Result<Link> {
+    fn call_transport(&mut self, purpose: &str, request: &ConnectionRequest) -> Result<Link> {
         let own_rank = self.rendezvous.rank();
         let position = request.ranks.iter().position(|&rank| rank == own_rank).expect("a request includes its rank");
         let id = self.connection_id(purpose, request.ranks[0]);
         let mut subset = Subset { rendezvous: self.rendezvous, ranks: request.ranks };
-        let gather = Gather { callback: subset_all_gather, state: std::ptr::from_mut(&mut subset).cast() };
+        let gather = AllGatherCallback { callback: subset_all_gather, state: std::ptr::from_mut(&mut subset).cast() };
         open(request, position, id, self.settings, gather)
     }
 
@@ -92,21 +93,27 @@ impl Connector<'_, '_> {
 }
 
 /// Connects ranks that hold no rendezvous, since the framework has connected them already.
-pub fn without_rendezvous(request: &Request, rank: usize, settings: &Settings) -> Result<Link> {
+pub fn without_rendezvous(request: &ConnectionRequest, rank: usize, settings: &Settings) -> Result<Link> {
     extern "C" fn refuse(_: Native, _: *const c_void, _: *mut c_void, _: u64) -> opdock_status {
         guard(|| Err(Error::unsupported("with OPDOCK_GROUP_ENGINE_ONLY the ranks do not meet, and cannot all_gather")))
     }
-    open(request, rank, 0, settings, Gather { callback: refuse, state: std::ptr::null_mut() })
+    open(request, rank, 0, settings, AllGatherCallback { callback: refuse, state: std::ptr::null_mut() })
 }
 
 /// The `all_gather` that a transport may call while it connects.
-struct Gather {
+struct AllGatherCallback {
     callback: unsafe extern "C" fn(Native, *const c_void, *mut c_void, u64) -> opdock_status,
     state: Native,
 }
 
-/// `position` is this rank's among the request's.
-fn open(request: &Request, position: usize, id: u64, settings: &Settings, gather: Gather) -> Result<Link> {
+/// Has the transport connect. `position` is this rank's among the request's.
+fn open(
+    request: &ConnectionRequest,
+    position: usize,
+    id: u64,
+    settings: &Settings,
+    gather: AllGatherCallback,
+) -> Result<Link> {
     let group_ranks: Vec<i64> = request.ranks.iter().map(|&rank| rank as i64).collect();
     request.transport.connect(&opdock_transport_setup {
         struct_size: size_of::<opdock_transport_setup>() as u64,

@@ -2,14 +2,14 @@
 
 use super::assemble::{Blueprint, NO_ENGINE_ADVICE, through_device};
 use super::channel::{self, EngineChannel};
-use super::connect::{self, Request};
+use super::connect::{self, ConnectionRequest};
 use super::engine_queue::{self, Ticket};
 use super::hello::Hello;
 use super::options::Options;
 use super::rounds::Rendezvous;
 use super::wait::{Deadline, Interrupt, Watch};
 use super::wire::digest;
-use crate::group::group::{Attached, Group, Parts};
+use crate::group::group::{Attached, Group, GroupParts};
 use crate::group::packing::{pack, unpack};
 use crate::group::transport::hosts::Hosts;
 use crate::runtime::cpu;
@@ -116,13 +116,13 @@ fn wrap_engine(options: Options) -> Result<Group> {
     let engine = settings.engine.as_deref().expect("the options require it");
     let device = options.device.filter(|device| !device.is_cpu() && device.kind_name == engine.device_kind);
     let everyone = Vec::from_iter(0..size);
-    let request = Request { transport: engine, device: device.unwrap_or(cpu()), ranks: &everyone };
+    let request = ConnectionRequest { transport: engine, device: device.unwrap_or(cpu()), ranks: &everyone };
     let link = connect::without_rendezvous(&request, rank, &settings)?;
     let (host_link, device_link) = match device {
         Some(device) => (through_device(device, &link), Some(link)),
         None => (link, None),
     };
-    Ok(Group::new(Parts {
+    Ok(Group::new(GroupParts {
         rank,
         parent_ranks: everyone,
         hosts: Hosts::new(std::iter::repeat_n("", size)),

@@ -74,7 +74,7 @@ impl<'a> Roster<'a> {
         }
     }
 
-    /// A death is seen on its own host, and passed to the others through the store.
+    /// Whether `rank` has died or was given up on. A death is seen on its own host, and passed on through the store.
     pub fn is_gone(&self, rank: usize) -> Result<bool> {
         if self.known_gone[rank].get() {
             return Ok(true);
@@ -142,15 +142,11 @@ impl<'a> Roster<'a> {
         if let Some(store) = self.store {
             return store.set(&key, b"1");
         }
-        let socket =
-            CloseOnFork::open(|| UnixDatagram::bind_addr(&socket_address(&key))).map_err(|cause| {
-                match cause.kind() {
-                    ErrorKind::AddrInUse => {
-                        Error::system("this rank still has the group from an earlier shrink", cause)
-                    }
-                    _ => Error::system("showing this rank to the others", cause),
-                }
-            })?;
+        let bound = CloseOnFork::open(|| UnixDatagram::bind_addr(&socket_address(&key)));
+        let socket = bound.map_err(|cause| match cause.kind() {
+            ErrorKind::AddrInUse => Error::system("this rank still has the group from an earlier shrink", cause),
+            _ => Error::system("showing this rank to the others", cause),
+        })?;
         self.sockets.borrow_mut().push(socket);
         Ok(())
     }

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 /// A buffer up to this size is kept for the next call, since pinning memory costs more than copying it.
 const KEPT_BYTES: usize = 64 << 20;
-/// Each piece starts at a multiple of this in the buffer.
-const PIECE_ALIGNMENT: usize = 64;
+/// Each region starts at a multiple of this in the buffer.
+const REGION_ALIGNMENT: usize = 64;
 
 /// Memory that the connection can reach.
 struct Buffer {
@@ -38,13 +38,13 @@ impl Drop for Buffer {
 
 /// Some of the caller's memory, and where it lies in the buffer.
 #[derive(Clone, Copy)]
-struct Piece {
+struct Region {
     in_caller: Address,
     offset: usize,
     bytes: usize,
 }
 
-impl Piece {
+impl Region {
     fn in_buffer(self, buffer: &Buffer) -> Address {
         Address::new(buffer.base, self.offset as u64)
     }
@@ -84,14 +84,14 @@ impl Stager {
 
     /// Runs `call` on `connection`, which joins the call's ranks and reaches this stager's kind of memory.
     pub fn collective(&self, context: &Context, connection: &dyn Connection, call: Collective) -> Result {
-        let input = Piece { in_caller: call.send(), offset: 0, bytes: call.bytes_read() };
-        let offset = if call.kind().may_share_buffer() { 0 } else { input.end().next_multiple_of(PIECE_ALIGNMENT) };
-        let output = Piece { in_caller: call.receive(), offset, bytes: call.bytes_written() };
+        let input = Region { in_caller: call.send(), offset: 0, bytes: call.bytes_read() };
+        let offset = if call.kind().may_share_buffer() { 0 } else { input.end().next_multiple_of(REGION_ALIGNMENT) };
+        let output = Region { in_caller: call.receive(), offset, bytes: call.bytes_written() };
         let lacks_output = matches!(call.operation(), Operation::Reduce { root, .. } if root != call.rank());
         self.stage(context, &[input], &[output], |buffer, stream| {
             let receive = if lacks_output { Address::NULL } else { output.in_buffer(buffer) };
             let staged = call.operation().to_raw(call.dtype().raw(), input.in_buffer(buffer), receive);
-            // SAFETY: this is the same call, on pieces of the same sizes in memory that the connection reaches.
+            // SAFETY: this is the same call, on regions of the same sizes in memory that the connection reaches.
             connection.collective(unsafe { Collective::new(&staged, call.rank(), call.size()) }, stream)
         })
     }
@@ -100,46 +100,47 @@ impl Stager {
     pub fn send_receive(&self, context: &Context, connection: &dyn Connection, messages: &[&Message]) -> Result {
         let mut inputs = Vec::new();
         let mut outputs = Vec::new();
-        for (message, piece) in lay_out(messages) {
-            let pieces = match message.direction() {
+        for (message, region) in lay_out(messages) {
+            let regions = match message.direction() {
                 MessageDirection::Send => &mut inputs,
                 MessageDirection::Receive => &mut outputs,
             };
-            try_reserve(pieces, 1)?;
-            pieces.push(piece);
+            try_reserve(regions, 1)?;
+            regions.push(region);
         }
         self.stage(context, &inputs, &outputs, |buffer, stream| {
-            // SAFETY: each message has a piece of its own and of its size, in memory that the connection reaches.
-            let moved = lay_out(messages).map(|(message, piece)| unsafe { message.moved_to(piece.in_buffer(buffer)) });
+            // SAFETY: each message has a region of its own and of its size, in memory that the connection reaches.
+            let moved =
+                lay_out(messages).map(|(message, region)| unsafe { message.moved_to(region.in_buffer(buffer)) });
             let staged = try_collect(moved)?;
             connection.send_receive(&try_collect(&staged)?, stream)
         })
     }
 
-    /// Copies `inputs` to a buffer, calls `run`, and copies `outputs` back. The pieces are those of a checked call.
+    /// Copies `inputs` to a buffer, calls `run`, and copies `outputs` back. The regions are those of a checked call.
     fn stage(
         &self,
         context: &Context,
-        inputs: &[Piece],
-        outputs: &[Piece],
+        inputs: &[Region],
+        outputs: &[Region],
         run: impl FnOnce(&Buffer, StreamHandle) -> Result,
     ) -> Result {
-        let bytes = inputs.iter().chain(outputs).map(|piece| piece.end()).max().unwrap_or(0);
+        let bytes = inputs.iter().chain(outputs).map(|region| region.end()).max().unwrap_or(0);
         let buffer = self.take_buffer(context, bytes)?;
         let stream = match self.memory {
             MemoryKind::Pinned => StreamHandle::DEFAULT,
             MemoryKind::Device => context.stream_handle(),
         };
 
-        // SAFETY: the call's memory is live, and the buffer has room for every piece.
-        unsafe { context.copy_and_wait(inputs.iter().map(|piece| piece.copy_in(&buffer))) }?;
+        // SAFETY: the call's memory is live, and the buffer has room for every region.
+        unsafe { context.copy_and_wait(inputs.iter().map(|region| region.copy_in(&buffer))) }?;
         if let Err(error) = run(&buffer, stream) {
             // A device's connection may have queued work on the buffer.
             _ = context.synchronize();
             return Err(error);
         }
-        // SAFETY: as for the inputs.
-        unsafe { context.copy_and_wait(outputs.iter().map(|piece| piece.copy_out(&buffer))) }?;
+        // SAFETY: the call's memory is still live, and the buffer has room for every region.
+        unsafe { context.copy_and_wait(outputs.iter().map(|region| region.copy_out(&buffer))) }?;
 
         if buffer.bytes <= KEPT_BYTES {
             *lock(&self.kept) = Some(buffer);
@@ -163,13 +164,13 @@ impl Stager {
     }
 }
 
-/// Gives each message a piece, one after the other.
-fn lay_out<'a, 'b>(messages: &[&'a Message<'b>]) -> impl Iterator<Item = (&'a Message<'b>, Piece)> {
+/// Gives each message a region, one after the other.
+fn lay_out<'a, 'b>(messages: &[&'a Message<'b>]) -> impl Iterator<Item = (&'a Message<'b>, Region)> {
     let mut offset = 0;
     messages.iter().map(move |&message| {
-        let piece = Piece { in_caller: message.data(), offset, bytes: message.bytes() };
-        offset = piece.end().next_multiple_of(PIECE_ALIGNMENT);
-        (message, piece)
+        let region = Region { in_caller: message.data(), offset, bytes: message.bytes() };
+        offset = region.end().next_multiple_of(REGION_ALIGNMENT);
+        (message, region)
     })
 }
 

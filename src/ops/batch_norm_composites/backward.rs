@@ -1,7 +1,8 @@
 //! The gradients.
 
-use super::channels::{Data, Parameter, total_count};
+use super::channels::{Data, total_count};
 use super::mask::Flags;
+use super::parameter::Parameter;
 use opdock_sdk::compose::{Array, Combine, Pass};
 use opdock_sdk::ops::*;
 use opdock_sdk::program::Expr;

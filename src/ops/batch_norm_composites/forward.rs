@@ -1,7 +1,8 @@
 //! One rank's statistics, and normalising with them.
 
-use super::channels::{Data, Parameter, not_negative};
+use super::channels::{Data, not_negative};
 use super::mask::Flags;
+use super::parameter::Parameter;
 use opdock_sdk::compose::{Array, Combine, Pass, fill};
 use opdock_sdk::ops::*;
 use opdock_sdk::program::{Expr, Number};

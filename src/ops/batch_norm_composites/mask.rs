@@ -20,7 +20,7 @@ pub struct Flags<'a> {
 }
 
 impl<'a> Flags<'a> {
-    /// Not initialised.
+    /// Allocates them for this input and mask, and does not initialise them.
     pub fn new(call: &'a Call, input: &Tensor, mask: &Tensor) -> Result<Self> {
         let packed_dim = Packing::of(input, mask).expect("the validator accepts no other mask").dimension();
         let used = Packing::unpacked_shape(input)[packed_dim];

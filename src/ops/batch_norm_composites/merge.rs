@@ -1,6 +1,7 @@
 //! The statistics of the whole batch, from those of each rank.
 
-use super::channels::{Parameter, not_negative, total_count};
+use super::channels::{not_negative, total_count};
+use super::parameter::Parameter;
 use opdock_sdk::compose::{Array, Combine, Pass, copy, fill, gather};
 use opdock_sdk::ops::*;
 use opdock_sdk::program::Expr;
@@ -77,8 +78,8 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// The arguments that the two operators share.
-struct Results<'a> {
+/// Where both operators put the whole batch's statistics, and the numbers that they compute those with.
+struct MergeOutputs<'a> {
     momentum: f64,
     eps: f64,
     running_mean: Option<&'a Output>,
@@ -87,7 +88,7 @@ struct Results<'a> {
     invstd: &'a Output,
 }
 
-impl<'a> Results<'a> {
+impl<'a> MergeOutputs<'a> {
     fn write(&self, call: &'a Call, whole: &Parts<'a>) -> Result {
         let number = whole.means.number();
         let row = |output| Array::of_output(output).unsqueeze(0);
@@ -120,7 +121,7 @@ pub fn gather_stats(call: &Call, args: &opdock_batch_norm_gather_stats_with_coun
         corrections: None,
         spread: Spread::Invstd { invstds: Array::of(args.invstds), eps },
     };
-    Results { momentum, eps, running_mean, running_var, mean, invstd }.write(call, &ranks.merged(call)?)
+    MergeOutputs { momentum, eps, running_mean, running_var, mean, invstd }.write(call, &ranks.merged(call)?)
 }
 
 pub fn merge_moments(call: &Call, args: &opdock_batch_norm_merge_moments_args) -> Result {
@@ -128,6 +129,6 @@ pub fn merge_moments(call: &Call, args: &opdock_batch_norm_merge_moments_args) -
     let [means, corrections, m2] = [0, 1, 2].map(|moment| Array::of(args.moments).select(1, moment));
     let counts = Array::of(args.counts).unsqueeze(1);
     let whole = Parts { counts, means, corrections: Some(corrections), spread: Spread::M2(m2) }.merged(call)?;
-    Results { momentum, eps, running_mean, running_var, mean, invstd }.write(call, &whole)?;
+    MergeOutputs { momentum, eps, running_mean, running_var, mean, invstd }.write(call, &whole)?;
     copy(call, &Array::of_output(args.count), &whole.counts.select(1, 0))
 }

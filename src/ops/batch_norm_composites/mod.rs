@@ -6,6 +6,7 @@ mod forward;
 mod mask;
 mod merge;
 mod moments_from_stats;
+mod parameter;
 
 use crate::registry::{self, has_primitives};
 use crate::runtime::Context;

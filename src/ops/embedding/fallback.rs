@@ -166,14 +166,19 @@ fn update_rows(
 
 /// Checks a batch whose indices and offsets are on the host. Gives its new indices and each table's rows to move.
 fn renumber_batch(batch: Batch, states: Option<&[&Tensor]>, output: &Tensor) -> Result<(Integers, Vec<Vec<i64>>)> {
-    let (mut indices, offsets) = (Integers::of(batch.indices)?, Integers::of(batch.offsets)?.0);
+    let mut indices = Integers::of(batch.indices)?;
+    let offsets = Integers::of(batch.offsets)?.0;
     Fault::check_offsets(offsets.iter().copied(), indices.0.len() as i64)?;
-    let (mut lists, mut rest) = (Vec::new(), &mut indices.0[..]);
+    let mut lists = Vec::new();
+    let mut rest = &mut indices.0[..];
     for block in batch.blocks(output)? {
         let (start, end) = (offsets[block.first_bag] as usize, offsets[block.first_bag + block.bags] as usize);
-        let (table, rows) = (block.table, batch.weights[block.table].shape()[0]);
+        let table = block.table;
+        let rows = batch.weights[table].shape()[0];
         let list = rest.split_off_mut(..end - start).unwrap_or_default();
-        if let (None, Some((position, value))) = (batch.skipped, first_outside(list, rows)) {
+        if batch.skipped.is_none()
+            && let Some((position, value)) = first_outside(list, rows)
+        {
             return Err(Fault::Index { feature: block.feature, position: start + position, value, table, rows }.into());
         }
         try_reserve(&mut lists, 1)?;

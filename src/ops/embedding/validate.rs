@@ -49,7 +49,8 @@ fn check_map(name: &str, map: Option<&[i64]>, tables: usize) -> Result {
 }
 
 fn check_bags(batch: &Batch) -> Result {
-    let (features, given) = (batch.features(), batch.offsets.len());
+    let features = batch.features();
+    let given = batch.offsets.len();
     ensure!(features > 0, "argument 'feature_table_map': expected at least one feature");
     let Some(sizes) = batch.batch_sizes else {
         ensure!(
@@ -173,7 +174,8 @@ fn check_pieces(args: &opdock_embedding_bags_apply_args, weights: &[&Tensor]) ->
     for (name, given) in [("rows", args.rows.len()), ("gradients", args.gradients.len())] {
         ensure!(given == pieces, "argument '{name}': expected one tensor for each of {pieces} pieces, got {given}");
     }
-    let (mut total, mut first) = (0, None);
+    let mut total = 0;
+    let mut first_dtype = None;
     for (item, Piece { table, rows, gradients }) in Piece::all(args).enumerate() {
         ensure!(
             is_index_list(rows),
@@ -184,7 +186,7 @@ fn check_pieces(args: &opdock_embedding_bags_apply_args, weights: &[&Tensor]) ->
             is_value_type(gradients.dtype()) && gradients.shape() == shape,
             "argument 'gradients': item {item}: expected f32, f16 or bf16 of shape {shape:?}, got {gradients}"
         );
-        let first = *first.get_or_insert(gradients.dtype());
+        let first = *first_dtype.get_or_insert(gradients.dtype());
         ensure!(
             gradients.dtype() == first,
             "argument 'gradients': item {item}: expected {first} like item 0, got {gradients}"

@@ -157,7 +157,7 @@ impl<'a> Scan<'a> {
         Ok(lengths.into_iter().map(take).collect())
     }
 
-    /// Nothing comes after the last block, so its total is not needed.
+    /// Stores each block's total in the next place of `totals`. Nothing comes after the last block, so it is left out.
     fn total_blocks(&self, lines: &Lines<'a>, totals: &Lines<'a>) -> Result {
         let count = blocks_in(lines.len()) - 1;
         if count == 0 {
@@ -219,11 +219,15 @@ impl<'a> Scan<'a> {
             (Some(Combine::Product), Number::Bool) => a & b,
             (Some(Combine::Sum), _) => a + b,
             (Some(Combine::Product), _) => a * b,
-            // Equal infinities have no difference.
-            (None, _) => a.maximum(b) + a.equal(b).select(a.like(0.0), -(a - b).abs()).exp().log1p(),
+            (None, _) => log_add_exp(a, b),
         };
         Item { value, position: None }
     }
+}
+
+fn log_add_exp<'p>(a: Expr<'p>, b: Expr<'p>) -> Expr<'p> {
+    // Equal infinities have no difference.
+    a.maximum(b) + a.equal(b).select(a.like(0.0), -(a - b).abs()).exp().log1p()
 }
 
 fn is_at_most<'p>(a: Expr<'p>, b: Expr<'p>) -> Expr<'p> {

@@ -70,7 +70,7 @@ impl<'a> Sort<'a> {
         gather(call, &as_integers(values), &as_integers(&self.input).unsqueeze(1), &[&positions], OPDOCK_INDEX_SKIP)
     }
 
-    /// Any key may start in any place of its line. The places left over get a key that is greater than all.
+    /// Makes a key for each value, in any place of its line. The places left over get a key that is greater than all.
     fn keys(&self, call: &'a Call) -> Result<Runs<'a>> {
         let length = self.input.size(0);
         let places = (self.kept as u64).next_power_of_two() as i64;

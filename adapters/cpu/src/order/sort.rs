@@ -53,11 +53,11 @@ fn sort_line<T: Stored>(args: &opdock_sort_args, line: usize, keys: &mut [i128])
     }
 }
 
+/// An integer that is ordered as the value is. The two zeros are equal, and NaN comes last.
 fn rank_of_float(value: f64) -> i64 {
-    let magnitude = value.abs().to_bits() as i64;
-    match value {
-        _ if value.is_nan() => i64::MAX,
-        ..0.0 => -magnitude,
-        _ => magnitude,
+    if value.is_nan() {
+        return i64::MAX;
     }
+    let magnitude = value.abs().to_bits() as i64;
+    if value < 0.0 { -magnitude } else { magnitude }
 }

@@ -94,22 +94,26 @@ pub trait Stored: Copy + 'static {
     /// Floats round, and integers wrap.
     fn narrow(value: Self::Wide) -> Self;
 
+    /// Widens adjacent elements.
+    ///
     /// # Safety
     /// Both have `count` elements, and are apart.
     #[inline(always)]
     unsafe fn widen_run<S: Simd>(from: *const Self, to: *mut Self::Wide, count: usize) {
         for index in 0..count {
-            // SAFETY: the caller's promise.
+            // SAFETY: `index` is below `count`, so it is in both.
             unsafe { *to.add(index) = (*from.add(index)).widen() };
         }
     }
 
+    /// Narrows adjacent elements.
+    ///
     /// # Safety
     /// As for `widen_run`.
     #[inline(always)]
     unsafe fn narrow_run<S: Simd>(from: *const Self::Wide, to: *mut Self, count: usize) {
         for index in 0..count {
-            // SAFETY: the caller's promise.
+            // SAFETY: `index` is below `count`, so it is in both.
             unsafe { *to.add(index) = Self::narrow(*from.add(index)) };
         }
     }
@@ -140,13 +144,13 @@ macro_rules! vector_runs {
     () => {
         #[inline(always)]
         unsafe fn widen_run<S: Simd>(from: *const Self, to: *mut f32, count: usize) {
-            // SAFETY: the caller's promise.
+            // SAFETY: both have `count` elements, which is all that `convert` needs.
             unsafe { convert::<S::F32, _, _>(from, to, count) }
         }
 
         #[inline(always)]
         unsafe fn narrow_run<S: Simd>(from: *const f32, to: *mut Self, count: usize) {
-            // SAFETY: the caller's promise.
+            // SAFETY: both have `count` elements, which is all that `convert` needs.
             unsafe { convert::<S::F32, _, _>(from, to, count) }
         }
     };
@@ -163,7 +167,7 @@ where
 {
     let rest = count % V::LANES;
     let whole = count - rest;
-    // SAFETY: the caller's promise.
+    // SAFETY: the whole vectors end at `whole`, and the last part at `count`.
     unsafe {
         for vector in 0..whole / V::LANES {
             V::load(from.add(vector * V::LANES)).store(to.add(vector * V::LANES));

@@ -8,18 +8,24 @@ use opdock_sdk::program::Element;
 /// The columns that a transposition reads at once: no more than a cache has ways.
 const STRIP: usize = 8;
 
+/// Widens a matrix into a dense array.
+///
 /// # Safety
 /// `from` is readable and has the type `element`. `to` is apart from it, and has room for as many widened elements.
 pub unsafe fn load(element: Element, from: Matrix, to: *mut u8) {
     with_stored!(element, T => simd::run(Load::<T> { from: simplified(from), to: to.cast() }));
 }
 
+/// Narrows a dense array into a matrix.
+///
 /// # Safety
 /// `to` is writable and has the type `element`. `from` is apart from it, and has as many widened elements.
 pub unsafe fn store(element: Element, from: *const u8, to: Matrix) {
     with_stored!(element, T => simd::run(Store::<T> { from: from.cast(), to: simplified(to) }));
 }
 
+/// Writes a ramp's values to a dense array.
+///
 /// # Safety
 /// `to` has room for the ramp's values.
 pub unsafe fn count(ramp: Ramp, to: *mut i64) {
@@ -84,7 +90,7 @@ impl<T: Stored> Load<T> {
     unsafe fn transpose(&self) {
         let Matrix { rows, columns, .. } = self.from;
         let whole = columns - columns % STRIP;
-        // SAFETY: the caller's promise.
+        // SAFETY: the loops below keep to the rows and columns, which both sides have.
         let copy =
             |row, column| unsafe { *self.to.add(row * columns + column) = (*self.from.at::<T>(row, column)).widen() };
         for first in (0..whole).step_by(STRIP) {

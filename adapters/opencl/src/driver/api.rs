@@ -86,7 +86,7 @@ functions! {
 
 static API: OnceLock<Api> = OnceLock::new();
 
-/// The error says why there is no OpenCL.
+/// Opens OpenCL's loader, and looks up its functions. The error says why there is no OpenCL.
 pub fn load() -> Result {
     // SAFETY: the file is the system's OpenCL loader, and stays loaded.
     let api = unsafe {

@@ -63,7 +63,8 @@ impl Buffer {
 
     /// A buffer that starts as a copy of `words`.
     pub fn holding(context: &Context, words: &[i64]) -> Result<Self> {
-        let (flags, source) = (CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, words.as_ptr().cast_mut().cast());
+        let flags = CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR;
+        let source = words.as_ptr().cast_mut().cast();
         // SAFETY: the driver only reads the words, before it returns, and success gives one reference.
         unsafe {
             cl_create!(clCreateBuffer(context.raw(), flags, size_of_val(words), source)).map(|it| Self::from_raw(it))

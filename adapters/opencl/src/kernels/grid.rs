@@ -39,7 +39,7 @@ pub fn slices(properties: &Properties, groups: u64, work: u64) -> impl Iterator<
     std::iter::successors(Some(slice_from(0)), move |last| (last.end < groups).then(|| slice_from(last.end)))
 }
 
-/// For a kernel that takes any grid and loops over what is left: a work item for each of `items`, as far as it allows.
+/// A grid with a work item for each of `items`, as far as the limits allow. The kernel must loop over what is left.
 pub fn item_for_each(properties: &Properties, kernel: &Kernel, items: u64) -> Grid {
     let group = kernel.allowed_group(properties.group_size);
     Grid::line(items.div_ceil(group as u64).min(MOST_GROUPS), group)
@@ -54,11 +54,12 @@ pub enum Attempt {
 }
 
 impl Attempt {
-    /// The driver may need a few bytes of local memory itself.
+    /// Asks for a smaller group unless `bytes` fit in local memory, of which the driver may need a little itself.
     pub fn refuse_local(properties: &Properties, bytes: u64, group: usize) -> Option<Self> {
         (bytes >= properties.local_bytes).then_some(Self::NeedsSmallerGroup(group / 2))
     }
 
+    /// Asks for a smaller group if the compiled kernel does not allow this one.
     #[inline]
     pub fn refuse_group(kernel: &Kernel, group: usize) -> Option<Self> {
         let allowed = kernel.allowed_group(group);
@@ -97,7 +98,7 @@ impl Shares {
         Self { groups: pieces.div_ceil(each), each }
     }
 
-    /// A GPU's own scheduler balances best, so there each piece gets a group.
+    /// Deals the pieces as suits the device. A GPU's own scheduler balances best, so there each piece gets a group.
     pub fn for_device(properties: &Properties, pieces: u64, work: u64) -> Self {
         Self::new(pieces, if properties.style == Style::Gpu { pieces } else { groups_wanted(properties, work) })
     }

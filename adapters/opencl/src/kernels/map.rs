@@ -50,7 +50,7 @@ fn launch(target: &Target, nest: &Nest, group: usize) -> Result<Attempt> {
         group,
     };
     // SAFETY: the tiles cover the nest, and the kernel cuts those at its edges.
-    unsafe { nest.launch(target, launch, |source| finish(source, nest, transposed)) }
+    unsafe { nest.launch(target, launch, |source| append_kernel(source, nest, transposed)) }
 }
 
 /// The last dimension and the one before it.
@@ -69,7 +69,7 @@ fn transposition(nest: &Nest) -> Option<(usize, u32)> {
     is_long(last).then_some((dim, inputs))
 }
 
-/// The buffers of all the inputs together stay in the second cache.
+/// The width and height of a tile, such that the buffers of these transposed inputs all stay in the second cache.
 fn transposed_tile(inputs: u32) -> [u64; 2] {
     [1024 / u64::from(inputs.count_ones().next_power_of_two()), 64]
 }
@@ -98,7 +98,7 @@ fn gpu_tiles(nest: &Nest, group: u64) -> Tiles {
     Tiles { dims: [last, second], size: [width, group / width], transposed: 0 }
 }
 
-fn finish(source: &mut Source, nest: &Nest, transposed: u32) {
+fn append_kernel(source: &mut Source, nest: &Nest, transposed: u32) {
     if transposed != 0 {
         let mut squares = String::new();
         for load in nest.program.instructions().take(nest.inputs().len()) {

@@ -13,7 +13,7 @@ use opdock_sdk::{DType, List, Native, Result, Tensor};
 
 const MAX_DIMS: usize = OPDOCK_MAX_DIMS as usize;
 /// Nearly every call has no more, so that one kernel serves them all.
-const USUAL_DIMS: usize = 8;
+const MOST_DIMS_BY_VALUE: usize = 8;
 /// The fields of the kernel's `Nest` before its arrays.
 const NEST_WORDS: usize = 2;
 
@@ -116,7 +116,7 @@ impl<'a> Nest<'a> {
         self.shape[dims].iter().product::<i64>() as u64
     }
 
-    /// Roughly, in loads and stores of one element.
+    /// Roughly the whole work, in loads and stores of one element.
     pub fn work(&self) -> u64 {
         let each = self.tensors().len() + self.program.raw_instructions().len() / 4;
         self.count(0..self.shape.len()).saturating_mul(each as u64)
@@ -139,14 +139,14 @@ impl<'a> Nest<'a> {
     /// How many dimensions fit in the kernel's arguments, beside a plan of `plan_words`.
     fn dims_by_value(&self, plan_words: usize, argument_bytes: usize) -> usize {
         let fixed = self.tensors().len() + plan_words + NEST_WORDS + self.operands.len() + self.scalar_words();
-        ((argument_bytes / 8).saturating_sub(fixed) / (1 + self.operands.len())).min(USUAL_DIMS)
+        ((argument_bytes / 8).saturating_sub(fixed) / (1 + self.operands.len())).min(MOST_DIMS_BY_VALUE)
     }
 
     fn scalar_words(&self) -> usize {
         self.integers.len() + self.reals.len() + 1
     }
 
-    /// `finish` appends the kernel's own text, if it has not been compiled yet.
+    /// Launches a kernel over the nest. If it has not been compiled yet, `finish` appends the kernel's own text.
     ///
     /// # Safety
     /// With that plan and those groups, the kernel visits only places in the nest.
@@ -221,7 +221,7 @@ impl<'a> Nest<'a> {
         words
     }
 
-    /// The host converts them, since the device may have no f64.
+    /// Writes each scalar in its instruction's type. The host converts them, since the device may have no f64.
     fn write_scalars(&self, words: &mut [i64]) {
         let (integers, reals) = words.split_at_mut(self.integers.len());
         for scalar in self.program.raw_instructions().iter().filter(|it| it.opcode == OPDOCK_OPCODE_SCALAR) {

@@ -30,6 +30,7 @@ impl LazyChip {
         Self { properties, settings, chip: OnceLock::new(), opening: Mutex::new(()) }
     }
 
+    /// Gives the chip, and opens it the first time.
     /// Every use of the driver starts here, so a forked child reaches neither it nor any lock of ours.
     #[inline]
     pub fn open(&self) -> Result<&Chip> {

@@ -48,7 +48,7 @@ pub struct Found {
     pub left_out: Vec<String>,
 }
 
-/// The error says why there is no driver.
+/// Loads OpenCL, and lists its devices. The error says why there is no driver.
 pub fn discover(settings: &Settings) -> Result<Found> {
     driver::load()?;
     // SAFETY: `list` gives room for as many as it says.
@@ -58,11 +58,10 @@ pub fn discover(settings: &Settings) -> Result<Found> {
     let mut found = Found { devices: Vec::new(), left_out: Vec::new() };
     for platform in platforms {
         // SAFETY: the loader gave the platform, and `list` gives room for as many as it says.
-        let (name, devices) = unsafe {
-            let devices =
-                list(|room, items, count| cl!(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, room, items, count)));
-            (cl_info!(text, clGetPlatformInfo(platform, CL_PLATFORM_NAME)).unwrap_or_default(), devices)
-        };
+        let devices =
+            list(|room, items, count| unsafe { cl!(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, room, items, count)) });
+        // SAFETY: the loader gave the platform, and the answer is text.
+        let name = unsafe { cl_info!(text, clGetPlatformInfo(platform, CL_PLATFORM_NAME)) }.unwrap_or_default();
         let devices = devices.unwrap_or_else(|error| {
             found.left_out.push(format!("{name} lists no device: {error}"));
             Vec::new()
@@ -88,6 +87,8 @@ fn list(ask: impl Fn(cl_uint, *mut cl_device_id, *mut cl_uint) -> Result) -> Res
     Ok(items)
 }
 
+/// Asks the driver what a device can do. The error says why it cannot be used.
+///
 /// # Safety
 /// `device` is one of `platform`'s.
 unsafe fn describe(
@@ -102,8 +103,9 @@ unsafe fn describe(
             unsafe { cl_info!($type, clGetDeviceInfo(device, $name)) }?
         };
     }
-    let (name, version, driver) =
-        (info!(text, CL_DEVICE_NAME), info!(text, CL_DEVICE_VERSION), info!(text, CL_DRIVER_VERSION));
+    let name = info!(text, CL_DEVICE_NAME);
+    let version = info!(text, CL_DEVICE_VERSION);
+    let driver = info!(text, CL_DRIVER_VERSION);
     let extensions = info!(text, CL_DEVICE_EXTENSIONS);
     let has = |extension| extensions.split(' ').any(|it| it == extension);
     let floats = info!(cl_device_fp_config, CL_DEVICE_SINGLE_FP_CONFIG);

@@ -65,14 +65,16 @@ impl Faults {
             return Ok(());
         }
         let mut words = NO_FAULT;
-        let (queue, buffer, size) = (queue.raw(), record.buffer.raw(), size_of::<Words>());
-        let (target, zeros) = (words.as_mut_ptr().cast(), NO_FAULT.as_ptr().cast());
+        let (queue, buffer) = (queue.raw(), record.buffer.raw());
+        let size = size_of::<Words>();
+        let target = words.as_mut_ptr().cast();
         // SAFETY: the buffer and `words` have that size, and the call returns when the copy is done.
         unsafe { cl!(clEnqueueReadBuffer(queue, buffer, CL_BLOCKING, 0, size, target, 0, null(), null_mut())) }?;
         let [claimed, item, value, limit] = words;
         if claimed == 0 {
             return Ok(());
         }
+        let zeros = NO_FAULT.as_ptr().cast();
         // SAFETY: the zeros have that size, and are permanent.
         unsafe { cl!(clEnqueueWriteBuffer(queue, buffer, CL_NON_BLOCKING, 0, size, zeros, 0, null(), null_mut())) }?;
         Err(OutOfRange { item: item as usize, value, size: limit }.into())

@@ -1,6 +1,6 @@
 //! Compiled kernels, which are kept for the life of the process, and their launches.
 
-use super::program::{Compiled, Compiler, Program};
+use super::program::{BuiltProgram, Compiled, Compiler};
 use crate::driver::{KernelObject, Queue, cl};
 use crate::sync::lock;
 use opdock_sdk::Result;
@@ -52,7 +52,7 @@ pub struct Kernel {
 struct State {
     object: KernelObject,
     /// Until the first launch.
-    new_program: Option<Program>,
+    new_program: Option<BuiltProgram>,
 }
 
 impl Kernel {
@@ -62,7 +62,7 @@ impl Kernel {
         wanted.min(self.largest_group)
     }
 
-    /// For one that will not be launched, so that the next process learns its limit without compiling it.
+    /// Caches a kernel that will not be launched, so that the next process learns its limit without compiling it.
     #[cold]
     pub fn save_unused(&self) {
         let new_program = lock(&self.state).new_program.take();
@@ -82,7 +82,8 @@ impl Kernel {
         let global = [grid.groups[0] as usize * grid.group, grid.groups[1] as usize, 1];
         let local = [grid.group, 1, 1];
         let mut state = lock(&self.state);
-        let (kernel, global, local) = (state.object.raw(), global.as_ptr(), local.as_ptr());
+        let kernel = state.object.raw();
+        let (global, local) = (global.as_ptr(), local.as_ptr());
         // SAFETY: the driver copies each value, whose size is its own, and the caller vouches for what the kernel does.
         unsafe {
             for (index, argument) in (0..).zip(arguments) {
@@ -101,7 +102,7 @@ impl Kernel {
     }
 
     #[cold]
-    fn after_first_launch(&self, queue: Queue, program: Program) -> Result {
+    fn after_first_launch(&self, queue: Queue, program: BuiltProgram) -> Result {
         // Only then does the binary hold that code. And a process that ended meanwhile would crash in the compiler.
         if self.compiles_at_launch {
             queue.finish()?;

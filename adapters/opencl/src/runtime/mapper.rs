@@ -16,18 +16,22 @@ impl Mapper {
         Self(queue)
     }
 
-    /// The whole of a buffer that nothing uses yet.
+    /// Maps the whole of a buffer that nothing uses yet, and gives its address on the host.
     pub fn map(&self, buffer: &Buffer) -> Result<Native> {
-        let (queue, flags, size) = (self.0.raw(), CL_MAP_READ | CL_MAP_WRITE, buffer.bytes()? as usize);
+        let queue = self.0.raw();
+        let flags = CL_MAP_READ | CL_MAP_WRITE;
+        let size = buffer.bytes()? as usize;
         // SAFETY: the range is the whole of a live buffer.
         unsafe {
             cl_create!(clEnqueueMapBuffer(queue, buffer.raw(), CL_BLOCKING, flags, 0, size, 0, null(), null_mut()))
         }
     }
 
-    /// A GPU's driver puts off an allocation until the buffer is used. Its failure would then be that of a kernel.
+    /// Makes the driver allocate a new buffer's memory now.
+    /// A GPU's driver puts that off until the buffer is used, and its failure would then be that of a kernel.
     pub fn put_on_device(&self, buffer: &Buffer) -> Result {
-        let (flags, mut raw) = (CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED, null_mut());
+        let flags = CL_MIGRATE_MEM_OBJECT_CONTENT_UNDEFINED;
+        let mut raw = null_mut();
         // SAFETY: the list has one live buffer, and success gives one reference to the event.
         let migration = unsafe {
             cl!(clEnqueueMigrateMemObjects(self.0.raw(), 1, &buffer.raw(), flags, 0, null(), &mut raw))?;
@@ -36,7 +40,7 @@ impl Mapper {
         migration.wait()
     }
 
-    /// For a CPU's new buffer. With small pages, the first write to it and every strided walk take much longer.
+    /// Asks for huge pages under a CPU's new buffer. Without them, its first write and every strided walk are slow.
     pub fn ask_for_huge_pages(&self, buffer: &Buffer) -> Result {
         let size = buffer.bytes()? as usize;
         let start = self.map(buffer)?;

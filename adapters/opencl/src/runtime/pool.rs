@@ -122,7 +122,7 @@ impl Pool {
         Ok(buffer)
     }
 
-    /// `buffer` came from `allocate`.
+    /// Keeps a buffer from `allocate` for reuse.
     pub fn free(&self, buffer: Buffer, queue: Queue) -> Result {
         let size = buffer.bytes()?;
         let mut state = lock(&self.state);
@@ -142,7 +142,7 @@ impl Pool {
         lock(&self.state).used_bytes
     }
 
-    /// Read it before a wait, and give it to `note_finished` afterwards.
+    /// How many buffers have been freed. Read it before a wait, and give it to `note_finished` afterwards.
     pub fn clock(&self) -> u64 {
         lock(&self.state).clock
     }
@@ -173,7 +173,7 @@ impl State {
         self.queues.iter().find(|known| known.object.raw() == queue.0)
     }
 
-    /// The latest that `queue` may use, since that is the likeliest to be in a cache.
+    /// Takes the latest buffer of this size that `queue` may use, since that is the likeliest to be in a cache.
     fn take(&mut self, size: u64, queue: Queue) -> Option<Buffer> {
         let is_idle = |kept: &Kept| self.known(kept.freed_on).is_some_and(|known| kept.freed_at <= known.finished_at);
         let position = self.kept.get(&size)?.iter().rposition(|kept| kept.freed_on == queue.id() || is_idle(kept))?;

@@ -25,16 +25,16 @@ pub struct Compiled {
     pub kernel: KernelObject,
     /// The most work items that the driver allows it in a group, rounded down to a power of two.
     pub largest_group: usize,
-    pub program: Program,
+    pub program: BuiltProgram,
 }
 
-pub struct Program {
+pub struct BuiltProgram {
     object: ProgramObject,
     /// The cache that lacks it, and its key there.
     unsaved: Option<(Arc<Cache>, String)>,
 }
 
-impl Program {
+impl BuiltProgram {
     pub fn save(self) {
         if let Some((cache, key)) = self.unsaved
             && let Ok(binary) = binary_of(&self.object)
@@ -59,7 +59,7 @@ impl Compiler {
         }
     }
 
-    /// `name` is that of the `__kernel` function.
+    /// Builds `source`, and gives its `__kernel` function of that name.
     pub fn kernel(&self, name: &str, source: &str) -> Result<Compiled> {
         let start = Instant::now();
         let note = |action| log(OPDOCK_LOG_DEBUG, &format!("opencl: {action} {name} in {:.0?}", start.elapsed()));
@@ -68,17 +68,17 @@ impl Compiler {
         // A driver may refuse its own binary, for example after an update that kept its version.
         if let Some(binary) = binary
             && let Ok(compiled) =
-                self.load(&binary).and_then(|object| self.find(name, Program { object, unsaved: None }))
+                self.load(&binary).and_then(|object| self.find(name, BuiltProgram { object, unsaved: None }))
         {
             note("loaded");
             return Ok(compiled);
         }
         let object = self.compile(source).map_err(|error| error.context(format_args!("compiling {name}")))?;
         note("compiled");
-        self.find(name, Program { object, unsaved: self.cache.clone().map(|cache| (cache, key)) })
+        self.find(name, BuiltProgram { object, unsaved: self.cache.clone().map(|cache| (cache, key)) })
     }
 
-    fn find(&self, name: &str, program: Program) -> Result<Compiled> {
+    fn find(&self, name: &str, program: BuiltProgram) -> Result<Compiled> {
         // SAFETY: the name is C text, success gives one reference, and the answer is a size.
         unsafe {
             let kernel =
@@ -98,7 +98,8 @@ impl Compiler {
     }
 
     fn load(&self, binary: &[u8]) -> Result<ProgramObject> {
-        let (context, mut bytes, length) = (self.context.raw(), binary.as_ptr(), binary.len());
+        let context = self.context.raw();
+        let (mut bytes, length) = (binary.as_ptr(), binary.len());
         // SAFETY: there is one device and one binary, with its length, and success gives one reference.
         self.build(unsafe {
             let raw =

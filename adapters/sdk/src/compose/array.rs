@@ -26,6 +26,7 @@ pub struct Array<'a> {
 }
 
 impl<'a> Array<'a> {
+    /// A view of the whole tensor, to be read.
     pub fn of(tensor: &'a Tensor) -> Self {
         Self {
             location: tensor.raw().device,
@@ -39,11 +40,12 @@ impl<'a> Array<'a> {
         }
     }
 
+    /// A view of the whole output, to be read or written.
     pub fn of_output(output: &'a Output) -> Self {
         Self { is_writable: true, ..Self::of(output) }
     }
 
-    /// Row-major, and not initialised.
+    /// Allocates scratch memory on the call's device. It is row-major, and not initialised.
     pub fn scratch(call: &'a Call, dtype: DType, shape: &[i64]) -> Result<Self> {
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.try_into().ok()?));
         let bytes =
@@ -87,7 +89,7 @@ impl<'a> Array<'a> {
         self.dtype
     }
 
-    /// Panics on a dtype that the primitives do not take.
+    /// Its dtype, as one that the primitives take. Panics on any other.
     pub fn element(&self) -> Element {
         Element::new(self.dtype).expect("the validator accepts no other dtype")
     }
@@ -185,7 +187,7 @@ impl<'a> Array<'a> {
         view
     }
 
-    /// With a new dimension of size 1 at `dim`.
+    /// A view with a new dimension of size 1 at `dim`.
     pub fn unsqueeze(&self, dim: usize) -> Self {
         let mut view = self.clone();
         view.shape.insert(dim, 1);
@@ -193,12 +195,12 @@ impl<'a> Array<'a> {
         view
     }
 
-    /// With `count` new dimensions of size 1 at `dim`.
+    /// A view with `count` new dimensions of size 1 at `dim`.
     pub fn unsqueeze_many(&self, dim: usize, count: usize) -> Self {
         (0..count).fold(self.clone(), |view, _| view.unsqueeze(dim))
     }
 
-    /// Dimension `d` of the result is dimension `order[d]`.
+    /// Reorders the dimensions: dimension `d` of the result is dimension `order[d]`.
     pub fn permute(&self, order: &[usize]) -> Self {
         assert!(order.len() == self.ndim() && (0..self.ndim()).all(|dim| order.contains(&dim)));
         let permuted = |values: &[i64]| order.iter().map(|&dim| values[dim]).collect();
@@ -230,14 +232,14 @@ impl<'a> Array<'a> {
     pub fn expand(&self, shape: &[i64]) -> Self {
         let added = shape.len() - self.ndim();
         let mut strides = Dims::from_iter(shape.iter().map(|_| 0));
-        for (dim, &size) in self.shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
-            assert_eq!(size, shape[added + dim]);
+        for dim in (0..self.ndim()).filter(|&dim| self.shape[dim] != 1) {
+            assert_eq!(self.shape[dim], shape[added + dim]);
             strides[added + dim] = self.strides[dim];
         }
         Self { shape: shape.into(), strides, ..self.clone() }
     }
 
-    /// Puts two dimensions in the place of `dim`. Their position `[i, j]` is its position `i * steps[0] + j * steps[1]`.
+    /// Puts two dimensions in the place of `dim`. Their `[i, j]` is its position `i * steps[0] + j * steps[1]`.
     /// So `sizes` of `[count / 4, 4]` with `steps` of `[4, 1]` split it, and other steps give sliding windows.
     pub fn windows(&self, dim: usize, sizes: [i64; 2], steps: [i64; 2]) -> Self {
         let reach = |side: usize| i128::from(sizes[side] - 1) * i128::from(steps[side]);
@@ -302,7 +304,7 @@ impl Descriptor<'_> {
     /// Panics if it describes a view of an input.
     pub fn output(&self) -> &Output {
         assert!(self.is_writable, "an input cannot be written");
-        // SAFETY: just checked.
+        // SAFETY: a writable array is a view of an output or of scratch memory.
         unsafe { Output::from_tensor(self.input()) }
     }
 }

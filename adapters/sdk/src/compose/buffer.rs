@@ -7,8 +7,9 @@ use crate::call::Call;
 use crate::dtype::DType;
 use crate::error::Result;
 
-/// It allocates nothing until it is used, and again only for more than it has. On an asynchronous device, scratch that
-/// each tile allocated for itself could all be held at once.
+/// Scratch memory that is reused. It allocates nothing until it is used, and again only for more than it has.
+///
+/// On an asynchronous device, scratch that each tile allocated for itself could all be held at once.
 pub struct Buffer<'a> {
     call: &'a Call,
     dtype: DType,
@@ -23,6 +24,7 @@ impl<'a> Buffer<'a> {
     /// A row-major array, which takes the place of the last one. Of the same shape, it has the same contents.
     pub fn take(&mut self, shape: &[i64]) -> Result<Array<'a>> {
         let len = shape.iter().fold(1, |len: i64, &size| len.saturating_mul(size));
+        // Memory that is too small is freed before more is allocated.
         let memory = match self.memory.take().filter(|memory| memory.len() >= len) {
             Some(memory) => memory,
             None => Array::scratch(self.call, self.dtype, &[len])?,

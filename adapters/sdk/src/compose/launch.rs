@@ -8,13 +8,14 @@ use crate::list::List;
 use crate::ops::operator::Operator;
 use crate::ops::*;
 
-/// Broadcasts and casts as needed.
+/// Copies `from` to `to`. It broadcasts and casts as needed.
 pub fn copy<'a>(call: &'a Call, to: &Array<'a>, from: &Array<'a>) -> Result {
     let pass = Pass::new(call);
     pass.store(to, pass.load(from));
     pass.map()
 }
 
+/// Sets every element to `value`.
 pub fn fill<'a>(call: &'a Call, to: &Array<'a>, value: f64) -> Result {
     let pass = Pass::new(call);
     pass.store(to, pass.real(to.number(), value));

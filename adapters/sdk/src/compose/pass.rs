@@ -22,7 +22,7 @@ pub enum Combine {
 }
 
 impl Combine {
-    /// `None` for any other `reduction`, such as the 0 with which `scatter` writes.
+    /// From an `OPDOCK_REDUCE_*` value. `None` for any other, such as the 0 with which `scatter` writes.
     pub fn new(reduction: i64) -> Option<Self> {
         [Self::Sum, Self::Product, Self::Min, Self::Max].into_iter().find(|&it| it as i64 == reduction)
     }
@@ -101,6 +101,7 @@ impl<'a> Pass<'a> {
         self.counter(0, &Dims::from_iter((0..ndim).map(|other| i64::from(other == dim))))
     }
 
+    /// Launches `map`, which writes what is stored.
     pub fn map(&self) -> Result {
         self.run(|args| self.call.dispatch::<Map>(args))
     }
@@ -110,7 +111,7 @@ impl<'a> Pass<'a> {
         self.reduce_with_positions(combine, dims, None)
     }
 
-    /// `positions` is i64, with the shape of the one output.
+    /// As `reduce`, and also writes where each extreme was found. `positions` is i64, with the one output's shape.
     pub fn reduce_with_positions(&self, combine: Combine, dims: &[usize], positions: Option<&Array>) -> Result {
         let positions = positions.map(Array::output);
         self.run(|&opdock_map_args { program, inputs, integers, reals, counters, outputs, .. }| {

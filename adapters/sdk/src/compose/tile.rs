@@ -45,6 +45,7 @@ pub fn parts(size: i64, step: i64) -> i64 {
     size / step + i64::from(size % step > 0)
 }
 
+/// The shape of a whole tile. It bisects one dimension after another, and then evens out the tiles along it.
 fn largest(whole: Dims, order: &[usize], fits: impl Fn(&[i64]) -> bool) -> Dims {
     let mut shape = whole;
     for &dim in order {

@@ -5,6 +5,8 @@ use crate::abi::opdock_instruction;
 use std::cell::RefCell;
 use std::ops;
 
+/// A program that is being written. Each operation on one of its `Expr`s appends an instruction.
+///
 /// ```
 /// # use opdock_sdk::program::{Builder, Element};
 /// let builder = Builder::default();
@@ -42,7 +44,7 @@ impl Builder {
         self.push(Instruction { slot, ..Instruction::new(Opcode::Load, element) })
     }
 
-    /// Casts `value` if it is not of the widened type.
+    /// Writes `value` to an output, after a cast if it is not of the widened type.
     pub fn store(&self, slot: usize, element: impl Into<Element>, value: Expr) {
         let store = Instruction::new(Opcode::Store, element);
         self.push(Instruction { slot, operands: [value.cast(store.number()).position, 0, 0], ..store });
@@ -61,6 +63,7 @@ impl Builder {
         value.in_program(self, number)
     }
 
+    /// Gives the instructions, and leaves the builder empty.
     pub fn finish(&self) -> Vec<opdock_instruction> {
         self.0.take()
     }

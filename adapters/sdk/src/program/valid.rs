@@ -26,7 +26,7 @@ impl Program {
         &self.0
     }
 
-    /// Counts from 0 in this process.
+    /// A number to cache by. It counts from 0 in this process.
     #[inline]
     pub fn id(&self) -> usize {
         self.0.id as usize
@@ -43,13 +43,13 @@ impl Program {
         self.raw_instructions().iter().map(decode)
     }
 
-    /// One for each input.
+    /// Its load instructions, one for each input.
     #[inline]
     pub fn loads(&self) -> &[opdock_instruction] {
         &self.raw_instructions()[..self.0.inputs as usize]
     }
 
-    /// One for each output.
+    /// Its store instructions, one for each output.
     #[inline]
     pub fn stores(&self) -> &[opdock_instruction] {
         &self.raw_instructions()[(self.0.count - self.0.outputs) as usize..]

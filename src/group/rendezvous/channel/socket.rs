@@ -1,7 +1,7 @@
 //! The channel on one host. Rank 0 is a server that collects each round's messages, and answers with all of them.
 
 use super::interface::{Attendee, Channel};
-use super::unix::{Listener, Stream, sleep_on};
+use super::unix::{Endpoint, Listener, sleep_on};
 use crate::group::packing;
 use crate::group::rendezvous::errors::{
     Failure, RoundResult, absent, damaged_from, died_or_left, different_sizes, taken_twice,
@@ -32,9 +32,10 @@ pub fn open<'a>(key: &str, attendee: Attendee<'a>) -> Result<Box<dyn Channel + '
                 Err(cause) => return Err(Error::system("opening the meeting socket", cause)),
             }
         }
-        let stream = Stream::connect(key).map_err(|cause| Error::system("connecting to the meeting socket", cause))?;
-        if let Some(stream) = stream {
-            return Ok(Box::new(Client::greet(stream, attendee)?));
+        let endpoint =
+            Endpoint::connect(key).map_err(|cause| Error::system("connecting to the meeting socket", cause))?;
+        if let Some(endpoint) = endpoint {
+            return Ok(Box::new(Client::greet(endpoint, attendee)?));
         }
         if expired && rank == 0 {
             return Err(Error::new(OPDOCK_TIMEOUT, format!("another process held the meeting socket for {timeout:?}")));
@@ -79,12 +80,12 @@ impl Greeting {
 }
 
 struct Client<'a> {
-    server: Stream,
+    server: Endpoint,
     attendee: Attendee<'a>,
 }
 
 impl<'a> Client<'a> {
-    fn greet(server: Stream, attendee: Attendee<'a>) -> Result<Self> {
+    fn greet(server: Endpoint, attendee: Attendee<'a>) -> Result<Self> {
         if !server.is_same_user() {
             return Err(Error::new(OPDOCK_SYSTEM_ERROR, "another user's process holds the meeting socket"));
         }
@@ -134,11 +135,11 @@ struct Server<'a> {
     /// Closed once all ranks have come, which frees the address for the job's next group.
     listener: Option<Listener>,
     /// Connections that have yet to greet.
-    pending: Vec<Stream>,
+    pending: Vec<Endpoint>,
     /// By rank, so the first is always `None`.
-    clients: Vec<Option<Stream>>,
+    clients: Vec<Option<Endpoint>>,
     /// Connections whose greeting had a wrong rank or size, and which are owed the error.
-    rejected: Vec<Stream>,
+    rejected: Vec<Endpoint>,
     /// Whether each rank has greeted. It outlasts `clients`, which are closed after a failure.
     has_come: Vec<bool>,
     attendee: Attendee<'a>,
@@ -163,7 +164,7 @@ impl<'a> Server<'a> {
     fn serve_round(&mut self, own: &[u8]) -> RoundResult<Vec<Vec<u8>>> {
         self.wait_for_messages()?;
         let mut messages = vec![packing::try_concat(&[own])?];
-        for message in self.clients.iter().flatten().filter_map(Stream::message) {
+        for message in self.clients.iter().flatten().filter_map(Endpoint::message) {
             messages.push(packing::try_concat(&[message])?);
         }
         let answer = packing::pack([wire::encode_answer(&messages)?])?;
@@ -194,8 +195,8 @@ impl<'a> Server<'a> {
             }
             throttle.run(|| self.require_living_clients())?;
             (self.attendee.watch)()?;
-            let streams = self.clients.iter().flatten().chain(&self.pending).map(Stream::socket);
-            sleep_on(streams.chain(self.listener.as_ref().map(Listener::socket)), PollFlags::IN);
+            let endpoints = self.clients.iter().flatten().chain(&self.pending).map(Endpoint::socket);
+            sleep_on(endpoints.chain(self.listener.as_ref().map(Listener::socket)), PollFlags::IN);
         }
     }
 
@@ -222,7 +223,7 @@ impl<'a> Server<'a> {
     }
 
     fn require_living_clients(&self) -> RoundResult {
-        match self.clients.iter().position(|client| client.as_ref().is_some_and(Stream::has_dead_owner)) {
+        match self.clients.iter().position(|client| client.as_ref().is_some_and(Endpoint::has_dead_owner)) {
             Some(rank) => Err(Failure::Shared(died_or_left(rank))),
             None => Ok(()),
         }
@@ -233,13 +234,13 @@ impl<'a> Server<'a> {
         // A failure to accept one connection must not keep the others from being told of it.
         let accepted = self.accept();
         let mut outcome = Ok(());
-        for mut stream in std::mem::take(&mut self.pending) {
-            stream.read(Greeting::BYTES)?;
-            if let Some(greeting) = Greeting::decode(stream.received()) {
-                stream.discard(Greeting::BYTES);
-                outcome = outcome.and(self.enrol(stream, &greeting));
-            } else if Greeting::could_start_with(stream.received()) && !stream.is_closed() {
-                self.pending.push(stream);
+        for mut endpoint in std::mem::take(&mut self.pending) {
+            endpoint.read(Greeting::BYTES)?;
+            if let Some(greeting) = Greeting::decode(endpoint.received()) {
+                endpoint.discard(Greeting::BYTES);
+                outcome = outcome.and(self.enrol(endpoint, &greeting));
+            } else if Greeting::could_start_with(endpoint.received()) && !endpoint.is_closed() {
+                self.pending.push(endpoint);
             }
         }
         let excess = self.pending.len().saturating_sub(self.attendee.size + MAX_STRAYS);
@@ -257,7 +258,7 @@ impl<'a> Server<'a> {
         let Some(listener) = &self.listener else { return Ok(()) };
         for _ in 0..MAX_STRAYS {
             match listener.accept().map_err(|cause| Error::system("accepting a rank at the meeting socket", cause))? {
-                Some(stream) if stream.is_same_user() => self.pending.push(stream),
+                Some(endpoint) if endpoint.is_same_user() => self.pending.push(endpoint),
                 Some(_) => {}
                 None => break,
             }
@@ -265,7 +266,7 @@ impl<'a> Server<'a> {
         Ok(())
     }
 
-    fn enrol(&mut self, stream: Stream, greeting: &Greeting) -> Result {
+    fn enrol(&mut self, endpoint: Endpoint, greeting: &Greeting) -> Result {
         let &Greeting { rank, size } = greeting;
         let error = if size != self.attendee.size || rank >= size {
             different_sizes(self.attendee.size, rank, size)
@@ -273,10 +274,10 @@ impl<'a> Server<'a> {
             taken_twice(rank)
         } else {
             self.has_come[rank] = true;
-            self.clients[rank] = Some(stream);
+            self.clients[rank] = Some(endpoint);
             return Ok(());
         };
-        self.rejected.push(stream);
+        self.rejected.push(endpoint);
         Err(error)
     }
 
@@ -286,8 +287,8 @@ impl<'a> Server<'a> {
         let deadline = Deadline::after(LINGER);
         loop {
             // Closing each frees a descriptor for the next, which matters when running out of them is the failure.
-            for stream in self.clients.iter_mut().filter_map(Option::take).chain(self.rejected.drain(..)) {
-                stream.send(&answer, &deadline);
+            for endpoint in self.clients.iter_mut().filter_map(Option::take).chain(self.rejected.drain(..)) {
+                endpoint.send(&answer, &deadline);
             }
             if self.listener.is_none() || deadline.has_passed() || (self.attendee.watch)().is_err() {
                 return;

@@ -43,9 +43,9 @@ impl Listener {
     }
 
     /// The next connection, if one is waiting.
-    pub fn accept(&self) -> io::Result<Option<Stream>> {
+    pub fn accept(&self) -> io::Result<Option<Endpoint>> {
         match CloseOnFork::open(|| rustix::net::accept_with(&self.0, FLAGS).map(UnixStream::from)) {
-            Ok(socket) => Ok(Some(Stream::new(socket))),
+            Ok(socket) => Ok(Some(Endpoint::new(socket))),
             Err(Errno::AGAIN | Errno::CONNABORTED) => Ok(None),
             Err(cause) => Err(cause.into()),
         }
@@ -64,14 +64,14 @@ impl Drop for Listener {
 }
 
 /// One end of a connection, with the bytes that have come on it.
-pub struct Stream {
+pub struct Endpoint {
     socket: CloseOnFork<UnixStream>,
     other_end: Option<SocketOwner>,
     received: Vec<u8>,
     is_closed: bool,
 }
 
-impl Stream {
+impl Endpoint {
     fn new(socket: CloseOnFork<UnixStream>) -> Self {
         Self { other_end: SocketOwner::of_other_end(socket.as_fd()), socket, received: Vec::new(), is_closed: false }
     }
@@ -144,7 +144,7 @@ impl Stream {
         }
     }
 
-    /// Sends all that it can before `deadline`. A failure shows when the stream is next read.
+    /// Sends all that it can before `deadline`. A failure shows when the endpoint is next read.
     pub fn send(&self, mut bytes: &[u8], deadline: &Deadline) {
         while !bytes.is_empty() {
             match rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {

@@ -37,15 +37,15 @@ fn sorted_positions(bags: &Bags) -> Vec<Range<i64>> {
     counts.into_iter().map(|count| 0..count.min(bags.lookups.len())).collect()
 }
 
-/// The arguments that the two operators with bags share.
-struct Incoming<'a> {
+/// The arguments about gradients that the two operators with bags share.
+struct BagGradients<'a> {
     grad_output: &'a Tensor,
     max_gradient: f64,
     grad_per_sample_weights: Option<&'a Output>,
 }
 
-impl<'a> Incoming<'a> {
-    /// Also writes `grad_per_sample_weights`.
+impl<'a> BagGradients<'a> {
+    /// Prepares the sum of each row's gradients, and writes `grad_per_sample_weights`.
     fn row_sums(&self, call: &'a Call, bags: &Bags<'a>, buffers: &Buffers<'a>) -> Result<RowSums<'a>> {
         let terms = Terms { gradients: self.clamped(call)?, factors: factors(call, bags)? };
         if let Some(output) = self.grad_per_sample_weights {
@@ -54,7 +54,7 @@ impl<'a> Incoming<'a> {
         RowSums::new(call, &bags.lookups, &bags.verdict, terms, buffers)
     }
 
-    /// In f32 and in row-major order, with one dimension.
+    /// The output's gradient within `max_gradient`: in f32 and in row-major order, with one dimension.
     fn clamped(&self, call: &'a Call) -> Result<Array<'a>> {
         let mut gradients = Array::of(self.grad_output);
         if gradients.dtype() != DType::F32 || self.max_gradient != 0.0 {
@@ -82,7 +82,7 @@ fn factors<'a>(call: &'a Call, bags: &Bags<'a>) -> Result<Option<Array<'a>>> {
     Ok(Some(factors))
 }
 
-/// Of each look-up's row and its bag's gradient.
+/// Writes the dot product of each look-up's row and its bag's gradient.
 fn dot_products<'a>(
     call: &'a Call,
     bags: &Bags<'a>,
@@ -112,7 +112,7 @@ fn dot_products<'a>(
     Ok(())
 }
 
-/// `positions` are sorted ones, for each table.
+/// Takes the optimizer's step on each table. `positions` says where its look-ups are in the sorted order.
 fn update_tables<'a>(
     optimizer: &Optimizer<'a>,
     tables: &[&Tensor],
@@ -134,7 +134,7 @@ pub fn backward_apply(call: &Call, args: &opdock_embedding_bags_backward_apply_a
     let tables = args.weights.tensors();
     let bags = Bags::new(call, Batch::try_from(args)?, grad_output, Wait::IfCheaper)?;
     let buffers = Buffers::new(call, tables, bags.lookups.len());
-    let sums = Incoming { grad_output, max_gradient, grad_per_sample_weights }.row_sums(call, &bags, &buffers)?;
+    let sums = BagGradients { grad_output, max_gradient, grad_per_sample_weights }.row_sums(call, &bags, &buffers)?;
     let optimizer = Optimizer::new(call, Update::from(args), args.weights, args.states, &buffers)?;
     update_tables(&optimizer, tables, &bags.lookups, &sums, &sorted_positions(&bags))
 }
@@ -203,7 +203,7 @@ pub fn sparse_gradients(call: &Call, args: &opdock_embedding_bags_backward_args)
     let opdock_embedding_bags_backward_args { grad_output, max_gradient, grad_per_sample_weights, .. } = *args;
     let bags = Bags::new(call, Batch::try_from(args)?, grad_output, Wait::Always)?;
     let buffers = Buffers::new(call, args.weights, bags.lookups.len());
-    let sums = Incoming { grad_output, max_gradient, grad_per_sample_weights }.row_sums(call, &bags, &buffers)?;
+    let sums = BagGradients { grad_output, max_gradient, grad_per_sample_weights }.row_sums(call, &bags, &buffers)?;
     let positions = sorted_positions(&bags);
     let (numbers, counts) = number_rows(call, &bags.lookups, &sums, &positions)?;
     call.write(args.row_counts, &Vec::from_iter(counts.iter().map(|&count| count as f64)))?;

@@ -4,7 +4,7 @@
 //! else cover every look-up for every table and mask the others'. It waits only where masking would waste much.
 
 use super::chunks::Chunk;
-use super::lookups::{Lookups, Origins, is_below};
+use super::lookups::{Lookups, Origins, is_in_range};
 use super::verdict::{Verdict, is_asynchronous};
 use opdock_sdk::compose::{Array, Combine, Pass, copy, fill, gather, scan, scatter};
 use opdock_sdk::embedding::{Batch, Block, Pooling};
@@ -17,7 +17,7 @@ use std::ops::Range;
 const MOST_MASKED_ELEMENTS: i64 = 1 << 18;
 
 /// Adjacent blocks that read one table.
-pub struct Span<'a> {
+pub struct TableSpan<'a> {
     pub table: usize,
     pub weights: Array<'a>,
     /// Placed in a row-major output.
@@ -27,7 +27,7 @@ pub struct Span<'a> {
     pub positions: Range<i64>,
 }
 
-impl<'a> Span<'a> {
+impl<'a> TableSpan<'a> {
     fn all(batch: &Batch<'a>, output: &Tensor) -> Result<Vec<Self>> {
         // SAFETY: only its shape and strides are read.
         let row_major = unsafe { View::new(HOST, Address::NULL, output.dtype(), output.shape(), None) };
@@ -65,7 +65,7 @@ pub struct Bags<'a> {
     pub lookups: Lookups<'a>,
     /// Each look-up's. It is one of the call's bags whatever the offsets hold.
     pub bag_of: Array<'a>,
-    pub spans: Vec<Span<'a>>,
+    pub spans: Vec<TableSpan<'a>>,
     /// Whether a span's positions are its own look-ups and no others.
     pub are_spans_exact: bool,
     pub verdict: Verdict<'a>,
@@ -80,7 +80,7 @@ impl<'a> Bags<'a> {
         fill(call, &from_zero.narrow(0, 0, 1), 0.0)?;
         copy(call, &offsets, &Array::of(batch.offsets))?;
 
-        let spans = Span::all(&batch, output)?;
+        let spans = TableSpan::all(&batch, output)?;
         let mut bags = Self {
             call,
             batch,
@@ -97,7 +97,7 @@ impl<'a> Bags<'a> {
             None => bags.verdict.check_indices(&bags.lookups)?,
         }
 
-        let widths = bags.spans.iter().map(Span::width);
+        let widths = bags.spans.iter().map(TableSpan::width);
         let masked_elements = count.saturating_mul(widths.clone().sum::<i64>() - widths.min().unwrap_or(0));
         if wait == Wait::IfCheaper && is_asynchronous(call) && masked_elements <= MOST_MASKED_ELEMENTS {
             bags.verdict.report()?;
@@ -160,22 +160,22 @@ impl<'a> Bags<'a> {
     }
 
     /// Stores `value`, which is for the look-ups of a chunk, but leaves those of other spans as they are.
-    pub fn store_own(&self, pass: &Pass<'a>, span: &Span, chunk: Chunk, output: &Array<'a>, value: Expr) {
+    pub fn store_own(&self, pass: &Pass<'a>, span: &TableSpan, chunk: Chunk, output: &Array<'a>, value: Expr) {
         if self.are_spans_exact {
             return pass.store(output, value);
         }
         let bags = pass.integer(Number::I64, span.bags.end - span.bags.start);
-        pass.store(output, is_below(self.load_bag(pass, span, chunk), bags).select(value, pass.load(output)));
+        pass.store(output, is_in_range(self.load_bag(pass, span, chunk), bags).select(value, pass.load(output)));
     }
 
     /// The bag of each of a chunk's look-ups, counted from the span's first.
-    pub fn load_bag<'p>(&self, pass: &'p Pass<'a>, span: &Span, chunk: Chunk) -> Expr<'p> {
+    pub fn load_bag<'p>(&self, pass: &'p Pass<'a>, span: &TableSpan, chunk: Chunk) -> Expr<'p> {
         pass.load(&chunk.of(&self.bag_of)).cast(Number::I64) - pass.integer(Number::I64, span.bags.start)
     }
 
     /// Whether each of a chunk's look-ups lies in its table.
     pub fn load_is_valid<'p>(&self, pass: &'p Pass<'a>, chunk: Chunk) -> Expr<'p> {
-        is_below(pass.load(&chunk.of(&self.lookups.indices)), pass.load(&chunk.of(&self.lookups.origins.table_rows)))
+        is_in_range(pass.load(&chunk.of(&self.lookups.indices)), pass.load(&chunk.of(&self.lookups.origins.table_rows)))
     }
 }
 

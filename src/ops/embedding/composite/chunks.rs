@@ -57,9 +57,15 @@ pub struct Buffers<'a> {
 
 impl<'a> Buffers<'a> {
     pub fn new(call: &'a Call, tables: &[&Tensor], lookups: i64) -> Self {
-        let most = |size: &dyn Fn(i64) -> i64| tables.iter().map(|table| size(table.shape()[1])).max().unwrap_or(0);
-        let rows = |width| rows_in_chunk(width).min(lookups);
-        Self { call, most_rows: most(&rows), most_elements: most(&|width| rows(width) * width), widest: most(&|it| it) }
+        let mut buffers = Self { call, most_rows: 0, most_elements: 0, widest: 0 };
+        for table in tables {
+            let width = table.shape()[1];
+            let rows = rows_in_chunk(width).min(lookups);
+            buffers.most_rows = buffers.most_rows.max(rows);
+            buffers.most_elements = buffers.most_elements.max(rows * width);
+            buffers.widest = buffers.widest.max(width);
+        }
+        buffers
     }
 
     pub fn for_rows(&self, dtype: DType, spare_rows: i64) -> Result<Array<'a>> {

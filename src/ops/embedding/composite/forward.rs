@@ -1,6 +1,6 @@
 //! `embedding_bags_forward`: gathers rows, and adds each to its bag in the order of the look-ups.
 
-use super::bags::{Bags, Span, Wait};
+use super::bags::{Bags, TableSpan, Wait};
 use super::chunks::{Buffers, as_rows, gather_rows};
 use opdock_sdk::compose::{Array, Combine, Pass, fill, scatter};
 use opdock_sdk::embedding::{Batch, Block, Pooling};
@@ -26,7 +26,13 @@ pub fn run(call: &Call, args: &opdock_embedding_bags_forward_args) -> Result {
     Ok(())
 }
 
-fn copy_rows<'a>(call: &'a Call, bags: &Bags<'a>, span: &Span<'a>, buffer: &Array<'a>, output: &Array<'a>) -> Result {
+fn copy_rows<'a>(
+    call: &'a Call,
+    bags: &Bags<'a>,
+    span: &TableSpan<'a>,
+    buffer: &Array<'a>,
+    output: &Array<'a>,
+) -> Result {
     for chunk in span.chunks() {
         let indices = chunk.of(&bags.lookups.indices);
         let output = output.narrow(0, chunk.start, chunk.len);
@@ -54,8 +60,8 @@ struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    /// `[bags, width]`, in f32.
-    fn sum(&self, span: &Span<'a>) -> Result<Array<'a>> {
+    /// Sums the rows of each of a span's bags, into `[bags, width]` of f32.
+    fn sum(&self, span: &TableSpan<'a>) -> Result<Array<'a>> {
         let Self { call, bags, .. } = *self;
         let sums = Array::scratch(call, DType::F32, &[span.bags.end - span.bags.start, span.width()])?;
         fill(call, &sums, 0.0)?;
@@ -79,8 +85,10 @@ impl<'a> Pool<'a> {
         Ok(sums)
     }
 
-    fn store(&self, span: &Span, block: &Block, sums: &Array<'a>, output: &Array<'a>) -> Result {
-        let (first_bag, bags, start) = (block.first_bag as i64, block.bags as i64, block.start as i64);
+    fn store(&self, span: &TableSpan, block: &Block, sums: &Array<'a>, output: &Array<'a>) -> Result {
+        let first_bag = block.first_bag as i64;
+        let bags = block.bags as i64;
+        let start = block.start as i64;
         let results = match self.bags.batch.batch_sizes {
             Some(_) => as_rows(output, start, bags, span.width()),
             None => output.narrow(1, start, span.width()),

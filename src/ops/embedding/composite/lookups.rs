@@ -27,14 +27,19 @@ impl Keys {
         self.firsts[table + 1] - self.firsts[table] - 1
     }
 
-    /// The narrower sorts faster.
+    /// The narrowest type that holds every key, since that sorts faster.
     pub fn dtype(&self) -> DType {
         if self.firsts[self.firsts.len() - 1] <= i32::MAX.into() { DType::I32 } else { DType::I64 }
     }
 }
 
 /// A label has the table in its low bits, and above those the feature or the piece.
-pub const TABLE_BITS: u32 = 32;
+const TABLE_BITS: u32 = 32;
+
+/// A label's feature or piece, and its table.
+pub fn split_label(label: i64) -> (usize, usize) {
+    ((label >> TABLE_BITS) as usize, label as u32 as usize)
+}
 
 /// The values that the look-ups of a bag share, each an array of i64.
 pub struct Origins<'a> {
@@ -62,7 +67,7 @@ impl<'a> Origins<'a> {
         Self::of(self.all.narrow(1, start, count))
     }
 
-    /// `source` is the feature or the piece.
+    /// Stores the origin of look-ups in `table`. `source` is the feature or the piece.
     pub fn store(&self, pass: &Pass<'a>, keys: &Keys, table: usize, source: usize, start: Expr) {
         pass.store(&self.table_rows, pass.integer(Number::I64, keys.rows(table)));
         pass.store(&self.first_keys, pass.integer(Number::I64, keys.first(table)));
@@ -81,7 +86,7 @@ pub struct Lookups<'a> {
 }
 
 impl<'a> Lookups<'a> {
-    /// With nothing written yet.
+    /// Allocates the arrays for `count` look-ups, and writes nothing.
     pub fn new(call: &'a Call, tables: &[&Tensor], count: i64) -> Result<Self> {
         let both = Array::scratch(call, DType::I64, &[2, count])?;
         let [indices, positions] = [0, 1].map(|row| both.select(0, row));
@@ -100,17 +105,17 @@ impl<'a> Lookups<'a> {
 
     /// Whether each index lies in its table.
     pub fn load_is_valid<'p>(&self, pass: &'p Pass<'a>) -> Expr<'p> {
-        is_below(pass.load(&self.indices), pass.load(&self.origins.table_rows))
+        is_in_range(pass.load(&self.indices), pass.load(&self.origins.table_rows))
     }
 
     pub fn load_key<'p>(&self, pass: &'p Pass<'a>) -> Expr<'p> {
         let index = pass.load(&self.indices);
         let rows = pass.load(&self.origins.table_rows);
-        pass.load(&self.origins.first_keys) + is_below(index, rows).select(index, rows)
+        pass.load(&self.origins.first_keys) + is_in_range(index, rows).select(index, rows)
     }
 }
 
 /// `0 <= value < limit`
-pub fn is_below<'p>(value: Expr<'p>, limit: Expr<'p>) -> Expr<'p> {
+pub fn is_in_range<'p>(value: Expr<'p>, limit: Expr<'p>) -> Expr<'p> {
     value.greater_equal(0_i64) & value.less(limit)
 }

@@ -1,7 +1,7 @@
 //! The sum of each row's gradients. Look-ups are sorted by row, and a row's are added in the order of the call.
 
 use super::chunks::{Buffers, Chunk, as_rows, gather_windows};
-use super::lookups::{Lookups, is_below};
+use super::lookups::{Lookups, is_in_range};
 use super::verdict::Verdict;
 use opdock_sdk::compose::{Array, Combine, Pass, copy, fill, gather, scan, scatter, sort};
 use opdock_sdk::ops::OPDOCK_INDEX_SKIP;
@@ -136,7 +136,7 @@ impl<'a> RowSums<'a> {
         let integer = |value| pass.integer(Number::I64, value);
         pass.store(&slots, (pass.load(&chunk.of(&self.lasts)) - integer(chunk.start)).minimum(integer(chunk.len)));
         let target = pass.load(&chunk.of(&targets.numbers)) - integer(targets.first);
-        pass.store(&chunk_targets, is_below(target, integer(targets.count)).select(target, -1_i64));
+        pass.store(&chunk_targets, is_in_range(target, integer(targets.count)).select(target, -1_i64));
         pass.map()?;
         Ok((slots, chunk_targets))
     }

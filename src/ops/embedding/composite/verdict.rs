@@ -1,6 +1,6 @@
 //! Finds a call's first bad offset or index on the device, and reports it at once or at the next wait.
 
-use super::lookups::{Lookups, TABLE_BITS};
+use super::lookups::{Lookups, split_label};
 use crate::runtime::{Context, NOTE_WORDS};
 use opdock_sdk::compose::{Array, Combine, Pass, gather, scatter};
 use opdock_sdk::embedding::Fault;
@@ -20,17 +20,19 @@ const BAD_INDEX: i64 = 6;
 /// The `END` of a call that has pieces in place of bags.
 pub const PIECES: i64 = -1;
 
+/// The fault that a verdict holds, if any.
 fn decode(words: &[i64; NOTE_WORDS]) -> Option<Error> {
     let end = words[END as usize];
     if let [(1..), position, value, previous, ..] = words[BAD_OFFSET as usize..] {
         return Some(Fault::Offset { position: position as usize, value, previous, end }.into());
     }
     let [(1..), position, value, rows, label, ..] = words[BAD_INDEX as usize..] else { return None };
-    let (position, source, table) = (position as usize, (label >> TABLE_BITS) as usize, label as u32 as usize);
-    Some(Error::from(match end {
-        PIECES => Fault::Row { piece: source, position, value, table, rows },
-        _ => Fault::Index { feature: source, position, value, table, rows },
-    }))
+    let position = position as usize;
+    let (source, table) = split_label(label);
+    if end == PIECES {
+        return Some(Fault::Row { piece: source, position, value, table, rows }.into());
+    }
+    Some(Fault::Index { feature: source, position, value, table, rows }.into())
 }
 
 pub fn is_asynchronous(call: &Call) -> bool {
@@ -53,13 +55,14 @@ pub fn read_words(call: &Call, arrays: &[Array]) -> Result<Vec<i64>> {
     Ok(words)
 }
 
+/// A few words on the device that describe a call's first bad offset and first bad index.
 pub struct Verdict<'a> {
     call: &'a Call,
     words: Array<'a>,
 }
 
 impl<'a> Verdict<'a> {
-    /// With no fault so far. `end` is the number of indices, or `PIECES`.
+    /// Makes one with no fault so far. `end` is the number of indices, or `PIECES`.
     pub fn new(call: &'a Call, end: i64) -> Result<Self> {
         let words = Array::scratch(call, DType::I64, &[NOTE_WORDS as i64])?;
         let pass = Pass::new(call);
@@ -98,14 +101,16 @@ impl<'a> Verdict<'a> {
         pass.reduce(Combine::Sum, &[0])
     }
 
-    /// `previous` has the offset before each, and 0 for the first. `end` is the number of indices.
+    /// Notes the first bad offset. They must rise from 0 to `end`, the number of indices.
+    /// `previous` has the offset before each, and 0 for the first.
     pub fn check_offsets(&self, offsets: &Array<'a>, previous: &Array<'a>, end: i64) -> Result {
         let count = offsets.size(0);
         self.find_first(
             BAD_OFFSET,
             count,
             |pass| {
-                let (offset, position) = (pass.load(offsets), pass.position(0, 1));
+                let offset = pass.load(offsets);
+                let position = pass.position(0, 1);
                 let end = pass.integer(Number::I64, end);
                 let least = position.equal(pass.integer(Number::I64, count - 1)).select(end, pass.load(previous));
                 offset.less(least) | offset.greater(position.greater(0_i64).select(end, 0_i64))
@@ -137,7 +142,8 @@ impl<'a> Verdict<'a> {
         }
     }
 
-    /// Never waits. On an asynchronous device the call goes on, and must let `load_is_bad` stop its updates.
+    /// Reports a fault without waiting: at once on a synchronous device, and otherwise at the next wait.
+    /// The call then goes on, and must let `load_is_bad` stop its updates.
     pub fn report(&self) -> Result {
         if !is_asynchronous(self.call) {
             return self.report_now(&[]).map(drop);
@@ -148,7 +154,8 @@ impl<'a> Verdict<'a> {
         // SAFETY: the note is permanent, and has this many words.
         let note = unsafe { View::new(device.location, address, DType::I64, &[1, NOTE_WORDS as i64], None) };
 
-        // Each indexes something of size 1, so 1 is out of range.
+        // Both flags are used as indices into something of size 1, so a true one is out of range. For a bad call, the
+        // scatter then copies the words to the note, and the gather raises the fault that has the next wait read it.
         let scratch = Array::scratch(self.call, DType::I64, &[3, 1])?;
         let [is_good, is_bad, unused] = [0, 1, 2].map(|row| scratch.select(0, row));
         let pass = Pass::new(self.call);

@@ -67,7 +67,7 @@ struct Job<'a> {
     values: &'a Tensor,
     indices: &'a [&'a Tensor],
     flags: i64,
-    apply: Apply,
+    apply_runs: Apply,
     /// Without the dimension of the runs, if there is one.
     shape: &'a [i64],
     run_length: usize,
@@ -76,7 +76,7 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(table: &'a Tensor, values: &'a Tensor, indices: &'a [&'a Tensor], flags: i64, apply: Apply) -> Self {
+    fn new(table: &'a Tensor, values: &'a Tensor, indices: &'a [&'a Tensor], flags: i64, apply_runs: Apply) -> Self {
         let shape = values.shape();
         let last = shape.len() - 1;
         let has_runs = indices.iter().all(|index| index.strides()[last] == 0);
@@ -85,7 +85,7 @@ impl<'a> Job<'a> {
             (true, 0) => (&[1][..], shape[0] as usize),
             (true, _) => (&shape[..last], shape[last] as usize),
         };
-        Self { table, values, indices, flags, apply, shape, run_length, fault: Mutex::new(None) }
+        Self { table, values, indices, flags, apply_runs, shape, run_length, fault: Mutex::new(None) }
     }
 
     fn tiling(&self, shape: &[i64]) -> Tiling {
@@ -115,10 +115,11 @@ impl<'a> Job<'a> {
             tile.corner[dim] += range.start as i64;
             tile
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the tiles lie in the slab, which no other thread writes.
         unsafe { self.apply(task, tiles, owners) };
     }
 
+    /// Looks up each tile's indices, and applies its runs.
     /// With `owners`, the table's runs are dealt among that many tasks, and only this task's are applied.
     ///
     /// # Safety
@@ -152,7 +153,7 @@ impl<'a> Job<'a> {
             }
             let (table, values) = (side(self.table, table_offsets), side(self.values, value_offsets));
             // SAFETY: every offset that is left has its indices in range; the rest is the caller's promise.
-            unsafe { (self.apply)(Runs { table, values, length: self.run_length }) };
+            unsafe { (self.apply_runs)(Runs { table, values, length: self.run_length }) };
         }
         if let Some(fault) = fault {
             let mut first = self.fault.lock().expect("nothing panics with the lock");
@@ -174,7 +175,7 @@ impl<'a> Job<'a> {
     ) -> Option<OutOfRange> {
         let (size, stride) = (self.table.shape()[item], self.table.strides()[item]);
         let wrap = if self.flags & OPDOCK_INDEX_FROM_END != 0 { size } else { 0 };
-        // SAFETY: the caller's promise.
+        // SAFETY: there is an index for each offset.
         let indices = unsafe { std::slice::from_raw_parts(indices, offsets.len()) };
         let value = simd::run(LookUp { indices, offsets, size, stride, wrap })?;
         Some(OutOfRange { item, value, size })
@@ -193,7 +194,7 @@ fn side<'a>(tensor: &Tensor, offsets: &'a [i64]) -> Side<'a> {
     Side { base: tensor.address(), offsets, step }
 }
 
-/// Spreads offsets evenly, even if all are multiples of a row's length.
+/// The task that owns the run at `offset`. It spreads offsets evenly, even if all are multiples of a row's length.
 fn owner(offset: i64, owners: usize) -> usize {
     let hash = (offset as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
     ((hash * owners as u64) >> 32) as usize

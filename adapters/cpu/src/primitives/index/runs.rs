@@ -41,10 +41,12 @@ macro_rules! with_bits {
     };
 }
 
+/// The loop that copies runs of this type out of the table.
 pub fn gather(element: Element) -> Apply {
     with_bits!(element, T => |runs| simd::run(Gather::<T>(runs, PhantomData)))
 }
 
+/// The loop that writes runs of this type to the table, or combines them with it.
 pub fn scatter(element: Element, combine: Option<Combine>) -> Apply {
     match combine {
         None => with_bits!(element, T => |runs| update(runs, |_: T, new| new)),
@@ -95,7 +97,7 @@ unsafe fn combine_run<T: Copy>(
     length: usize,
     combine: &impl Fn(*const T, T) -> T,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `index` is below `length`, so it is in both runs.
     unsafe {
         if to_step == 1 && from_step == 1 {
             for index in 0..length {

@@ -98,12 +98,12 @@ impl<F: Function> Kernel for Math<F> {
         let mut any_beyond = false;
         for (lane, &x) in inputs.iter().enumerate() {
             any_beyond |= x.abs() > F::LIMIT;
-            // SAFETY: as above.
+            // SAFETY: the result has as many lanes as the input, and is apart from it.
             unsafe { *result.add(lane) = F::approximate::<S>(x) };
         }
         if any_beyond {
             for (lane, &x) in inputs.iter().enumerate().filter(|(_, x)| x.abs() > F::LIMIT) {
-                // SAFETY: as above.
+                // SAFETY: the result has as many lanes as the input, and is apart from it.
                 unsafe { *result.add(lane) = F::beyond_limit(x) };
             }
         }

@@ -33,12 +33,13 @@ impl<'a> Operands<'a> {
         }
     }
 
+    /// The value of a scalar or a constant.
     fn uniform<T: Wide>(&self, instruction: &Instruction) -> T {
-        match (instruction.opcode == Opcode::Scalar, instruction.number().is_float()) {
-            (true, true) => T::from_f64(self.reals[instruction.slot]),
-            (true, false) => T::from_i64(self.integers[instruction.slot]),
-            (false, true) => T::from_f64(instruction.real),
-            (false, false) => T::from_i64(instruction.integer),
+        let is_scalar = instruction.opcode == Opcode::Scalar;
+        if instruction.number().is_float() {
+            T::from_f64(if is_scalar { self.reals[instruction.slot] } else { instruction.real })
+        } else {
+            T::from_i64(if is_scalar { self.integers[instruction.slot] } else { instruction.integer })
         }
     }
 }
@@ -60,7 +61,8 @@ impl<'a> Machine<'a> {
         let places = Vec::from_iter(plan.registers.iter().map(|&register| registers.slot(register)));
         for (value, instruction) in &plan.uniforms {
             with_wide!(instruction.number(), T => {
-                let (register, uniform) = (places[*value].cast::<T>(), operands.uniform::<T>(instruction));
+                let register = places[*value].cast::<T>();
+                let uniform = operands.uniform::<T>(instruction);
                 // SAFETY: a register has room for `capacity` values of any type.
                 (0..capacity).for_each(|lane| unsafe { register.add(lane).write(uniform) });
             });
@@ -86,7 +88,7 @@ impl<'a> Machine<'a> {
                 self.places[value] = elements.start;
             } else {
                 self.places[value] = self.register(value);
-                // SAFETY: the caller's promise.
+                // SAFETY: the tile lies in the input, and fits a register.
                 unsafe { transfer::load(load.element, elements, self.places[value]) };
             }
         }
@@ -111,7 +113,7 @@ impl<'a> Machine<'a> {
             let is_direct = is_like_register(store.element, &elements);
             self.places[value] = if is_direct { elements.start } else { self.register(value) };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the tile is in the call's shape and the capacity, and so is any output that stands for a register.
         unsafe { self.evaluate(tile) };
         for (store, output) in plan.stores.iter().zip(outputs) {
             let (values, elements) = (self.stored(store.slot), tile.of(output));
@@ -142,7 +144,7 @@ impl<'a> Machine<'a> {
     }
 }
 
-/// A bool never is, since a tensor's may be any byte.
+/// Whether the elements can stand in for a register. Bools never can, since a tensor's may be any byte.
 fn is_like_register(element: Element, elements: &Matrix) -> bool {
     matches!(element, Element::F32 | Element::F64 | Element::I32 | Element::I64) && elements.is_dense()
 }

@@ -31,7 +31,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Like its program, a plan is permanent.
+    /// The program's plan, which is made the first time. Like its program, it is permanent.
     pub fn of(program: &Program) -> &'static Self {
         static PLANS: Mutex<Vec<Option<&'static Plan>>> = Mutex::new(Vec::new());
         let mut plans = PLANS.lock();
@@ -80,7 +80,7 @@ impl Plan {
         plan
     }
 
-    /// The body's values share registers, though never a result with its own operand. The others keep theirs.
+    /// Gives each value a register. The body's values share them, though never a result with its own operand.
     fn assign_registers(&mut self, instructions: &[Instruction], is_in_body: &[bool]) {
         let mut last_use = vec![0; instructions.len()];
         for (value, instruction) in instructions.iter().enumerate() {

@@ -123,7 +123,7 @@ impl<'a> Worker<'a> {
         // The copy keeps the order of the tensor's memory.
         let by_columns = part.row_step == 1 && part.column_step != 1;
         let source = if by_columns { part.transposed() } else { part };
-        // SAFETY: the caller's promise.
+        // SAFETY: the part lies in the tensor, and fits the slot, which is this worker's.
         unsafe { transfer::load(Element::of(tensor), source, self.slot(slot)) };
         let copy = Matrix::dense(self.slot(slot), source.rows, source.columns);
         if by_columns { copy.transposed() } else { copy }

@@ -12,11 +12,12 @@ type Gemm<T> =
 /// # Safety
 /// The matrices have the type `number` and sizes that agree. `sums` is apart from the others, and this thread's.
 pub unsafe fn run(product: Product, number: Number) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the routine is that of the matrices' type.
     unsafe {
         match number {
             Number::F64 => run_with(product, matrixmultiply::dgemm),
-            _ => run_with(product, matrixmultiply::sgemm),
+            Number::F32 => run_with(product, matrixmultiply::sgemm),
+            Number::I64 | Number::I32 | Number::Bool => unreachable!("the library multiplies integers itself"),
         }
     }
 }
@@ -27,11 +28,11 @@ pub unsafe fn run(product: Product, number: Number) {
 unsafe fn run_with<T: Real>(product: Product, gemm: Gemm<T>) {
     // `matrixmultiply` would pad a vector to a whole register tile.
     if let Some(product) = [product, product.transposed()].into_iter().find(vector::suits) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the product suits, and transposing it keeps its elements.
         return unsafe { vector::multiply::<T>(product) };
     }
     let Product { a, b, sums, alpha, beta } = product;
-    // SAFETY: the caller's promise.
+    // SAFETY: each matrix is given with its own sizes and steps, and only `sums` is written.
     unsafe {
         gemm(
             a.rows, a.columns, b.columns,

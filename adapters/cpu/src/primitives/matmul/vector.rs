@@ -23,7 +23,7 @@ fn has_dots(Product { a, b, .. }: &Product) -> bool {
 }
 
 /// # Safety
-/// As for `Product::run`, and the product `suits`.
+/// As for `multiply::run`, and the product `suits`.
 pub unsafe fn multiply<T: Real>(product: Product) {
     simd::run(Multiply::<T>(product, PhantomData));
 }
@@ -60,7 +60,7 @@ impl<T: Real> Multiply<T> {
     unsafe fn sum_rows(&self, first: usize, width: usize) {
         let Product { a, b, .. } = self.0;
         let mut totals = [T::default(); WIDTH];
-        // SAFETY: the caller's promise.
+        // SAFETY: every row is one of `b`, and every column is among the `width` from `first`.
         unsafe {
             for start in (0..b.rows).step_by(TERMS) {
                 let mut sums = [T::default(); WIDTH];
@@ -85,8 +85,9 @@ impl<T: Real> Multiply<T> {
     #[inline(always)]
     unsafe fn finish(&self, row: usize, column: usize, sum: T) {
         let Product { sums, alpha, beta, .. } = self.0;
-        let (place, scaled) = (sums.at::<T>(row, column), T::from_f64(alpha) * sum);
-        // SAFETY: the caller's promise.
+        let place = sums.at::<T>(row, column);
+        let scaled = T::from_f64(alpha) * sum;
+        // SAFETY: the element is in `sums`, which is this thread's.
         unsafe { *place = if beta == 0.0 { scaled } else { scaled + T::from_f64(beta) * *place } };
     }
 }

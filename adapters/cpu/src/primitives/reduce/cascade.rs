@@ -30,7 +30,7 @@ impl Cascade {
     /// # Safety
     /// `array` has `lanes` elements, and the limits given to `new` hold.
     pub unsafe fn add(&mut self, array: Partials, lanes: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the array has that many lanes, and is the caller's own, so it is no level.
         unsafe { self.add_to(0, array, lanes) };
         let mut level = 0;
         while self.levels[level].arrays == FAN_IN {
@@ -62,7 +62,7 @@ impl Cascade {
     unsafe fn add_to(&mut self, level: usize, array: Partials, lanes: usize) {
         let Level { arrays, lanes: filled } = self.levels[level];
         let (combiner, into) = (&self.combiner, self.partials(level));
-        // SAFETY: the caller's promise.
+        // SAFETY: the first `filled` lanes of the level are written, and it has room for `lanes`.
         unsafe {
             if filled > 0 {
                 combiner.merge(into, array, filled.min(lanes));

@@ -53,7 +53,7 @@ impl Combiner {
     /// # Safety
     /// Both have `count` elements, and are apart.
     pub unsafe fn copy(&self, into: Partials, from: Partials, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: both have `count` values of this size, and as many positions if those are used.
         unsafe {
             into.values.copy_from_nonoverlapping(from.values, count * self.size);
             if self.has_positions {
@@ -67,7 +67,7 @@ impl Combiner {
     /// # Safety
     /// As for `copy`.
     pub unsafe fn merge(&self, into: Partials, from: Partials, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `of` chose the loop for the type of these values.
         unsafe { (self.merge)(into, from, count) }
     }
 
@@ -76,7 +76,7 @@ impl Combiner {
     /// # Safety
     /// They have that many elements, and are apart.
     pub unsafe fn fold_rows(&self, into: Partials, from: Partials, rows: usize, columns: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `of` chose the loop for the type of these values.
         unsafe { (self.fold_rows)(into, from, rows, columns) }
     }
 
@@ -104,7 +104,7 @@ trait Rule<T: Wide> {
     /// The element is readable.
     #[inline(always)]
     unsafe fn read(from: Partials, index: usize) -> (T, Self::Position) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is readable. A position of `()` has no bytes to read.
         unsafe { (*from.values.cast::<T>().add(index), *from.positions.cast::<Self::Position>().add(index)) }
     }
 
@@ -112,7 +112,7 @@ trait Rule<T: Wide> {
     /// The element is writable.
     #[inline(always)]
     unsafe fn write(to: Partials, index: usize, item: (T, Self::Position)) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is writable. A position of `()` has no bytes to write.
         unsafe { (*to.values.cast::<T>().add(index), *to.positions.cast::<Self::Position>().add(index)) = item };
     }
 }
@@ -208,7 +208,7 @@ impl<T: Wide, R: Rule<T>> FoldRows<T, R> {
     /// `groups * STRANDS` elements from `start` are readable, and that is not 0.
     #[inline(always)]
     unsafe fn fold_groups(from: Partials, start: usize, groups: usize) -> (T, R::Position) {
-        // SAFETY: the caller's promise.
+        // SAFETY: every read is among the `groups * STRANDS` elements from `start`.
         unsafe {
             // Two arrays vectorise where one of pairs does not.
             let mut values = from.values.cast::<T>().add(start).cast::<[T; STRANDS]>().read();

@@ -43,7 +43,8 @@ pub fn scatter(call: &Call, args: &opdock_scatter_args) -> Result {
         // SAFETY: no two elements meet, or else any one may win.
         return unsafe { in_sequences(&indexing, &order, 1) };
     }
-    let (properties, last) = (target.properties, order.len() - 1);
+    let properties = target.properties;
+    let last = order.len() - 1;
     let step = |dim: usize| input.strides()[dim].unsigned_abs();
     let is_last_parallel = last >= meeting_dims;
     let sequences = input.len() as u64 / sequence;
@@ -54,7 +55,7 @@ pub fn scatter(call: &Call, args: &opdock_scatter_args) -> Result {
             // SAFETY: elements that differ in the last dimension never meet.
             unsafe { in_windows(&indexing, &order) }
         }
-        Style::Gpu if sequence > SHORT_SEQUENCE && !fills_gpu => sorted(&indexing, order, is_last_parallel),
+        Style::Gpu if sequence > SHORT_SEQUENCE && !fills_gpu => after_sorting(&indexing, order, is_last_parallel),
         Style::Cpu | Style::Gpu => {
             order.rotate_left(meeting_dims);
             // SAFETY: the dimensions in which elements can meet are now the innermost, and make one sequence.
@@ -67,6 +68,8 @@ fn groups_for(indexing: &Indexing) -> u64 {
     groups_wanted(indexing.target.properties, indexing.values.len() as u64 * WORK_OF_AN_ELEMENT)
 }
 
+/// Launches a walk in which one work item applies each `sequence` consecutive elements, in their order.
+///
 /// # Safety
 /// `order` has each dimension once. Elements of different sequences of that length may be applied at the same time.
 unsafe fn in_sequences(indexing: &Indexing, order: &[usize], sequence: u64) -> Result {
@@ -74,7 +77,7 @@ unsafe fn in_sequences(indexing: &Indexing, order: &[usize], sequence: u64) -> R
     let (span, workers) = match indexing.target.properties.style {
         Style::Cpu => {
             let shares = Shares::new(count / sequence, groups_for(indexing));
-            (shares.each * sequence, Workers::Threads([shares.groups, 1]))
+            (shares.each * sequence, Workers::Threads { spans: shares.groups, windows: 1 })
         }
         Style::Gpu => (sequence, Workers::Items(count / sequence)),
     };
@@ -83,30 +86,33 @@ unsafe fn in_sequences(indexing: &Indexing, order: &[usize], sequence: u64) -> R
     unsafe { launch_walk(indexing, &Walk { order, positions: 0..count, span, window, run_dim: None }, workers) }
 }
 
-/// Each of a CPU's threads takes some of every row.
+/// Launches a walk in which each of a CPU's threads takes some of every row.
 ///
 /// # Safety
 /// `order` has each dimension once. Elements that differ in its last may be applied at the same time.
 unsafe fn in_windows(indexing: &Indexing, order: &[usize]) -> Result {
-    let (count, width) = (indexing.values.len() as u64, indexing.size(order[order.len() - 1]));
+    let count = indexing.values.len() as u64;
+    let width = indexing.size(order[order.len() - 1]);
     let threads = groups_for(indexing).min(indexing.target.properties.compute_units as u64);
     let shares = Shares::new(width.div_ceil(LEAST_WINDOW), threads);
     let walk = Walk { order, positions: 0..count, span: count, window: shares.each * LEAST_WINDOW, run_dim: None };
-    // SAFETY: the caller's promise.
-    unsafe { launch_walk(indexing, &walk, Workers::Threads([1, shares.groups])) }
+    // SAFETY: threads differ only in their windows of the last dimension, where elements do not meet.
+    unsafe { launch_walk(indexing, &walk, Workers::Threads { spans: 1, windows: shares.groups }) }
 }
 
 /// # Safety
 /// As for `Indexing::launch`.
 unsafe fn launch_walk(indexing: &Indexing, walk: &Walk, workers: Workers) -> Result {
     let buffers = [indexing.table.start().base, indexing.values.start().base];
-    // SAFETY: the caller's promise.
+    // SAFETY: `Stage::Walk` takes these two buffers, and the caller vouches for the walk.
     unsafe { indexing.launch(Stage::Walk, &buffers, walk, workers) }
 }
 
-/// A stable sort brings the elements for each place together. A row with one index is sorted as one.
-fn sorted(indexing: &Indexing, mut order: Vec<usize>, is_last_parallel: bool) -> Result {
-    let (call, last) = (indexing.target.call, order.len() - 1);
+/// Scatters after a stable sort has brought the elements for each place together.
+/// A row with one index is sorted as one.
+fn after_sorting(indexing: &Indexing, mut order: Vec<usize>, is_last_parallel: bool) -> Result {
+    let call = indexing.target.call;
+    let last = order.len() - 1;
     let has_runs = is_last_parallel && indexing.indices.iter().all(|index| index.strides()[last] == 0);
     let run_dim = if has_runs { order.pop() } else { None };
     let run = run_dim.map_or(1, |dim| indexing.size(dim));

@@ -33,7 +33,7 @@ pub enum Stage {
 #[derive(Clone, Copy)]
 pub enum Workers {
     /// A CPU's: how many take spans, and how many take windows.
-    Threads([u64; 2]),
+    Threads { spans: u64, windows: u64 },
     /// A GPU's, as far as the grid allows. The kernels loop over the rest.
     Items(u64),
 }
@@ -52,8 +52,11 @@ pub struct Indexing<'a> {
 pub struct Walk<'a> {
     /// The values' dimensions to loop over, the outermost first.
     pub order: &'a [usize],
+    /// The positions to visit, in row-major order over those.
     pub positions: std::ops::Range<u64>,
+    /// How many consecutive ones a work item takes.
     pub span: u64,
+    /// How much of the last dimension it takes.
     pub window: u64,
     /// The dimension that `Stage::ApplySorted` has work items for, if it is not in `order`.
     pub run_dim: Option<usize>,
@@ -71,7 +74,9 @@ impl Indexing<'_> {
 
     /// As many dimensions as a call can have, if they fit the kernel's arguments.
     fn most_dims(&self) -> usize {
-        let (indices, operands) = (self.indices.len(), self.indices.len() + 2);
+        let indices = self.indices.len();
+        // The table and the values are operands too.
+        let operands = indices + 2;
         let buffers = (operands + 1).max(4);
         let fixed = buffers + PLAN_WORDS + 2 * indices + operands + 1;
         let fitting = (self.target.properties.argument_bytes / 8).saturating_sub(fixed) / (1 + operands);
@@ -90,14 +95,15 @@ impl Indexing<'_> {
         Ok(())
     }
 
-    /// `buffers` are the kernel's arguments before its indices.
+    /// Launches one stage. `buffers` are the kernel's arguments before its indices.
     ///
     /// # Safety
     /// They suit the stage, the walk is over the values' shape, and no two work items combine into one place.
     pub unsafe fn launch(&self, stage: Stage, buffers: &[Native], walk: &Walk, workers: Workers) -> Result {
-        let (kernel, words) = (self.kernel(stage)?, self.words(walk));
+        let kernel = self.kernel(stage)?;
+        let words = self.words(walk);
         let grid = match workers {
-            Workers::Threads(groups) => Grid { groups, group: 1 },
+            Workers::Threads { spans, windows } => Grid { groups: [spans, windows], group: 1 },
             Workers::Items(items) => item_for_each(self.target.properties, kernel, items),
         };
         let buffers = buffers.iter().map(|&buffer| Argument::Buffer(buffer));
@@ -117,6 +123,7 @@ impl Indexing<'_> {
         self.target.chip.faults.watch(queue, |fault| launch(fault.raw()))
     }
 
+    /// The kernel's `Walk`.
     fn words(&self, walk: &Walk) -> Vec<i64> {
         let count = self.indices.len();
         let mut words = [walk.positions.start, walk.positions.end, walk.span, walk.window].map(|it| it as i64).to_vec();
@@ -152,7 +159,7 @@ impl Indexing<'_> {
     fn kernel(&self, stage: Stage) -> Result<&'static Kernel> {
         let (name, macro_name) = match (stage, self.action) {
             (Stage::Walk, Action::Read) => ("gather", "WALK"),
-            (Stage::Walk, _) => ("scatter", "WALK"),
+            (Stage::Walk, Action::Write | Action::Combine(_)) => ("scatter", "WALK"),
             (Stage::Locate, _) => ("locate", "LOCATE"),
             (Stage::ApplySorted, _) => ("apply_sorted", "APPLY_SORTED"),
         };
@@ -187,7 +194,8 @@ impl Indexing<'_> {
     }
 
     fn define_action(&self, source: &mut Source) {
-        let (element, number) = (type_name(self.element()), self.element().widened());
+        let element = type_name(self.element());
+        let number = self.element().widened();
         source.define("TYPE", &element);
         source.define("COMBINES", u8::from(matches!(self.action, Action::Combine(_))));
         source.define("MISS(v)", if self.action == Action::Read { "v = 0" } else { "(void)0" });

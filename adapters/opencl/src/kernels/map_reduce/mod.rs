@@ -46,7 +46,7 @@ fn reduce(target: &Target, nest: &Nest, reduction: Reduction, may_split: bool) -
     })
 }
 
-/// Dimension 1 of the grid has the splits, whose results lie `split_step` elements apart.
+/// Launches the plan. Dimension 1 of the grid has the splits, whose results lie `split_step` elements apart.
 fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split_step: u64) -> Result<Attempt> {
     let (kept, rank) = (reduction.kept, nest.shape.len());
     let fields =
@@ -68,8 +68,10 @@ fn launch(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan, split
     }
 }
 
+/// Reduces each split into scratch memory, and then reduces those results into the outputs.
 fn split(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan) -> Result<Attempt> {
-    let (kept, splits) = (reduction.kept, plan.splits.groups);
+    let kept = reduction.kept;
+    let splits = plan.splits.groups;
     let results = nest.count(0..kept);
     let merging_program = merging_program(target, nest.program, reduction)?;
     let scratch = target.call.scratch((WORD * results * splits) as usize * nest.output_count)?;
@@ -79,10 +81,11 @@ fn split(target: &Target, nest: &Nest, reduction: Reduction, plan: &Plan) -> Res
     opdock_sdk::row_major_strides(&nest.shape[..kept], &mut written_steps[..kept]);
     let read_steps = [&written_steps[..kept], &[results as i64]].concat();
     let parts = |steps| {
-        let sizes = merging_program.loads().iter().map(|load| load.dtype.size() as u64);
-        let start = move |(slot, size)| (slot * WORD / size * results * splits) as i64;
         let buffer = scratch.base();
-        (0..).zip(sizes).map(move |part| Operand { buffer, start: start(part), steps })
+        (0..).zip(merging_program.loads()).map(move |(slot, load)| {
+            let start = slot * WORD / load.dtype.size() as u64 * results * splits;
+            Operand { buffer, start: start as i64, steps }
+        })
     };
 
     let merging_shape = [&nest.shape[..kept], &[splits as i64]].concat();

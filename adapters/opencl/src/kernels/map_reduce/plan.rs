@@ -24,8 +24,11 @@ const LEAST_STEPS_OF_A_MEMBER: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
+    /// On a CPU, with a vector's lanes along a reduced dimension.
     Rows,
+    /// On a CPU, with the lanes along a kept dimension.
     Columns,
+    /// On a GPU, with a team of work items for each result.
     Groups,
 }
 
@@ -56,16 +59,20 @@ pub struct Plan {
     pub method: Method,
     /// The work items of a group.
     pub group: usize,
+    /// The pieces of work that have results of their own, and how they are dealt to groups.
     pub units: u64,
     pub shares: Shares,
+    /// The steps that each unit takes, and how they are dealt to splits.
     pub steps: u64,
     pub splits: Shares,
+    /// For `Rows`, the pieces in a row. For `Columns`, the panels across. For `Groups`, the size of a team.
     pub cut: u64,
+    /// For `Columns`, the width of a panel. For `Groups`, 1 if the members of a team are neighbours.
     pub order: u64,
 }
 
 /// A plan before its work is dealt to groups.
-struct Cut {
+struct Work {
     method: Method,
     units: u64,
     steps: u64,
@@ -93,7 +100,7 @@ impl Plan {
             results: nest.count(0..kept),
             length: nest.count(kept..rank),
         };
-        let Cut { method, units, steps, least_steps_in_a_split, cut, order } = match properties.style {
+        let Work { method, units, steps, least_steps_in_a_split, cut, order } = match properties.style {
             Style::Cpu if prefers_rows(nest, sizes) => rows(nest, sizes),
             Style::Cpu => columns(nest, sizes),
             Style::Gpu => groups(nest, sizes, group as u64),
@@ -111,22 +118,23 @@ fn prefers_rows(nest: &Nest, sizes: Sizes) -> bool {
     sizes.results == 1 || along(sizes.reduced_dim) + RESULT_COST / sizes.length as f32 <= along(sizes.kept_dim)
 }
 
-fn rows(nest: &Nest, sizes: Sizes) -> Cut {
+fn rows(nest: &Nest, sizes: Sizes) -> Work {
     let row = nest.size(sizes.reduced_dim);
     let pieces = row.div_ceil(PIECE);
     let steps = sizes.length / row * pieces;
-    Cut { method: Method::Rows, units: sizes.results, steps, least_steps_in_a_split: 1, cut: pieces, order: 0 }
+    Work { method: Method::Rows, units: sizes.results, steps, least_steps_in_a_split: 1, cut: pieces, order: 0 }
 }
 
-fn columns(nest: &Nest, sizes: Sizes) -> Cut {
-    let (row, lanes) = (nest.size(sizes.kept_dim), LANES as u64);
+fn columns(nest: &Nest, sizes: Sizes) -> Work {
+    let row = nest.size(sizes.kept_dim);
+    let lanes = LANES as u64;
     // Strided lanes come back to each line in the next steps, so then a panel must not have many.
     let is_strided = nest.inputs().iter().any(|input| input.steps[sizes.kept_dim].unsigned_abs() > 1);
     let widest = if is_strided { lanes * lanes } else { panel_vectors(nest) * lanes };
     let width = row.div_ceil(row.div_ceil(widest)).next_multiple_of(lanes);
     let panels = row.div_ceil(width);
     let height = nest.size(sizes.reduced_dim);
-    Cut {
+    Work {
         method: Method::Columns,
         units: sizes.results / row * panels,
         steps: sizes.length / height * height.div_ceil(BAND),
@@ -136,7 +144,7 @@ fn columns(nest: &Nest, sizes: Sizes) -> Cut {
     }
 }
 
-fn groups(nest: &Nest, sizes: Sizes, group: u64) -> Cut {
+fn groups(nest: &Nest, sizes: Sizes, group: u64) -> Work {
     let contiguous_in = |dim: usize| nest.inputs().iter().filter(|input| input.steps[dim].unsigned_abs() == 1).count();
     let teams_are_neighbours = sizes.results == 1 || contiguous_in(sizes.reduced_dim) >= contiguous_in(sizes.kept_dim);
     let busy_members = sizes.length.div_ceil(LEAST_STEPS_OF_A_MEMBER);
@@ -146,7 +154,7 @@ fn groups(nest: &Nest, sizes: Sizes, group: u64) -> Cut {
         let least_teams = sizes.results.next_power_of_two().min(GPU_NEIGHBOURS).min(group);
         busy_members.next_power_of_two().min(group / least_teams)
     };
-    Cut {
+    Work {
         method: Method::Groups,
         units: sizes.results.div_ceil(group / team),
         steps: sizes.length,

@@ -30,8 +30,8 @@ impl Reduction {
         let stores = program.instructions().skip(program.raw_instructions().len() - program.stores().len());
         let results = stores.map(|store| {
             let number = store.number();
-            let (types, operation) =
-                ([store.element, number.into()].map(type_name).join(", "), instruction_name(self.combine, number));
+            let types = [store.element, number.into()].map(type_name).join(", ");
+            let operation = instruction_name(self.combine, number);
             format!("X({}, {types}, {operation}, {:#x}u) ", store.slot, self.identity(number))
         });
         source.define("EACH_RESULT(X)", String::from_iter(results));

@@ -28,6 +28,14 @@ struct Launcher<'a> {
     result: Element,
 }
 
+/// The blocks of the output, as one launch is told of them.
+struct Blocks {
+    count: u64,
+    in_each_group: u64,
+    /// The number of the launch's first group, since a call with much work is cut into several.
+    first_group: u64,
+}
+
 pub fn matmul(call: &Call, args: &opdock_matmul_args) -> Result {
     let target = Target::of(call)?;
     let launcher = Launcher { target, factors: Element::of(args.a), result: Element::of(args.output) };
@@ -40,7 +48,8 @@ pub fn matmul(call: &Call, args: &opdock_matmul_args) -> Result {
 
 impl Launcher<'_> {
     fn attempt(&self, product: Product, group: usize) -> Result<Attempt> {
-        let (properties, number) = (self.target.properties, self.factors.widened());
+        let properties = self.target.properties;
+        let number = self.factors.widened();
         let units = properties.compute_units as u64;
         let plan = match properties.style {
             Style::Cpu => {
@@ -72,6 +81,8 @@ impl Launcher<'_> {
         }
     }
 
+    /// Launches the plan's kernel, in as many slices as its work needs.
+    ///
     /// # Safety
     /// The plan's operands lie in live buffers with this launcher's types.
     unsafe fn multiply(&self, plan: &Plan) -> Result<Attempt> {
@@ -92,12 +103,15 @@ impl Launcher<'_> {
         let scratch_base = scratch.as_ref().map_or(null_mut(), Scratch::base);
         for slice in slices(self.target.properties, shares.groups, plan.work()) {
             let grid = Grid::line(slice.end - slice.start, group);
+            let blocks = Blocks { count: blocks, in_each_group: shares.each, first_group: slice.start };
             // SAFETY: the caller's promise, and each group has its scratch.
-            unsafe { self.launch(kernel, plan, [blocks, shares.each, slice.start], scratch_base, grid) }?;
+            unsafe { self.launch(kernel, plan, blocks, scratch_base, grid) }?;
         }
         Ok(Attempt::Launched)
     }
 
+    /// Adds up the parts of a split depth into the output.
+    ///
     /// # Safety
     /// As for `multiply`, and `sums` has the parts' sums.
     unsafe fn add_parts(&self, plan: &Plan, sums: Native) -> Result {
@@ -107,19 +121,19 @@ impl Launcher<'_> {
             Style::Cpu => Grid::line(1, 1),
             Style::Gpu => item_for_each(self.target.properties, kernel, plan.blocks()),
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.launch(kernel, &plan, [plan.blocks(), 0, 0], sums, grid) }
+        let blocks = Blocks { count: plan.blocks(), in_each_group: 0, first_group: 0 };
+        // SAFETY: `Method::Parts` takes the sums as its scratch, and any grid.
+        unsafe { self.launch(kernel, &plan, blocks, sums, grid) }
     }
 
-    /// `blocks` is how many there are, how many each group takes, and the number of the grid's first group.
+    /// Writes the kernel's `Product`, and launches it.
     ///
     /// # Safety
     /// As for `multiply`, and the kernel, `scratch` and the grid are what the plan's method needs.
-    unsafe fn launch(&self, kernel: &Kernel, plan: &Plan, blocks: [u64; 3], scratch: Native, grid: Grid) -> Result {
+    unsafe fn launch(&self, kernel: &Kernel, plan: &Plan, blocks: Blocks, scratch: Native, grid: Grid) -> Result {
         let Product { batch, rows, columns, depth, a, b, c, output, alpha, beta } = plan.product;
-        let bits = |factor: f64| match self.factors {
-            Element::F64 => factor.to_bits(),
-            _ => (factor as f32).to_bits().into(),
+        let bits = |factor: f64| {
+            if self.factors == Element::F64 { factor.to_bits() } else { (factor as f32).to_bits().into() }
         };
         let fields: [&[u64]; 7] = [
             &batch,
@@ -127,7 +141,7 @@ impl Launcher<'_> {
             &[plan.block_rows, plan.block_columns],
             &plan.cuts(),
             &[plan.parts(), plan.part_depth],
-            &blocks,
+            &[blocks.count, blocks.in_each_group, blocks.first_group],
             &[bits(alpha), bits(beta), c.is_some().into()],
         ];
         let operands = [a, b, c.unwrap_or(Operand::ABSENT), output];
@@ -135,7 +149,7 @@ impl Launcher<'_> {
         words.extend(fields.into_iter().flatten().map(|&field| field as i64));
         words.extend(operands.iter().flat_map(Operand::words));
         let buffers = operands.iter().map(|operand| operand.buffer).chain([scratch]).map(Argument::Buffer);
-        // SAFETY: the caller's promise.
+        // SAFETY: these words and buffers are `MATMUL_ARGUMENTS`, and the caller vouches for the plan and the grid.
         unsafe { kernel.launch(self.target.queue, buffers.chain([Argument::Words(&words)]), grid) }
     }
 
@@ -161,7 +175,8 @@ impl Launcher<'_> {
     }
 
     fn define_types(&self, source: &mut Source) {
-        let (factors, result, number) = (type_name(self.factors), type_name(self.result), self.factors.widened());
+        let [factors, result] = [self.factors, self.result].map(type_name);
+        let number = self.factors.widened();
         source.define("REAL", type_name(number));
         source.define("IS_F64", u8::from(number == Number::F64));
         source.define("FACTOR_BYTES", self.factors.size());

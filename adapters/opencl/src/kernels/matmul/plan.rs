@@ -25,18 +25,14 @@ const LEAST_PART: u64 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    /// With the rows and the vectors of a tile of registers.
-    Packed {
-        rows: u64,
-        vectors: u64,
-    },
+    /// On a CPU: packs the operands, and sums a tile of this many rows and vectors in registers.
+    Packed { rows: u64, vectors: u64 },
+    /// On a CPU: a dot product for each result, where there are few rows and both operands run along the depth.
     Dots,
+    /// On a CPU: a weighted sum of the rows of `b`, where the output has one row.
     RowSums,
-    /// With the side of a square of work items, and the rows that each sums.
-    Tiled {
-        side: u64,
-        item_rows: u64,
-    },
+    /// On a GPU: a square of work items with this side, each of which sums this many rows.
+    Tiled { side: u64, item_rows: u64 },
     /// Adds up what the others made of a split depth.
     Parts,
 }
@@ -70,17 +66,17 @@ impl Plan {
         [self.product.rows.div_ceil(self.block_rows), self.product.columns.div_ceil(self.block_columns)]
     }
 
-    /// In each part.
+    /// How many blocks each part has.
     pub fn blocks(&self) -> u64 {
         self.product.matrices() * self.cuts()[0] * self.cuts()[1]
     }
 
-    /// In loads of one element.
+    /// The whole work, counted in loads of one element.
     pub fn work(&self) -> u64 {
         (self.blocks() * self.block_rows * self.block_columns).saturating_mul(self.product.depth) / PRODUCTS_OF_A_LOAD
     }
 
-    /// A vector register holds `register_lanes` of the product's numbers. There are 32 registers if many, or else 16.
+    /// Plans for a CPU with 32 vector registers if it has many, or else 16. Each holds `register_lanes` numbers.
     pub fn for_cpu(product: Product, cores: u64, register_lanes: u64, has_many_registers: bool) -> Self {
         let (rows, vectors) = match (register_lanes, has_many_registers) {
             (16.., true) => (8, 2),
@@ -88,19 +84,24 @@ impl Plan {
             (8.., false) => (6, 1),
             _ => (3, 1),
         };
-        let both = [product, product.transposed()];
-        let thin = both.into_iter().find_map(|product| Some((product, thin_method(&product)?)));
-        let (product, method) = thin.unwrap_or_else(|| {
-            let is_better = packed_cost(&both[1], rows) < packed_cost(&both[0], rows);
-            (both[usize::from(is_better)], Method::Packed { rows, vectors })
-        });
+        let transposed = product.transposed();
+        let (product, method) = if let Some(method) = thin_method(&product) {
+            (product, method)
+        } else if let Some(method) = thin_method(&transposed) {
+            (transposed, method)
+        } else if packed_cost(&transposed, rows) < packed_cost(&product, rows) {
+            (transposed, Method::Packed { rows, vectors })
+        } else {
+            (product, Method::Packed { rows, vectors })
+        };
         let reads = product.matrices() * product.depth * (product.rows + product.columns);
         let work = (product.elements() * product.depth).saturating_add(reads.saturating_mul(PRODUCTS_OF_A_READ));
         let threads = (work / PRODUCTS_OF_A_THREAD).clamp(1, cores);
         let (units, most) = match method {
             Method::Packed { .. } => ([rows, vectors * VECTOR], [MOST_ROWS, MOST_COLUMNS]),
             Method::Dots => ([MOST_DOT_ROWS, VECTOR], [MOST_DOT_ROWS, MOST_THIN_COLUMNS]),
-            _ => ([1, 4 * VECTOR], [1, MOST_THIN_COLUMNS]),
+            Method::RowSums => ([1, 4 * VECTOR], [1, MOST_THIN_COLUMNS]),
+            Method::Tiled { .. } | Method::Parts => unreachable!("it was chosen above"),
         };
         let [block_rows, block_columns] = even_blocks(&product, units, most, threads);
         // A few for each thread, so that one which starts late holds up little.
@@ -132,6 +133,7 @@ impl Plan {
     }
 }
 
+/// The method for a product with very few rows, if one suits its layout.
 fn thin_method(product: &Product) -> Option<Method> {
     let has_dots = product.a.column_step == 1 && product.b.row_step == 1 && product.depth >= VECTOR;
     if has_dots && product.rows <= MOST_DOT_ROWS.min(product.columns) {
@@ -140,7 +142,7 @@ fn thin_method(product: &Product) -> Option<Method> {
     (product.rows == 1 && product.b.column_step == 1).then_some(Method::RowSums)
 }
 
-/// Roughly, in multiplications of a vector.
+/// Roughly what `Method::Packed` costs, in multiplications of a vector.
 fn packed_cost(product: &Product, tile_rows: u64) -> f64 {
     let vectors = product.columns.div_ceil(VECTOR) as f64;
     let packing = if product.b.column_step == 1 { 4.0 } else { 12.0 } * product.rows.div_ceil(MOST_ROWS) as f64;
@@ -158,7 +160,8 @@ fn even_blocks(product: &Product, units: [u64; 2], most: [u64; 2], threads: u64)
         let count = product.matrices() * sizes[0].div_ceil(block[0]) * sizes[1].div_ceil(block[1]);
         // A block with few rows would spend its time packing.
         let can_cut = [block[0] >= 8 * units[0], block[1] > units[1]];
-        let side = usize::from(!can_cut[0] || (can_cut[1] && block[1] >= block[0]));
+        let cuts_columns = !can_cut[0] || (can_cut[1] && block[1] >= block[0]);
+        let side = if cuts_columns { 1 } else { 0 };
         if count.is_multiple_of(threads) || count >= 8 * threads || !can_cut[side] {
             return block;
         }

@@ -80,14 +80,15 @@ impl Product {
         self.batch[0] * self.batch[1]
     }
 
-    /// Of the output.
+    /// The number of the output's elements.
     pub fn elements(&self) -> u64 {
         self.matrices() * self.rows * self.columns
     }
 
     /// The plain sums, written to `buffer` in row-major order.
     pub fn summed_into(self, buffer: Native) -> Self {
-        let (row_step, matrix) = (self.columns as i64, (self.rows * self.columns) as i64);
+        let row_step = self.columns as i64;
+        let matrix = (self.rows * self.columns) as i64;
         let batch_steps = [matrix * self.batch[1] as i64, matrix];
         Self {
             c: None,
