@@ -16,8 +16,12 @@ block block_at(const opdock_tensor *tensor, int64_t number) {
     int last = tensor->ndim - 1;
     block at = {.ndim = tensor->ndim};
     at.position[last] = number % blocks_per_row(tensor) * BLOCK_SIZE;
-    int64_t row = number / blocks_per_row(tensor), left = tensor->shape[last] - at.position[last];
-    for (int dim = last - 1; dim >= 0; row /= tensor->shape[dim--]) at.position[dim] = row % tensor->shape[dim];
+    int64_t row = number / blocks_per_row(tensor);
+    for (int dim = last - 1; dim >= 0; dim--) {
+        at.position[dim] = row % tensor->shape[dim];
+        row /= tensor->shape[dim];
+    }
+    int64_t left = tensor->shape[last] - at.position[last];
     at.count = left < BLOCK_SIZE ? left : BLOCK_SIZE;
     return at;
 }

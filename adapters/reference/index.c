@@ -16,10 +16,11 @@ static void locate(const opdock_tensor *table, const opdock_list *indices, int64
     char *first = address_of(table, at);
     for (int64_t i = 0; i < at->count; i++) places[i] = first + i * table->strides[table->ndim - 1] * bytes;
     for (int dim = 0; dim < indices->count; dim++) {
+        int64_t size = table->shape[dim];
         value given[BLOCK_SIZE];
         load_block(tensor_at(indices, dim), at, given);
         for (int64_t i = 0; i < at->count; i++) {
-            int64_t index = given[i].integer, size = table->shape[dim];
+            int64_t index = given[i].integer;
             if (index < 0 && index >= -size && flags & OPDOCK_INDEX_FROM_END) index += size;
             int is_in_range = index >= 0 && index < size;
             places[i] = is_in_range && places[i] ? places[i] + index * table->strides[dim] * bytes : NULL;
@@ -32,12 +33,15 @@ static void locate(const opdock_tensor *table, const opdock_list *indices, int64
 opdock_status reference_gather(void *user, const opdock_call *call, const void *slots) {
     (void)user;
     const opdock_gather_args *args = slots;
-    char *places[BLOCK_SIZE], fault[FAULT_SIZE] = "";
-    int64_t bytes = args->output->dtype.bits / 8, step = args->output->strides[args->output->ndim - 1] * bytes;
+    const char zero[8] = {0};
+    char *places[BLOCK_SIZE];
+    char fault[FAULT_SIZE] = "";
+    int64_t bytes = args->output->dtype.bits / 8;
+    int64_t step = args->output->strides[args->output->ndim - 1] * bytes;
     for (int64_t number = 0, count = block_count(args->output); number < count; number++) {
         block at = block_at(args->output, number);
         locate(args->input, args->indices, args->flags, &at, places, fault);
-        char *to = address_of(args->output, &at), zero[8] = {0};
+        char *to = address_of(args->output, &at);
         for (int64_t i = 0; i < at.count; i++) memcpy(to + i * step, places[i] ? places[i] : zero, bytes);
     }
     return fault[0] ? call->host->fail(OPDOCK_OUT_OF_RANGE, fault) : OPDOCK_OK;
@@ -46,16 +50,18 @@ opdock_status reference_gather(void *user, const opdock_call *call, const void *
 opdock_status reference_scatter(void *user, const opdock_call *call, const void *slots) {
     (void)user;
     const opdock_scatter_args *args = slots;
-    char *places[BLOCK_SIZE], fault[FAULT_SIZE] = "";
+    char *places[BLOCK_SIZE];
+    char fault[FAULT_SIZE] = "";
     element_type type = type_of(args->output->dtype);
     for (int64_t number = 0, count = block_count(args->input); number < count; number++) {
         block at = block_at(args->input, number);
         locate(args->output, args->indices, args->flags, &at, places, fault);
-        value values[BLOCK_SIZE], old;
+        value values[BLOCK_SIZE];
         load_block(args->input, &at, values);
         for (int64_t i = 0; i < at.count; i++) {
             if (!places[i]) continue;
             if (args->reduction) {
+                value old;
                 load(type, places[i], 0, 1, &old);
                 values[i] = combine(args->reduction, type, old, values[i]);
             }

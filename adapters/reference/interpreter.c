@@ -10,28 +10,36 @@
 #define LOOP(applies, held, field, to, result) \
     if (applies) { EACH(held x = a[i].field; held y = b[i].field; (void)y; out[i].to = (result)) }
 #define REALS(result) LOOP(type == F32, float, f32, f32, result) LOOP(type == F64, double, f64, f64, result)
-#define INTEGERS(result) LOOP(type <= I64, int64_t, integer, integer, result)
+#define INTEGERS(result) LOOP(!is_float(type), int64_t, integer, integer, result)
 #define COMPARE(result) \
     LOOP(type == F32, float, f32, integer, result) LOOP(type == F64, double, f64, integer, result) INTEGERS(result)
 
+// Philox4x32-10, of which the first two words are the result.
 static uint64_t philox(uint64_t key, uint64_t low, uint64_t high) {
-    uint32_t key0 = key, key1 = key >> 32, word0 = low, word1 = low >> 32, word2 = high, word3 = high >> 32;
-    for (int round = 0; round < 10; round++, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
+    uint32_t key0 = key, key1 = key >> 32;
+    uint32_t word0 = low, word1 = low >> 32, word2 = high, word3 = high >> 32;
+    for (int round = 0; round < 10; round++) {
         uint64_t first = UINT64_C(0xD2511F53) * word0, second = UINT64_C(0xCD9E8D57) * word2;
-        word0 = second >> 32 ^ word1 ^ key0, word1 = second;
-        word2 = first >> 32 ^ word3 ^ key1, word3 = first;
+        word0 = second >> 32 ^ word1 ^ key0;
+        word1 = second;
+        word2 = first >> 32 ^ word3 ^ key1;
+        word3 = first;
+        key0 += 0x9E3779B9;
+        key1 += 0xBB67AE85;
     }
     return (uint64_t)word1 << 32 | word0;
 }
 
+// The same bits as the other type of their size. Those of f64 and i64 already share their place in a `value`.
 static value bitcast(value from, element_type type) {
-    union { float real; int32_t bits; } word;
-    if (type == F32) return word.real = from.f32, (value){.integer = word.bits};
-    if (type == I32) return word.bits = (int32_t)from.integer, (value){.f32 = word.real};
+    typedef union word { float real; int32_t bits; } word;
+    if (type == F32) return (value){.integer = (word){.real = from.f32}.bits};
+    if (type == I32) return (value){.f32 = (word){.bits = (int32_t)from.integer}.real};
     return from;
 }
 
-// `type` is that of `a`. Integers are computed as `uint64_t` wherever they may wrap, which C defines only for that.
+// Applies one instruction to `count` values. `type` is that of `a`.
+// Integers are computed as `uint64_t` wherever they may wrap, which C defines only for that.
 static void operate(int32_t opcode, element_type type, const value *a, const value *b, const value *c, int64_t count,
                     value *out) {
     int shift_mask = type == I32 ? 31 : 63;
@@ -85,7 +93,7 @@ static value uniform(const opdock_map_args *args, const opdock_instruction *step
     int is_scalar = step->opcode == OPDOCK_OPCODE_SCALAR;
     const double *reals = args->reals->items;
     const int64_t *integers = args->integers->items;
-    if (type >= F32) return cast((value){.f64 = is_scalar ? reals[step->slot] : step->real}, F64, type);
+    if (is_float(type)) return cast((value){.f64 = is_scalar ? reals[step->slot] : step->real}, F64, type);
     return cast((value){.integer = is_scalar ? integers[step->slot] : step->integer}, I64, type);
 }
 
@@ -94,8 +102,10 @@ void interpret(const opdock_map_args *args, const block *at, value (*values)[BLO
     int64_t count = at->count;
     for (int64_t index = 0; index < args->program->count; index++) {
         const opdock_instruction *step = &steps[index];
-        element_type type = type_of(step->dtype), operand_type = type_of(steps[step->operands[0]].dtype);
-        value *out = values[index], *a = values[step->operands[0]];
+        element_type type = type_of(step->dtype);
+        element_type operand_type = type_of(steps[step->operands[0]].dtype);
+        const value *a = values[step->operands[0]];
+        value *out = values[index];
         if (step->opcode == OPDOCK_OPCODE_LOAD) {
             load_block(tensor_at(args->inputs, step->slot), at, out);
         } else if (step->opcode == OPDOCK_OPCODE_SCALAR || step->opcode == OPDOCK_OPCODE_CONSTANT) {

@@ -1,5 +1,6 @@
 // `map` and `map_reduce`. Both interpret the program block by block, and differ in what they do with its stores.
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "reference.h"
@@ -27,38 +28,47 @@ opdock_status reference_map(void *user, const opdock_call *call, const void *slo
 // The result of `count` elements in a row, and where among them a minimum or maximum first occurs.
 typedef struct partial { value result; int64_t count, position; } partial;
 
+// Whether a minimum or maximum has moved. A NaN stays where it first occurred.
+static int has_changed(element_type type, value before, value after) {
+    if (!is_float(type)) return before.integer != after.integer;
+    double old = cast(before, type, F64).f64;
+    return !isnan(old) && old != cast(after, type, F64).f64;
+}
+
+// Adds to `total` the elements that follow its own.
 static void append(const opdock_map_reduce_args *args, element_type type, partial *total, partial next) {
     value result = combine(args->reduction, type, total->result, next.result);
-    if (args->positions) {
-        double before = cast(total->result, type, F64).f64, after = cast(result, type, F64).f64;
-        int has_changed = type <= I64 ? result.integer != total->result.integer : before == before && before != after;
-        if (has_changed) total->position = total->count + next.position;
-    }
+    if (args->positions && has_changed(type, total->result, result)) total->position = total->count + next.position;
     total->result = result;
     total->count += next.count;
 }
 
-// Reduces `count` blocks into `totals`, one for each output. Halving keeps a sum's error from growing with the count.
-static void reduce(const opdock_map_reduce_args *args, int64_t first, int64_t count, value (*values)[BLOCK_SIZE],
-                   partial *totals) {
-    partial rest[OPDOCK_MAX_OUTPUTS];
-    block at = block_at(tensor_at(args->inputs, 0), first);
-    if (count > 1) {
-        reduce(args, first, count / 2, values, totals);
-        reduce(args, first + count / 2, count - count / 2, values, rest);
-    } else {
-        opdock_map_args map = {0, args->program, args->inputs, args->integers, args->reals, args->counters, NULL};
-        interpret(&map, &at, values);
-    }
+// Reduces one block into `totals`, one for each output.
+static void reduce_block(const opdock_map_reduce_args *args, int64_t number, value (*values)[BLOCK_SIZE],
+                         partial *totals) {
+    block at = block_at(tensor_at(args->inputs, 0), number);
+    opdock_map_args map = {0, args->program, args->inputs, args->integers, args->reals, args->counters, NULL};
+    interpret(&map, &at, values);
     for (int64_t slot = 0; slot < args->outputs->count; slot++) {
         element_type type = type_of(tensor_at(args->outputs, slot)->dtype);
         const value *stored = values[args->program->count - args->program->outputs + slot];
-        if (count > 1) {
-            append(args, type, &totals[slot], rest[slot]);
-            continue;
-        }
         totals[slot] = (partial){stored[0], 1, 0};
         for (int64_t i = 1; i < at.count; i++) append(args, type, &totals[slot], (partial){stored[i], 1, 0});
+    }
+}
+
+// Reduces `count` blocks from `first` in the same way. Halving keeps a sum's error from growing with the count.
+static void reduce(const opdock_map_reduce_args *args, int64_t first, int64_t count, value (*values)[BLOCK_SIZE],
+                   partial *totals) {
+    if (count == 1) {
+        reduce_block(args, first, values, totals);
+        return;
+    }
+    partial rest[OPDOCK_MAX_OUTPUTS];
+    reduce(args, first, count / 2, values, totals);
+    reduce(args, first + count / 2, count - count / 2, values, rest);
+    for (int64_t slot = 0; slot < args->outputs->count; slot++) {
+        append(args, type_of(tensor_at(args->outputs, slot)->dtype), &totals[slot], rest[slot]);
     }
 }
 
@@ -69,7 +79,8 @@ opdock_status reference_map_reduce(void *user, const opdock_call *call, const vo
     if (!values) return call->host->fail(OPDOCK_OUT_OF_MEMORY, "no memory for the program's values");
     // The reduced dimensions come last, so each result is that of consecutive blocks.
     const opdock_tensor *input = tensor_at(args->inputs, 0);
-    int64_t count = block_count(input), each = count / block_count(tensor_at(args->outputs, 0));
+    int64_t count = block_count(input);
+    int64_t each = count / block_count(tensor_at(args->outputs, 0));
     for (int64_t first = 0; first < count; first += each) {
         partial totals[OPDOCK_MAX_OUTPUTS];
         reduce(args, first, each, values, totals);

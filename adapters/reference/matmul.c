@@ -8,15 +8,17 @@
 enum { ROWS = 32 };
 
 static char *element(const opdock_tensor *matrix, int64_t batch, int64_t row, int64_t column) {
-    return address_of(matrix, &(block){4, {batch / matrix->shape[1], batch % matrix->shape[1], row, column}, 1});
+    block at = {.ndim = 4, .position = {batch / matrix->shape[1], batch % matrix->shape[1], row, column}, .count = 1};
+    return address_of(matrix, &at);
 }
 
 static void read_f64(const opdock_tensor *matrix, const char *first, int64_t step, int64_t count, value *values) {
     load(type_of(matrix->dtype), first, step, count, values);
-    for (int64_t i = 0; matrix->dtype.bits < 64 && i < count; i++) values[i] = (value){.f64 = values[i].f32};
+    if (matrix->dtype.bits == 64) return;
+    for (int64_t i = 0; i < count; i++) values[i] = (value){.f64 = values[i].f32};
 }
 
-// Several sums, so that an addition need not wait for the one before it.
+// The dot product, in several sums, so that an addition need not wait for the one before it.
 static double dot(const value *a, const value *b, int64_t count) {
     double sums[4] = {0};
     for (; count >= 4; count -= 4, a += 4, b += 4) {
@@ -32,9 +34,11 @@ opdock_status reference_matmul(void *user, const opdock_call *call, const void *
     const opdock_tensor *a = args->a, *b = args->b, *c = args->c, *out = args->output;
     element_type type = type_of(out->dtype);
     int64_t depth = a->shape[3];
-    value *column_of_b = malloc((1 + (out->shape[2] < ROWS ? out->shape[2] : ROWS)) * depth * sizeof(value));
+    int64_t most_rows = out->shape[2] < ROWS ? out->shape[2] : ROWS;
+    value *column_of_b = malloc((1 + most_rows) * depth * sizeof(value));
     if (!column_of_b) return call->host->fail(OPDOCK_OUT_OF_MEMORY, "no memory for the rows of a product");
-    value *rows_of_a = column_of_b + depth, results[ROWS];
+    value *rows_of_a = column_of_b + depth;
+    value results[ROWS];
     for (int64_t batch = 0; batch < out->shape[0] * out->shape[1]; batch++) {
         for (int64_t top = 0; top < out->shape[2]; top += ROWS) {
             int64_t rows = out->shape[2] - top < ROWS ? out->shape[2] - top : ROWS;

@@ -19,7 +19,10 @@ typedef enum element_type { BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64 } e
 // An element, widened: f16 and bf16 are in `f32`, and bool and every integer in `integer`.
 typedef union value { float f32; double f64; int64_t integer; } value;
 
+static inline int is_float(element_type type) { return type >= F16; }
+
 element_type type_of(opdock_dtype dtype);
+// The type in which a program computes with elements of this one.
 element_type widened(element_type type);
 // Both move `count` elements that lie `step` elements apart.
 void load(element_type type, const void *from, int64_t step, int64_t count, value *values);

@@ -14,7 +14,9 @@ element_type type_of(opdock_dtype dtype) {
 }
 
 element_type widened(element_type type) {
-    return type == F16 || type == BF16 ? F32 : type == U8 || type == I8 || type == I16 ? I32 : type;
+    if (type == F16 || type == BF16) return F32;
+    if (type == U8 || type == I8 || type == I16) return I32;
+    return type;
 }
 
 static float from_f16(uint32_t half) {
@@ -66,18 +68,22 @@ void store(element_type type, void *to, int64_t step, int64_t count, const value
     switch (type) { FOR_EACH_TYPE(STORE) }
 }
 
-// C leaves the conversion undefined for NaN, and outside the integer's range.
+// Truncates to an integer of at most `most`. C leaves the conversion undefined for NaN, and outside the range.
 static int64_t saturate(double real, int64_t most) {
-    return isnan(real) ? 0 : real >= (double)most ? most : real <= (double)(-most - 1) ? -most - 1 : (int64_t)real;
+    int64_t least = -most - 1;
+    if (isnan(real)) return 0;
+    if (real >= (double)most) return most;
+    if (real <= (double)least) return least;
+    return (int64_t)real;
 }
 
 value cast(value from, element_type from_type, element_type to_type) {
-    int is_real = from_type >= F16;
+    int is_real = is_float(from_type);
     double real = !is_real ? (double)from.integer : from_type == F64 ? from.f64 : from.f32;
     value wide = from;
     if (to_type == BOOL) wide.integer = real != 0;
     else if (to_type == F64) wide.f64 = real;
-    else if (to_type >= F16) wide.f32 = is_real ? (float)real : (float)from.integer;
+    else if (is_float(to_type)) wide.f32 = is_real ? (float)real : (float)from.integer;
     else if (is_real) wide.integer = saturate(real, to_type == I64 ? INT64_MAX : INT32_MAX);
     switch (to_type) { FOR_EACH_TYPE(NARROW) }
     return wide;
@@ -91,7 +97,8 @@ value cast(value from, element_type from_type, element_type to_type) {
 
 value combine(int64_t reduction, element_type type, value a, value b) {
     if (type == F64) return (value){.f64 = COMBINE(a.f64, b.f64, a.f64 + b.f64, a.f64 * b.f64)};
-    if (type >= F16) return (value){.f32 = COMBINE(a.f32, b.f32, a.f32 + b.f32, a.f32 * b.f32)};
-    int64_t x = a.integer, y = b.integer, sum = type == BOOL ? x | y : (int64_t)((uint64_t)x + y);
+    if (is_float(type)) return (value){.f32 = COMBINE(a.f32, b.f32, a.f32 + b.f32, a.f32 * b.f32)};
+    int64_t x = a.integer, y = b.integer;
+    int64_t sum = type == BOOL ? x | y : (int64_t)((uint64_t)x + y);
     return (value){.integer = COMBINE(x, y, sum, (int64_t)((uint64_t)x * y))};
 }
