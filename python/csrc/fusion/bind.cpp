@@ -13,7 +13,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Nothing for what is neither a tensor nor a real number, such as a symbolic size.
+// A tensor or a real number. Nothing for anything else, such as a symbolic size.
 std::optional<c10::IValue> input_from(py::handle value) {
     if (py::detail::make_caster<at::Tensor> tensor; tensor.load(value, false)) {
         return static_cast<at::Tensor &>(tensor);
@@ -24,8 +24,11 @@ std::optional<c10::IValue> input_from(py::handle value) {
     if (PyFloat_Check(value.ptr())) {
         return PyFloat_AS_DOUBLE(value.ptr());
     }
-    int overflows = 1;
-    const int64_t integer = PyLong_Check(value.ptr()) ? PyLong_AsLongLongAndOverflow(value.ptr(), &overflows) : 0;
+    if (!PyLong_Check(value.ptr())) {
+        return std::nullopt;
+    }
+    int overflows = 0;
+    const int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflows);
     return overflows ? std::nullopt : std::optional<c10::IValue>(integer);
 }
 
@@ -81,7 +84,7 @@ at::Tensor example_of(const at::Tensor &traced) {
     return new_tensor(at::DimVector(traced.dim(), 0), traced.scalar_type());
 }
 
-// Nothing if the step declines such inputs.
+// What the step alone costs, or nothing if it declines such inputs.
 std::optional<ChainCost> cost_of_step(const Step &step, const py::list &traced, const std::vector<int64_t> &order,
                                       c10::Device device) {
     const c10::DeviceGuard on_device(device);

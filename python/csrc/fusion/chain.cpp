@@ -32,7 +32,7 @@ at::Tensor new_in_order(const at::Tensor &like, at::IntArrayRef order) {
     return new_tensor(like.sizes(), like.scalar_type(), strides);
 }
 
-// Nothing if the tensors are on several devices, or if one is more than its data: fake, sparse or lazily negated.
+// The tensors' device. Nothing if they are on several, or if one is more than its data: fake, sparse or lazily negated.
 std::optional<c10::Device> device_of_inputs(std::span<const c10::IValue> inputs) {
     std::optional<c10::Device> device;
     for (const c10::IValue &input : inputs) {
@@ -60,10 +60,6 @@ bool has_function(const opdock_program &program) {
         OPDOCK_OPCODE_ERF,   OPDOCK_OPCODE_ERFC, OPDOCK_OPCODE_LGAMMA,
     };
     return std::ranges::any_of(FUNCTIONS, [&](int opcode) { return (program.opcodes >> opcode & 1) != 0; });
-}
-
-int64_t reduction_of(Kind kind) {
-    return kind == Kind::Sum ? OPDOCK_REDUCE_SUM : kind == Kind::Maximum ? OPDOCK_REDUCE_MAX : OPDOCK_REDUCE_MIN;
 }
 
 } // namespace
@@ -121,9 +117,11 @@ class Chain::Call {
         case Kind::Write:
             return add_copy(arguments[1].toTensor(), arguments[0].toTensor().scalar_type());
         case Kind::Sum:
+            return add_reduction(OPDOCK_REDUCE_SUM, arguments);
         case Kind::Maximum:
+            return add_reduction(OPDOCK_REDUCE_MAX, arguments);
         case Kind::Minimum:
-            return add_reduction(step.kind, arguments);
+            return add_reduction(OPDOCK_REDUCE_MIN, arguments);
         }
     }
 
@@ -146,17 +144,17 @@ class Chain::Call {
         add_value(pass_.scalar(number, type), like.defined() ? like.sizes() : at::IntArrayRef(), type);
     }
 
-    void add_reduction(Kind kind, const Arguments &arguments) {
+    void add_reduction(int64_t reduction, const Arguments &arguments) {
         const at::Tensor &input = arguments[0].toTensor();
         const c10::ScalarType type = arguments[1].toScalarType();
         over_.emplace(input.sizes(), arguments[2].toIntVector(), arguments[3].toBool());
-        reduction_ = reduction_of(kind);
+        reduction_ = reduction;
         const at::Tensor terms = without_data(input.sizes(), type);
         pass_.define(terms, pass_.load(input, type));
         values_.emplace_back(terms);
     }
 
-    // Rounds as a store and a load would.
+    // Adds a step's result to the chain's values, rounded as a store and a load would.
     void add_value(const Expr &value, at::IntArrayRef sizes, c10::ScalarType type) {
         const opdock_dtype element = element_of(type);
         const at::Tensor result = without_data(sizes, type);

@@ -18,11 +18,26 @@ int64_t heads_of(const Tensor &tensor) { return tensor.dim() >= 3 ? tensor.size(
 
 IntArrayRef batch_of(const Tensor &tensor) { return tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - 3, 0)); }
 
+// Broadcasts the dimensions before the heads to `batch`, and merges them into one.
+Tensor with_one_batch_dim(Tensor tensor, IntArrayRef batch) {
+    if (!tensor.defined()) {
+        return tensor;
+    }
+    while (tensor.dim() < 3) {
+        tensor = tensor.unsqueeze(0);
+    }
+    const int64_t samples = c10::multiply_integers(batch);
+    at::DimVector sizes(batch);
+    sizes.append({tensor.size(-3), tensor.size(-2), tensor.size(-1)});
+    return tensor.expand(sizes).reshape({samples, tensor.size(-3), tensor.size(-2), tensor.size(-1)});
+}
+
 // Torch's tensors have any number of dimensions before the heads, and broadcast them. opdock's have one.
 class Attention {
   public:
-    // Empty if the shapes are invalid, or if keys and values differ in their heads.
-    static std::optional<Attention> of(const Tensor &query, const Tensor &key, const Tensor &value, const Tensor &mask) {
+    // The shapes of a call. Empty if they are invalid, or if keys and values differ in their heads.
+    static std::optional<Attention> of(const Tensor &query, const Tensor &key, const Tensor &value,
+                                       const Tensor &mask) {
         Attention result;
         for (const Tensor &tensor : {query, key, value}) {
             if (tensor.dim() < 2 || tensor.numel() == 0 || !at::are_expandable(result.batch_, batch_of(tensor))) {
@@ -32,48 +47,50 @@ class Attention {
         }
         const bool fits = heads_of(key) == heads_of(value) && heads_of(query) % heads_of(key) == 0 &&
                           query.size(-1) == key.size(-1) && key.size(-2) == value.size(-2);
-        at::DimVector &sizes = result.sizes_ = result.batch_;
+        at::DimVector score_sizes = result.batch_;
         if (std::max({query.dim(), key.dim(), value.dim()}) >= 3) {
-            sizes.push_back(heads_of(query));
+            score_sizes.push_back(heads_of(query));
         }
-        sizes.append({query.size(-2), key.size(-2)});
-        if (!fits || (mask.defined() && !at::is_expandable_to(mask.sizes(), sizes))) {
+        score_sizes.append({query.size(-2), key.size(-2)});
+        if (!fits || (mask.defined() && !at::is_expandable_to(mask.sizes(), score_sizes))) {
             return std::nullopt;
         }
-        sizes.back() = value.size(-1);
+        result.output_sizes_ = score_sizes;
+        result.output_sizes_.back() = value.size(-1);
         return result;
     }
 
-    // A mask that all samples share stays one.
-    Tensor in_4d(Tensor tensor, bool is_mask = false) const {
-        if (!tensor.defined()) {
-            return tensor;
+    // As `[samples, heads, rows, columns]`.
+    Tensor in_4d(const Tensor &tensor) const { return with_one_batch_dim(tensor, batch_); }
+
+    // The same for a mask, which may be undefined. One that all samples share stays one.
+    Tensor mask_in_4d(const Tensor &mask) const {
+        if (!mask.defined()) {
+            return mask;
         }
-        while (tensor.dim() < 3) {
-            tensor = tensor.unsqueeze(0);
-        }
-        const bool is_shared = is_mask && c10::multiply_integers(batch_of(tensor)) == 1;
-        at::DimVector sizes(is_shared ? batch_of(tensor) : IntArrayRef(batch_));
-        const int64_t samples = c10::multiply_integers(sizes);
-        sizes.append({tensor.size(-3), tensor.size(-2), tensor.size(-1)});
-        return tensor.expand(sizes).reshape({samples, tensor.size(-3), tensor.size(-2), tensor.size(-1)});
+        const bool is_shared = c10::multiply_integers(batch_of(mask)) == 1;
+        return with_one_batch_dim(mask, is_shared ? batch_of(mask) : IntArrayRef(batch_));
     }
 
     // The gradient of `tensor`, from that of `in_4d(tensor)`.
     Tensor gradient_of(const Tensor &tensor, const Tensor &gradient) const {
-        if (!gradient.defined() || gradient.numel() == tensor.numel()) {
-            return gradient.defined() ? gradient.view(tensor.sizes()) : gradient;
+        if (!gradient.defined()) {
+            return gradient;
+        }
+        if (gradient.numel() == tensor.numel()) {
+            return gradient.view(tensor.sizes());
         }
         return gradient.unflatten(0, batch_).sum_to_size(tensor.sizes());
     }
 
-    IntArrayRef output_sizes() const { return sizes_; }
+    IntArrayRef output_sizes() const { return output_sizes_; }
 
   private:
-    at::DimVector batch_, sizes_;
+    at::DimVector batch_, output_sizes_;
 };
 
-// Heads lie within positions if they do so in `model`, so that the caller's transposition back is contiguous.
+// A new tensor like `model`, but `width` wide. Heads lie within positions if they do so in `model`, so that the
+// caller's transposition back is contiguous.
 Tensor new_heads_like(const Tensor &model, int64_t width, bool wanted = true) {
     if (!wanted) {
         return {};
@@ -90,8 +107,8 @@ double scale_for(const Tensor &query, std::optional<double> scale) {
 
 using AttentionResults = std::tuple<Tensor, Tensor, Tensor, Tensor, int64_t, int64_t, Tensor, Tensor, Tensor>;
 
-AttentionResults lower_attention(const Tensor &query, const Tensor &key, const Tensor &value, const OptionalTensor &mask,
-                                 double dropout, bool is_causal, bool /*return_debug_mask*/,
+AttentionResults lower_attention(const Tensor &query, const Tensor &key, const Tensor &value,
+                                 const OptionalTensor &mask, double dropout, bool is_causal, bool /*return_debug_mask*/,
                                  std::optional<double> scale) {
     static const opdock::Op op("attention");
     const std::optional<Attention> shapes = Attention::of(query, key, value, or_undefined(mask));
@@ -100,8 +117,9 @@ AttentionResults lower_attention(const Tensor &query, const Tensor &key, const T
     const Tensor output = new_heads_like(queries, value.size(-1));
     const Tensor log_sum_exp = new_tensor(queries.sizes().slice(0, 3), wide_type_of(query));
     const int64_t seed = dropout > 0 ? static_cast<int64_t>(draw_seed(std::nullopt, query.device())) : 0;
-    launch(op, {queries, shapes->in_4d(key), shapes->in_4d(value), shapes->in_4d(or_undefined(mask), true),
-                scale_for(query, scale), is_causal ? OPDOCK_ATTENTION_CAUSAL : 0, dropout, seed, 0, output, log_sum_exp});
+    launch(op, {queries, shapes->in_4d(key), shapes->in_4d(value), shapes->mask_in_4d(or_undefined(mask)),
+                scale_for(query, scale), is_causal ? OPDOCK_ATTENTION_CAUSAL : 0, dropout, seed, 0, output,
+                log_sum_exp});
     // On the host, so that the backward pass can read it without a wait.
     const Tensor saved_seed = at::scalar_tensor(seed, c10::kLong);
     return {output.view(shapes->output_sizes()), log_sum_exp, {}, {}, query.size(-2), key.size(-2),
@@ -110,14 +128,14 @@ AttentionResults lower_attention(const Tensor &query, const Tensor &key, const T
 
 std::tuple<Tensor, Tensor, Tensor, Tensor>
 lower_attention_backward(const Tensor &gradient, const Tensor &query, const Tensor &key, const Tensor &value,
-                         const Tensor &mask, std::array<bool, 4> wanted, const Tensor &output, const Tensor &log_sum_exp,
-                         const Tensor &, const Tensor &, int64_t, int64_t, double dropout, bool is_causal,
-                         const Tensor &seed, const Tensor &, std::optional<double> scale) {
+                         const Tensor &mask, std::array<bool, 4> wanted, const Tensor &output,
+                         const Tensor &log_sum_exp, const Tensor &, const Tensor &, int64_t, int64_t, double dropout,
+                         bool is_causal, const Tensor &seed, const Tensor &, std::optional<double> scale) {
     static const opdock::Op op("attention_backward");
     const std::optional<Attention> shapes = Attention::of(query, key, value, mask);
     require(shapes.has_value());
     const Tensor queries = shapes->in_4d(query), keys = shapes->in_4d(key), values = shapes->in_4d(value);
-    const Tensor masks = shapes->in_4d(mask, true);
+    const Tensor masks = shapes->mask_in_4d(mask);
     const Tensor grad_query = new_heads_like(queries, query.size(-1), wanted[0]);
     const Tensor grad_key = new_heads_like(keys, key.size(-1), wanted[1]);
     const Tensor grad_value = new_heads_like(values, value.size(-1), wanted[2]);
@@ -148,23 +166,37 @@ bool shapes_suit(const Tensor &query, const Tensor &key, const Tensor &value, co
            (!mask.defined() || mask.dim() <= std::max({query.dim(), key.dim(), value.dim()}));
 }
 
-// The plain formula gets every call that the rows would decline, since the host has no kernel to stand in for them.
-int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &value, const OptionalTensor &given_mask,
-                         double dropout, bool is_causal, std::optional<double> /*scale*/, bool enable_gqa) {
-    const at::Context &settings = at::globalContext();
-    const bool is_allowed = settings.userEnabledOverrideableSDP() || settings.userEnabledFlashSDP() ||
-                            settings.userEnabledMemEfficientSDP() || !settings.userEnabledMathSDP();
-    const Tensor mask = or_undefined(given_mask);
+// Whether `lower_attention` takes the call.
+bool can_lower_attention(const Tensor &query, const Tensor &key, const Tensor &value, const Tensor &mask,
+                         double dropout, bool is_causal, bool enable_gqa) {
     const auto is_plain = [&](const Tensor &tensor) {
         return !tensor.is_nested() && tensor.layout() == c10::kStrided && !tensor.is_neg() &&
                tensor.device() == query.device();
     };
     const c10::ScalarType type = query.scalar_type();
+    const bool is_float = type == c10::kFloat || type == c10::kDouble || type == c10::kHalf || type == c10::kBFloat16;
+    const bool is_probability = dropout >= 0 && dropout <= 1;
+    if (!is_plain(query) || !is_plain(key) || !is_plain(value) || !is_float || !is_probability) {
+        return false;
+    }
+    if (mask.defined()) {
+        const bool is_too_narrow = type == c10::kDouble && mask.scalar_type() == c10::kFloat;
+        if (!is_plain(mask) || is_too_narrow || (is_causal && query.dim() != 4)) {
+            return false;
+        }
+    }
+    return shapes_suit(query, key, value, mask, enable_gqa);
+}
+
+// Chooses between the rows here and torch's plain formula. That gets every call that the rows would decline, since the
+// host has no kernel to stand in for them.
+int64_t choose_attention(const Tensor &query, const Tensor &key, const Tensor &value, const OptionalTensor &mask,
+                         double dropout, bool is_causal, std::optional<double> /*scale*/, bool enable_gqa) {
+    const at::Context &settings = at::globalContext();
+    const bool is_allowed = settings.userEnabledOverrideableSDP() || settings.userEnabledFlashSDP() ||
+                            settings.userEnabledMemEfficientSDP() || !settings.userEnabledMathSDP();
     const bool suits =
-        is_allowed && is_plain(query) && is_plain(key) && is_plain(value) && dropout >= 0 && dropout <= 1 &&
-        (type == c10::kFloat || type == c10::kDouble || type == c10::kHalf || type == c10::kBFloat16) &&
-        (!mask.defined() || (is_plain(mask) && !(type == c10::kDouble && mask.scalar_type() == c10::kFloat))) &&
-        (!mask.defined() || !is_causal || query.dim() == 4) && shapes_suit(query, key, value, mask, enable_gqa);
+        is_allowed && can_lower_attention(query, key, value, or_undefined(mask), dropout, is_causal, enable_gqa);
     return static_cast<int64_t>(suits ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

@@ -37,8 +37,9 @@ class Convolution {
 
     IntArrayRef output_sizes() const { return output_sizes_; }
 
-    // Either from a plain convolution's input to its output, or `backwards`.
-    Tensor apply(const Tensor &data, const Tensor &weight, const Tensor &bias, bool backwards, IntArrayRef sizes) const {
+    // Takes `data` from a plain convolution's input to its output, or `backwards`. `sizes` are the result's.
+    Tensor apply(const Tensor &data, const Tensor &weight, const Tensor &bias, bool backwards,
+                 IntArrayRef sizes) const {
         static const opdock::Op forward_op("convolution");
         static const opdock::Op backward_op("convolution_backward_input");
         const Tensor result = new_in_format(sizes, data.scalar_type(), format_);
@@ -47,7 +48,7 @@ class Convolution {
         return result;
     }
 
-    // From those of a plain convolution.
+    // The weight's gradient, from the tensors on each side of a plain convolution.
     Tensor weight_gradient(const Tensor &output_side, const Tensor &input_side, const Tensor &weight) const {
         static const opdock::Op op("convolution_backward_weight");
         const Tensor result = new_like(weight);

@@ -29,7 +29,8 @@ Tensor lower_gather(const Tensor &self, int64_t dim, const Tensor &index, bool /
 Tensor nonzero_positions(const Tensor &self, std::optional<int64_t> size, int64_t fill) {
     const Tensor is_set = (self.scalar_type() == c10::kBool ? self : self.ne(0)).reshape({-1});
     const Tensor ranks = is_set.cumsum(0);
-    const int64_t count = size ? *size : self.numel() == 0 ? 0 : ranks[-1].item<int64_t>();
+    const auto wait_for_count = [&] { return self.numel() == 0 ? 0 : ranks[-1].item<int64_t>(); };
+    const int64_t count = size ? *size : wait_for_count();
     const Tensor flat_positions = new_filled({count}, c10::kLong, -1);
     if (count != 0 && self.numel() != 0) {
         const Tensor everywhere = new_like(ranks);

@@ -59,7 +59,7 @@ Indexed::Indexed(const Tensor &tensor, IntArrayRef dims, std::vector<Tensor> ind
         table_sizes.push_back(kept[dim] == CHOSEN ? 1 : sizes[dim]);
         table_strides.push_back(kept[dim] == CHOSEN ? 0 : tensor.stride(kept[dim]));
     }
-    element_of(tensor.scalar_type());
+    require_element_type(tensor.scalar_type());
     table_ = view_of(tensor, table_sizes, table_strides);
 }
 

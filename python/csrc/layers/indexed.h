@@ -30,7 +30,7 @@ class Indexed {
     Tensor read() const { return read_into(new_tensor(sizes_, table_.scalar_type())); }
     Tensor read_into(const Tensor &output) const;
 
-    // `values` are broadcast. `reduction` is an `OPDOCK_REDUCE_*`, or 0 to overwrite.
+    // Writes `values`, which are broadcast. `reduction` is an `OPDOCK_REDUCE_*`, or 0 to overwrite.
     void write(const Tensor &values, int64_t reduction = 0) const;
 
   private:
@@ -46,6 +46,8 @@ class Indexed {
     int64_t flags_ = 0;
 };
 
-inline bool is_mask(const Tensor &index) { return index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte; }
+inline bool is_mask(const Tensor &index) {
+    return index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte;
+}
 
 } // namespace opdock_torch

@@ -1,7 +1,7 @@
 // Calls of opdock's operators from a lowering, and what their callers share.
 #pragma once
 
-#include "lowering/launch.h"
+#include "lowering/numbers.h"
 
 #include <tuple>
 
@@ -29,11 +29,6 @@ inline Tensor without_dims(const Tensor &tensor) { return tensor.view(IntArrayRe
 
 // A view of a vector that runs along one of `ndim` dimensions, and is broadcast along the others.
 Tensor along(const Tensor &vector, int64_t dim, int64_t ndim);
-
-// The type of a statistic, or of a sum.
-inline c10::ScalarType wide_type_of(const Tensor &tensor) {
-    return c10::isReducedFloatingType(tensor.scalar_type()) ? c10::kFloat : tensor.scalar_type();
-}
 
 Tensor new_in_format(IntArrayRef sizes, c10::ScalarType type, c10::MemoryFormat format);
 

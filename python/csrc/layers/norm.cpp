@@ -7,7 +7,7 @@
 namespace opdock_torch {
 namespace {
 
-// As a vector. Beside 16-bit data it may be f32.
+// A weight or a bias, as a vector. Beside 16-bit data it may be f32.
 Tensor parameter_of(const Tensor &input, const OptionalTensor &given, IntArrayRef sizes) {
     const Tensor parameter = or_undefined(given);
     if (!parameter.defined()) {
@@ -119,8 +119,8 @@ ThreeTensors lower_group_norm(const Tensor &input, const OptionalTensor &weight,
     const at::DimVector sizes{samples, channels, area};
     const Tensor output = new_like(input);
     const Tensor mean = new_tensor({samples, groups}, wide_type_of(input)), invstd = new_like(mean);
-    launch(op, {as_planes(input, sizes), parameter_of(input, weight, channels), parameter_of(input, bias, channels), eps,
-                as_planes(output, sizes), mean, invstd});
+    launch(op, {as_planes(input, sizes), parameter_of(input, weight, channels), parameter_of(input, bias, channels),
+                eps, as_planes(output, sizes), mean, invstd});
     const c10::ScalarType saved_type = parameter_type(input, weight, bias);
     return {output, mean.to(saved_type), invstd.to(saved_type)};
 }

@@ -39,7 +39,8 @@ class Pool {
         static const opdock::Op op("max_pool");
         const Tensor output = new_output(input_.scalar_type());
         const Tensor positions = new_output(c10::kLong);
-        launch(op, {batched(input_), window_, stride_, padding_, dilation_, flags_, batched(output), batched(positions)});
+        launch(op, {batched(input_), window_, stride_, padding_, dilation_, flags_, batched(output),
+                    batched(positions)});
         return {output, positions};
     }
 
@@ -51,17 +52,15 @@ class Pool {
         return result;
     }
 
-    // The average of this input, or with a gradient, that of the input.
-    Tensor average(const Tensor &gradient, bool count_padding = false, std::optional<int64_t> divisor = {}) const {
-        static const opdock::Op forward_op("average_pool");
-        static const opdock::Op backward_op("average_pool_backward");
-        require(divisor != 0);
-        const bool is_backward = gradient.defined();
-        const Tensor result = is_backward ? new_input_gradient(gradient) : new_output(input_.scalar_type());
-        launch(is_backward ? backward_op : forward_op,
-               {batched(is_backward ? gradient : input_), window_, stride_, padding_,
-                flags_ | (count_padding ? OPDOCK_POOL_COUNT_PADDING : 0), divisor.value_or(0), batched(result)});
-        return result;
+    Tensor average(bool count_padding = false, std::optional<int64_t> divisor = {}) const {
+        static const opdock::Op op("average_pool");
+        return launch_average(op, input_, new_output(input_.scalar_type()), count_padding, divisor);
+    }
+
+    Tensor average_backward(const Tensor &gradient, bool count_padding = false,
+                            std::optional<int64_t> divisor = {}) const {
+        static const opdock::Op op("average_pool_backward");
+        return launch_average(op, gradient, new_input_gradient(gradient), count_padding, divisor);
     }
 
   private:
@@ -69,6 +68,15 @@ class Pool {
         require(input.dim() == rank + 1 || input.dim() == rank + 2);
         require(flags == OPDOCK_POOL_ADAPTIVE || input.size(-rank - 1) != 0);
         output_sizes_.assign(input.sizes().begin(), input.sizes().end() - rank);
+    }
+
+    // Both directions have these arguments. Gives `to`.
+    Tensor launch_average(const opdock::Op &op, const Tensor &from, const Tensor &to, bool count_padding,
+                          std::optional<int64_t> divisor) const {
+        require(divisor != 0);
+        const int64_t flags = flags_ | (count_padding ? OPDOCK_POOL_COUNT_PADDING : 0);
+        launch(op, {batched(from), window_, stride_, padding_, flags, divisor.value_or(0), batched(to)});
+        return to;
     }
 
     Tensor batched(const Tensor &tensor) const { return input_.dim() == rank_ + 1 ? tensor.unsqueeze(0) : tensor; }
@@ -103,20 +111,26 @@ Tensor lower_max_pool_backward(const Tensor &gradient, const Tensor &self, IntAr
     return Pool(self, RANK, window, stride, padding, dilation, round_up).maximum_backward(gradient, positions);
 }
 
-template <int64_t RANK>
-Tensor lower_average_backward(const Tensor &gradient, const Tensor &self, IntArrayRef window, IntArrayRef stride,
-                              IntArrayRef padding, bool round_up, bool count_padding, std::optional<int64_t> divisor) {
-    const Pool pool(self, RANK, window, stride, padding, {1}, round_up);
+Pool average_pool_of(const Tensor &self, int64_t rank, IntArrayRef window, IntArrayRef stride, IntArrayRef padding,
+                     bool round_up) {
+    Pool pool(self, rank, window, stride, padding, {1}, round_up);
     // Only in three dimensions does torch refuse a window that is larger than the input.
-    require(RANK == 2 || std::ranges::equal(for_each_dim(window, RANK), self.sizes().slice(self.dim() - RANK),
+    require(rank == 2 || std::ranges::equal(for_each_dim(window, rank), self.sizes().slice(self.dim() - rank),
                                             std::less_equal()));
-    return pool.average(gradient, count_padding, divisor);
+    return pool;
 }
 
 template <int64_t RANK>
 Tensor lower_average(const Tensor &self, IntArrayRef window, IntArrayRef stride, IntArrayRef padding, bool round_up,
                      bool count_padding, std::optional<int64_t> divisor) {
-    return lower_average_backward<RANK>({}, self, window, stride, padding, round_up, count_padding, divisor);
+    return average_pool_of(self, RANK, window, stride, padding, round_up).average(count_padding, divisor);
+}
+
+template <int64_t RANK>
+Tensor lower_average_backward(const Tensor &gradient, const Tensor &self, IntArrayRef window, IntArrayRef stride,
+                              IntArrayRef padding, bool round_up, bool count_padding, std::optional<int64_t> divisor) {
+    const Pool pool = average_pool_of(self, RANK, window, stride, padding, round_up);
+    return pool.average_backward(gradient, count_padding, divisor);
 }
 
 Pool adaptive_pool_of(const Tensor &gradient, const Tensor &self, int64_t rank) {
@@ -134,11 +148,11 @@ Tensor lower_adaptive_max_backward(const Tensor &gradient, const Tensor &self, c
 }
 
 template <int64_t RANK> Tensor lower_adaptive_average(const Tensor &self, IntArrayRef sizes) {
-    return Pool(self, RANK, sizes).average({});
+    return Pool(self, RANK, sizes).average();
 }
 
 template <int64_t RANK> Tensor lower_adaptive_average_backward(const Tensor &gradient, const Tensor &self) {
-    return adaptive_pool_of(gradient, self, RANK).average(gradient);
+    return adaptive_pool_of(gradient, self, RANK).average_backward(gradient);
 }
 
 template <int64_t RANK> void add_pools(Table &table) {

@@ -5,8 +5,8 @@
 namespace opdock_torch {
 namespace {
 
-// `self[..., mask] = number` needs no count of the mask, and so no wait.
-bool fill_by_mask(const Tensor &self, const OptionalIndices &indices, const Tensor &number) {
+// Does `self[..., mask] = number`, which needs no count of the mask, and so no wait. False for any other indices.
+bool try_fill_by_mask(const Tensor &self, const OptionalIndices &indices, const Tensor &number) {
     Tensor mask;
     int64_t first_dim = 0;
     for (const OptionalTensor item : indices) {
@@ -33,12 +33,13 @@ bool fill_by_mask(const Tensor &self, const OptionalIndices &indices, const Tens
 Tensor lower_index_put(const Tensor &self, const OptionalIndices &indices, const Tensor &values, bool accumulate,
                        bool /*unsafe*/) {
     require(values.scalar_type() == self.scalar_type());
-    if (accumulate || values.dim() != 0 || !fill_by_mask(self, indices, values)) {
-        const bool is_number = values.is_cpu() && values.dim() == 0;
-        Indexed::by_indices(self, indices)
-            .write(is_number ? new_filled({}, self.scalar_type(), values.item()) : values,
-                   accumulate ? OPDOCK_REDUCE_SUM : 0);
+    if (!accumulate && values.dim() == 0 && try_fill_by_mask(self, indices, values)) {
+        return self;
     }
+    const Indexed chosen = Indexed::by_indices(self, indices);
+    const bool is_number = values.is_cpu() && values.dim() == 0;
+    const Tensor on_device = is_number ? new_filled({}, self.scalar_type(), values.item()) : values;
+    chosen.write(on_device, accumulate ? OPDOCK_REDUCE_SUM : 0);
     return self;
 }
 
@@ -123,7 +124,11 @@ Tensor lower_scatter_reduce(const Tensor &self, int64_t dim, const Tensor &index
     if (how == "mean") {
         const Tensor counts = new_filled(self.sizes(), c10::kInt, int{include_self});
         scatter_elements(counts, dim, index, number_for(counts, index, 1), OPDOCK_REDUCE_SUM).clamp_min_(1);
-        self.is_floating_point() ? self.div_(counts) : self.div_(counts, "floor");
+        if (self.is_floating_point()) {
+            self.div_(counts);
+        } else {
+            self.div_(counts, "floor");
+        }
     }
     return self;
 }

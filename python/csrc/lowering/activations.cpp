@@ -32,10 +32,9 @@ Expr gelu_gradient(Terms &t) {
     return t[0] * (gate + x * slope);
 }
 
-// A gradient cannot be had from the result if a negative slope has mixed up the two sides.
-bool is_from_result(Terms &t, size_t flag, size_t slope) {
-    require(!t.value(flag).toBool() || t.value(slope).toScalar().toDouble() >= 0);
-    return t.value(flag).toBool();
+// Declines a gradient that is to be had from the result, if a negative slope has mixed up the two sides.
+void require_sides_apart(Terms &t, size_t is_result, size_t slope) {
+    require(!t.value(is_result).toBool() || t.value(slope).toScalar().toDouble() >= 0);
 }
 
 Expr elu(Expr x, Expr alpha, Expr scale, Expr input_scale) {
@@ -45,13 +44,15 @@ Expr elu(Expr x, Expr alpha, Expr scale, Expr input_scale) {
 Expr elu_gradient(Terms &t) {
     enum { GRADIENT, ALPHA, SCALE, INPUT_SCALE, IS_RESULT, X };
     const Expr depth = t[ALPHA] * t[SCALE];
-    const Expr height = is_from_result(t, IS_RESULT, ALPHA) ? t[X] + depth : depth * exp(t[X] * t[INPUT_SCALE]);
+    require_sides_apart(t, IS_RESULT, ALPHA);
+    const Expr height = t.value(IS_RESULT).toBool() ? t[X] + depth : depth * exp(t[X] * t[INPUT_SCALE]);
     return t[GRADIENT] * where(t[X] <= 0, t[INPUT_SCALE] * height, t[SCALE]);
 }
 
 Expr leaky_relu_gradient(Terms &t) {
-    is_from_result(t, 3, 2);
-    return where(t[1] > 0, t[0], t[0] * t[2]);
+    enum { GRADIENT, X, SLOPE, IS_RESULT };
+    require_sides_apart(t, IS_RESULT, SLOPE);
+    return where(t[X] > 0, t[GRADIENT], t[GRADIENT] * t[SLOPE]);
 }
 
 Expr hard_tanh(Terms &t) {

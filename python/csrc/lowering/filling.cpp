@@ -26,7 +26,7 @@ Tensor copy(const Tensor &to, const Tensor &from, bool) {
     return to;
 }
 
-// The host converts the value, so that every dtype can be filled.
+// Stores the value's bits. The host converts it, so that every dtype can be filled.
 Tensor fill_with(const Tensor &self, const Scalar &value) {
     if (self.numel() > 1 && c10::isReducedFloatingType(self.scalar_type()) && self.itemsize() == 2) {
         require_to_fit(value, self.scalar_type());
@@ -78,7 +78,7 @@ Expr progression(Pass &pass, Expr index, double start, double step, int64_t coun
 
 // Stores a function of each element's number. An `out` with the right count keeps its shape.
 Tensor generate(const Tensor &out, int64_t count, c10::function_ref<Expr(Pass &, Expr index)> formula) {
-    element_of(out.scalar_type());
+    require_element_type(out.scalar_type());
     require(count >= 0 && out.scalar_type() != c10::kBool);
     if (out.numel() != count) {
         at::native::resize_output(out, {count});
@@ -157,7 +157,7 @@ Tensor logspace(const Scalar &start, const Scalar &end, int64_t steps, double ba
 }
 
 Tensor eye(int64_t rows, int64_t columns, const Tensor &out) {
-    element_of(out.scalar_type());
+    require_element_type(out.scalar_type());
     require(rows >= 0 && columns >= 0);
     out.resize_({rows, columns});
     Pass pass;

@@ -30,7 +30,7 @@ Tensor loss(const Tensor &self, const Tensor &target, int64_t reduction, OfEleme
     }
     const Reduction over(at::infer_size_dimvector(self.sizes(), target.sizes()), std::nullopt, false);
     return over.result(reduction == at::Reduction::Mean ? over.mean(pass, value, type)
-                                                        : over.of(pass, OPDOCK_REDUCE_SUM, value, type));
+                                                        : over.reduce_kept(pass, OPDOCK_REDUCE_SUM, value, type));
 }
 
 Tensor gradient_of(const Tensor &gradient, const Tensor &self, const Tensor &target, int64_t reduction,
@@ -86,7 +86,7 @@ Tensor huber_backward(const Tensor &gradient, const Tensor &self, const Tensor &
     });
 }
 
-// Checks the arguments of `binary_cross_entropy` too.
+// `value` times its weight, if there is one. It checks the arguments of `binary_cross_entropy` too.
 Expr weighted(Pass &pass, Expr value, const Tensor &self, const Tensor &target, const std::optional<Tensor> &weight) {
     require(self.sizes() == target.sizes() && self.dtype() == target.dtype());
     if (!weight || !weight->defined()) {

@@ -7,12 +7,12 @@
 namespace opdock_torch {
 
 void require_floats(const at::Tensor &tensor) {
-    element_of(tensor.scalar_type());
+    require_element_type(tensor.scalar_type());
     require(tensor.is_floating_point());
 }
 
 void require_to_fit(const c10::Scalar &value, c10::ScalarType type) {
-    element_of(type);
+    require_element_type(type);
     try {
         AT_DISPATCH_ALL_TYPES_AND3(c10::kHalf, c10::kBFloat16, c10::kBool, type, "fit", [&] { value.to<scalar_t>(); });
     } catch (const std::exception &) {

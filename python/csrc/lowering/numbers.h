@@ -7,8 +7,12 @@ namespace opdock_torch {
 
 inline bool is_integer(c10::ScalarType type) { return c10::isIntegralType(type, /*includeBool=*/false); }
 
-// The type in which a program computes with floats of this type.
-inline c10::ScalarType wide_float(c10::ScalarType type) { return type == c10::kDouble ? type : c10::kFloat; }
+// The type of a sum or a statistic of such elements: f32 for the narrower floats, and otherwise their own.
+inline c10::ScalarType wide_type(c10::ScalarType type) { return c10::isReducedFloatingType(type) ? c10::kFloat : type; }
+inline c10::ScalarType wide_type_of(const at::Tensor &tensor) { return wide_type(tensor.scalar_type()); }
+
+// Declines a type that programs lack, such as a complex one.
+inline void require_element_type(c10::ScalarType type) { element_of(type); }
 
 // Declines anything but f16, bf16, f32 and f64.
 void require_floats(const at::Tensor &tensor);

@@ -38,7 +38,8 @@ class Options {
     std::span<const c10::IValue> values_;
 };
 
-Tensor without_dimensions(const Tensor &single) {
+// A view without dimensions. Declines unless the tensor has one element.
+Tensor only_element(const Tensor &single) {
     require(single.numel() == 1);
     return single.dim() == 0 ? single : view_of(single, {}, {});
 }
@@ -47,7 +48,7 @@ Tensor without_dimensions(const Tensor &single) {
 class Update : public Pass {
   public:
     Update(const Options &options, size_t index)
-        : options_(options), index_(index), type_(wide_float(options.item("self", index).scalar_type())) {
+        : options_(options), index_(index), type_(wide_type_of(options.item("self", index))) {
         if (!options["found_inf"].isNone()) {
             is_skipped_ = option("found_inf") == 1;
         }
@@ -58,7 +59,7 @@ class Update : public Pass {
     // A number, or a tensor of one element.
     Expr option(std::string_view name) {
         const c10::IValue &value = options_[name];
-        return value.isTensor() ? load(without_dimensions(value.toTensor()), type_) : number(value.toDouble());
+        return value.isTensor() ? load(only_element(value.toTensor()), type_) : number(value.toDouble());
     }
 
     Expr read(std::string_view list) { return load(options_.item(list, index_), type_); }
@@ -67,7 +68,7 @@ class Update : public Pass {
         store(options_.item(list, index_), is_skipped_ ? where(*is_skipped_, before, after) : after);
     }
 
-    // Unscaled, which is also written back, and negated if the optimizer maximizes.
+    // The gradient, unscaled, and negated if the optimizer maximizes. The unscaled one is also written back.
     Expr gradient() {
         Expr gradient = read("grads");
         if (!options_["grad_scale"].isNone()) {
@@ -89,7 +90,8 @@ class Update : public Pass {
     std::optional<Expr> is_skipped_;
 };
 
-// The host cannot take over a call once some of its tensors have changed.
+// Runs `update` for each position of a list. Only the first may decline, since the host cannot take over a call once
+// some of its tensors have changed.
 void for_each_position(size_t count, c10::function_ref<void(size_t)> update) {
     for (size_t index = 0; index < count; ++index) {
         try {
@@ -135,17 +137,17 @@ void sgd(const Operator &op, Stack &stack) {
 
 // Adam's step size, and the root of its second bias correction: once for a parameter, not for each of its elements.
 std::pair<Tensor, Tensor> adam_factors(const Options &options, size_t index) {
-    const c10::ScalarType type = wide_float(options.item("self", index).scalar_type());
+    const c10::ScalarType type = wide_type_of(options.item("self", index));
     const Tensor step_size = new_tensor({}, type);
     const Tensor root = new_tensor({}, type);
     Pass pass;
-    const Expr step = pass.load(without_dimensions(options.item("state_steps", index)), type);
+    const Expr step = pass.load(only_element(options.item("state_steps", index)), type);
     const auto correction = [&](std::string_view beta) {
         return -expm1(step * pass.scalar(std::log(options[beta].toDouble()), type));
     };
     const c10::IValue &rate = options["lr"];
     const Expr lr =
-        rate.isTensor() ? pass.load(without_dimensions(rate.toTensor()), type) : pass.scalar(rate.toDouble(), type);
+        rate.isTensor() ? pass.load(only_element(rate.toTensor()), type) : pass.scalar(rate.toDouble(), type);
     pass.store(step_size, lr / correction("beta1"));
     pass.store(root, sqrt(correction("beta2")));
     pass.map();
@@ -157,7 +159,9 @@ template <bool DECOUPLES_DECAY> void adam(const Operator &op, Stack &stack) {
     const bool amsgrad = options["amsgrad"].toBool();
     options.require_like_parameters("exp_avgs");
     options.require_like_parameters("exp_avg_sqs");
-    options.require_like_parameters(amsgrad ? "max_exp_avg_sqs" : "self");
+    if (amsgrad) {
+        options.require_like_parameters("max_exp_avg_sqs");
+    }
     require(options.count("state_steps") == options.count("self"));
     for_each_parameter(options, [&](Update &update, size_t index) {
         const Expr parameter = update.read("self");
@@ -193,7 +197,7 @@ void adagrad(const Operator &op, Stack &stack) {
         const Expr gradient = update.with_decay(update.gradient(), parameter);
         const Expr before = update.read("state_sums");
         const Expr after = before + square(gradient);
-        const Expr step = update.load(without_dimensions(options.item("state_steps", index))).cast(parameter.dtype());
+        const Expr step = update.load(only_element(options.item("state_steps", index))).cast(parameter.dtype());
         const Expr rate = update.option("lr") / (1 + (step - 1) * update.option("lr_decay"));
         update.write("state_sums", before, after);
         update.write("self", parameter, parameter - rate * gradient / (sqrt(after) + update.option("eps")));
@@ -203,8 +207,8 @@ void adagrad(const Operator &op, Stack &stack) {
 
 void check_and_unscale(at::TensorList gradients, const Tensor &found_inf, const Tensor &inverse_scale) {
     require(found_inf.scalar_type() == c10::kFloat && inverse_scale.scalar_type() == c10::kFloat);
-    const Tensor found = without_dimensions(found_inf);
-    const Tensor factor = without_dimensions(inverse_scale);
+    const Tensor found = only_element(found_inf);
+    const Tensor factor = only_element(inverse_scale);
     std::ranges::for_each(gradients, require_floats);
     const Tensor flags = new_tensor({static_cast<int64_t>(gradients.size())}, c10::kBool);
     for (size_t index = 0; index < gradients.size(); ++index) {
@@ -225,12 +229,12 @@ void check_and_unscale(at::TensorList gradients, const Tensor &found_inf, const 
 Tensor update_scale(const Tensor &self, const Tensor &growth_tracker, const Tensor &found_inf, double growth_factor,
                     double backoff_factor, int64_t growth_interval) {
     require(self.scalar_type() == c10::kFloat && growth_tracker.scalar_type() == c10::kInt);
-    const Tensor scales = without_dimensions(self);
-    const Tensor streaks = without_dimensions(growth_tracker);
+    const Tensor scales = only_element(self);
+    const Tensor streaks = only_element(growth_tracker);
     Pass pass;
     const Expr scale = pass.load(scales);
     const Expr streak = pass.load(streaks) + 1;
-    const Expr overflowed = pass.load(without_dimensions(found_inf), c10::kBool);
+    const Expr overflowed = pass.load(only_element(found_inf), c10::kBool);
     const Expr is_due = streak == pass.scalar(growth_interval, streak);
     const Expr grown = scale * pass.scalar(growth_factor, scale);
     const Expr shrunk = scale * pass.scalar(backoff_factor, scale);

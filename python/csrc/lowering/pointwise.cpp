@@ -45,7 +45,10 @@ Role role_of(const c10::Argument &argument) {
 }
 
 unsigned trait_of(c10::ScalarType type) {
-    return type == c10::kBool ? BOOLS : is_integer(type) ? INTEGERS : FLOATS;
+    if (type == c10::kBool) {
+        return BOOLS;
+    }
+    return is_integer(type) ? INTEGERS : FLOATS;
 }
 
 struct Evaluate {
@@ -118,7 +121,7 @@ class PointwiseLowering {
             }
         }
         const c10::ScalarType type = at::native::result_type(state);
-        element_of(type);
+        require_element_type(type);
         require(has(trait_of(type)));
         const bool becomes_float = has(TO_FLOAT) && !names_a_mode && !c10::isFloatingType(type);
         return becomes_float ? c10::get_default_dtype_as_scalartype() : type;
@@ -148,12 +151,12 @@ Expr Terms::load(size_t index) {
         return pass.load(argument.toTensor());
     }
     if (roles_[index] == Role::Parameter && !argument.isTensor()) {
-        require_to_fit(argument.toScalar(), c10::isFloatingType(type) ? wide_float(type) : type);
+        require_to_fit(argument.toScalar(), c10::isFloatingType(type) ? wide_type(type) : type);
         return number(argument.toScalar());
     }
     const bool is_single = !argument.isTensor() || argument.toTensor().dim() == 0;
     const bool stays_wide = (traits_ & WIDE_FACTOR) && index == 1 && is_single && c10::isFloatingType(type);
-    const c10::ScalarType as = stays_wide ? wide_float(type) : type;
+    const c10::ScalarType as = stays_wide ? wide_type(type) : type;
     const bool is_on_device = argument.isTensor() && !argument.toTensor().is_cpu();
     const Expr element =
         argument.isTensor() ? pass.load(argument.toTensor(), as) : pass.scalar(argument.toScalar(), as);

@@ -22,7 +22,7 @@ double factor_for(const Scalar &factor, c10::ScalarType type) {
 Tensor multiply(int64_t dims, const Tensor &self, const Tensor &a, const Tensor &b, const Scalar &beta,
                 const Scalar &alpha) {
     const c10::ScalarType type = a.scalar_type();
-    element_of(type);
+    require_element_type(type);
     require(a.dim() == dims && b.dim() == dims && a.size(-1) == b.size(-2) && (dims == 2 || a.size(0) == b.size(0)));
     require(type == b.scalar_type() && type != c10::kBool);
     at::DimVector sizes(a.sizes());
@@ -85,7 +85,7 @@ Tensor dot(const Tensor &a, const Tensor &b) {
     const Reduction over(a.sizes(), std::nullopt, false);
     Pass pass;
     const Expr first = pass.load(a);
-    return over.result(over.of(pass, OPDOCK_REDUCE_SUM, first * pass.load(b), a.scalar_type()));
+    return over.reduce(pass, OPDOCK_REDUCE_SUM, first * pass.load(b), a.scalar_type());
 }
 
 Tensor int_mm(const Tensor &a, const Tensor &b) {

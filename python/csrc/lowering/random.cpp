@@ -26,10 +26,10 @@ class Draw : public Pass {
         : is_double_(like.scalar_type() == c10::kDouble), key_(integer(key_for(like, generator))),
           position_(flat_position(like.sizes())) {}
 
-    // Each call gives 64 more.
+    // 64 random bits for each element, and others in each call.
     Expr bits() { return philox(key_, position_, calls_++); }
 
-    // From 0 up to but without 1.
+    // A number from 0 up to but without 1.
     Expr uniform() { return is_double_ ? fraction(bits(), 0, 53) : fraction(bits(), 0, 24); }
 
     // Above 0 and below 1, and as near to 0 as the bits allow, for the tails of distributions.
@@ -39,7 +39,7 @@ class Draw : public Pass {
         return minimum(centered, 1 - (is_double_ ? 0x1p-53 : 0x1p-24));
     }
 
-    // By Box and Muller's transform.
+    // A standard normal number, by Box and Muller's transform.
     Expr normal() {
         const Expr word = bits();
         return sqrt(-2 * log(positive(word))) * cos(2 * PI * (is_double_ ? uniform() : fraction(word, 0, 24)));
@@ -57,7 +57,7 @@ class Draw : public Pass {
 
   private:
     static int64_t key_for(const Tensor &like, const Generator &generator) {
-        element_of(like.scalar_type());
+        require_element_type(like.scalar_type());
         at::assert_no_internal_overlap(like);
         return static_cast<int64_t>(draw_seed(generator, like.device()));
     }
@@ -182,7 +182,7 @@ Tensor bernoulli_into(const Tensor &probabilities, Generator generator, const Te
 
 // The least and the greatest of the whole numbers that the type holds without a gap.
 std::pair<int64_t, int64_t> whole_numbers_in(c10::ScalarType type) {
-    element_of(type);
+    require_element_type(type);
     return AT_DISPATCH_ALL_TYPES_AND3(c10::kHalf, c10::kBFloat16, c10::kBool, type, "random", [] {
         using Limits = std::numeric_limits<scalar_t>;
         if constexpr (Limits::is_integer) {

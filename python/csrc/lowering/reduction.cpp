@@ -27,16 +27,20 @@ void Reduction::run(const Pass &pass, int64_t reduction, const at::Tensor &posit
     pass.reduce(reduction, dims_, positions);
 }
 
-at::Tensor Reduction::of(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const {
+at::Tensor Reduction::reduce_kept(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const {
     at::Tensor kept = new_kept(type);
     pass.store(kept, value);
     run(pass, reduction);
     return kept;
 }
 
-at::Tensor Reduction::of_sum(Pass &pass, const Expr &value, c10::ScalarType type,
-                             c10::function_ref<Expr(Pass &, Expr sum)> finish) const {
-    const at::Tensor sums = of(pass, OPDOCK_REDUCE_SUM, value, wide_float(type));
+at::Tensor Reduction::reduce(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const {
+    return result(reduce_kept(pass, reduction, value, type));
+}
+
+at::Tensor Reduction::sum_then(Pass &pass, const Expr &value, c10::ScalarType type,
+                               c10::function_ref<Expr(Pass &, Expr sum)> finish) const {
+    const at::Tensor sums = reduce_kept(pass, OPDOCK_REDUCE_SUM, value, wide_type(type));
     at::Tensor kept = type == sums.scalar_type() ? sums : new_kept(type);
     Pass second;
     second.store(kept, finish(second, second.load(sums)));
@@ -46,7 +50,7 @@ at::Tensor Reduction::of_sum(Pass &pass, const Expr &value, c10::ScalarType type
 
 at::Tensor Reduction::mean(Pass &pass, const Expr &value, c10::ScalarType type) const {
     // Dividing each element instead would save a launch, but then the mean of ones would not be 1.
-    return of_sum(pass, value, type, [&](Pass &second, Expr sum) { return sum / second.scalar(count_, sum); });
+    return sum_then(pass, value, type, [&](Pass &second, Expr sum) { return sum / second.scalar(count_, sum); });
 }
 
 at::Tensor Reduction::result(at::Tensor kept) const {

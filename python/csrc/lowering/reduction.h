@@ -16,15 +16,17 @@ class Reduction {
     // A new tensor with a size of 1 in the reduced dimensions, which a pass can store to and later broadcast.
     at::Tensor new_kept(c10::ScalarType type) const { return new_tensor(kept_sizes_, type); }
 
-    // `reduction` is an `OPDOCK_REDUCE_*`.
+    // Launches a pass that stores to tensors from `new_kept`. `reduction` is an `OPDOCK_REDUCE_*`.
     void run(const Pass &pass, int64_t reduction, const at::Tensor &positions = {}) const;
 
     // Stores `value` to a tensor from `new_kept`, runs the pass, and gives that tensor.
-    at::Tensor of(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const;
+    at::Tensor reduce_kept(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const;
+    // The same, with the shape of torch's result.
+    at::Tensor reduce(Pass &pass, int64_t reduction, const Expr &value, c10::ScalarType type) const;
 
-    // The same for a float `value`, with a second pass that turns each sum into a result.
-    at::Tensor of_sum(Pass &pass, const Expr &value, c10::ScalarType type,
-                      c10::function_ref<Expr(Pass &, Expr sum)> finish) const;
+    // As `reduce_kept`, for the sum of a float `value`. In a second pass, `finish` turns each sum into a result.
+    at::Tensor sum_then(Pass &pass, const Expr &value, c10::ScalarType type,
+                        c10::function_ref<Expr(Pass &, Expr sum)> finish) const;
     at::Tensor mean(Pass &pass, const Expr &value, c10::ScalarType type) const;
 
     // Gives a tensor from `new_kept` the shape of torch's result.

@@ -18,6 +18,13 @@ constexpr int64_t SUM = OPDOCK_REDUCE_SUM;
 constexpr int64_t PRODUCT = OPDOCK_REDUCE_PRODUCT;
 constexpr int64_t MIN = OPDOCK_REDUCE_MIN;
 constexpr int64_t MAX = OPDOCK_REDUCE_MAX;
+// The sum and the product of bools.
+constexpr int64_t ANY = SUM;
+constexpr int64_t ALL = PRODUCT;
+
+// A norm and a standard deviation end with a root. A sum of powers and a variance are the same without it.
+constexpr bool WITH_ROOT = true;
+constexpr bool WITHOUT_ROOT = false;
 
 Dims one_or_all(const std::optional<int64_t> &dim) { return dim ? Dims(at::IntArrayRef(*dim)) : std::nullopt; }
 
@@ -29,7 +36,7 @@ template <int64_t HOW> Tensor total(const Tensor &self, Dims dims, bool keepdim,
     const Reduction over(self.sizes(), dims, keepdim);
     const c10::ScalarType type = type_of_total(self, dtype);
     Pass pass;
-    return over.result(over.of(pass, HOW, pass.load(self, type), type));
+    return over.reduce(pass, HOW, pass.load(self, type), type);
 }
 
 Tensor product_of_all(const Tensor &self, Type dtype) { return total<PRODUCT>(self, std::nullopt, false, dtype); }
@@ -38,12 +45,12 @@ Tensor product_along(const Tensor &self, int64_t dim, bool keepdim, Type dtype) 
     return total<PRODUCT>(self, at::IntArrayRef(dim), keepdim, dtype);
 }
 
-Tensor sum_of_numbers(const Tensor &self, Dims dims, bool keepdim, Type dtype) {
+Tensor sum_without_nans(const Tensor &self, Dims dims, bool keepdim, Type dtype) {
     const Reduction over(self.sizes(), dims, keepdim);
     const c10::ScalarType type = type_of_total(self, dtype);
     Pass pass;
     const Expr x = pass.load(self);
-    return over.result(over.of(pass, SUM, where(is_nan(x), 0, x).cast(element_of(type)), type));
+    return over.reduce(pass, SUM, where(is_nan(x), 0, x).cast(element_of(type)), type);
 }
 
 Tensor mean(const Tensor &self, Dims dims, bool keepdim, Type dtype) {
@@ -51,32 +58,34 @@ Tensor mean(const Tensor &self, Dims dims, bool keepdim, Type dtype) {
     require(c10::isFloatingType(type));
     const Reduction over(self.sizes(), dims, keepdim);
     Pass pass;
-    return over.result(over.mean(pass, pass.load(self, wide_float(type)), type));
+    return over.result(over.mean(pass, pass.load(self, wide_type(type)), type));
 }
 
 Tensor count_nonzero(const Tensor &self, at::IntArrayRef dims) {
     const Reduction over(self.sizes(), dims, false);
     Pass pass;
-    return over.result(over.of(pass, SUM, pass.load(self, c10::kBool), c10::kLong));
+    return over.reduce(pass, SUM, pass.load(self, c10::kBool), c10::kLong);
 }
 
-// Of bools, a sum is `any` and a product is `all`. Here an empty list of dimensions reduces none.
-template <int64_t HOW> Tensor truth(const Tensor &self, Dims dims, bool keepdim) {
+// `any` or `all`. Here an empty list of dimensions reduces none.
+template <int64_t HOW> Tensor any_or_all(const Tensor &self, Dims dims, bool keepdim) {
     const c10::ScalarType type = self.scalar_type() == c10::kByte ? c10::kByte : c10::kBool;
     if (dims && dims->empty()) {
         return self.ne(0).to(type);
     }
     const Reduction over(self.sizes(), dims, keepdim);
     Pass pass;
-    const Tensor result = over.result(over.of(pass, HOW, pass.load(self, c10::kBool), c10::kBool));
+    const Tensor result = over.reduce(pass, HOW, pass.load(self, c10::kBool), c10::kBool);
     return type == c10::kBool ? result : result.to(type);
 }
 
-template <int64_t HOW> Tensor truth_along(const Tensor &self, int64_t dim, bool keepdim) {
-    return truth<HOW>(self, at::IntArrayRef(dim), keepdim);
+template <int64_t HOW> Tensor any_or_all_along(const Tensor &self, int64_t dim, bool keepdim) {
+    return any_or_all<HOW>(self, at::IntArrayRef(dim), keepdim);
 }
 
-template <int64_t HOW> Tensor truth_of_all(const Tensor &self) { return truth<HOW>(self, std::nullopt, false); }
+template <int64_t HOW> Tensor any_or_all_of_whole(const Tensor &self) {
+    return any_or_all<HOW>(self, std::nullopt, false);
+}
 
 bool are_equal(const Tensor &self, const Tensor &other) {
     return self.sizes() == other.sizes() && (self.numel() == 0 || self.eq(other).all().item<bool>());
@@ -85,7 +94,7 @@ bool are_equal(const Tensor &self, const Tensor &other) {
 template <int64_t HOW> Tensor extreme(const Tensor &self, at::IntArrayRef dims, bool keepdim) {
     const Reduction over(self.sizes(), dims, keepdim);
     Pass pass;
-    return over.result(over.of(pass, HOW, pass.load(self), self.scalar_type()));
+    return over.reduce(pass, HOW, pass.load(self), self.scalar_type());
 }
 
 template <int64_t HOW> Tensor extreme_of_all(const Tensor &self) { return extreme<HOW>(self, {}, false); }
@@ -123,19 +132,19 @@ Tensor norm_of(const Tensor &self, double order, Dims dims, bool keepdim, c10::S
     Pass pass;
     const Expr size = abs(pass.load(self, type));
     if (order == 0) {
-        return over.result(over.of(pass, SUM, size != 0, type));
+        return over.reduce(pass, SUM, size != 0, type);
     }
     if (order == 1 || (takes_root && over.count() == 1)) {
-        return over.result(over.of(pass, SUM, size, type));
+        return over.reduce(pass, SUM, size, type);
     }
     if (std::isinf(order) && takes_root) {
-        return over.result(over.of(pass, order > 0 ? MAX : MIN, size, type));
+        return over.reduce(pass, order > 0 ? MAX : MIN, size, type);
     }
     const Expr power = order == 2 ? square(size) : pow(size, pass.scalar(order, size));
     if (!takes_root) {
-        return over.result(over.of(pass, SUM, power, type));
+        return over.reduce(pass, SUM, power, type);
     }
-    return over.result(over.of_sum(pass, power, type, [&](Pass &second, Expr sum) {
+    return over.result(over.sum_then(pass, power, type, [&](Pass &second, Expr sum) {
         return order == 2 ? sqrt(sum) : pow(sum, second.scalar(1 / order, sum));
     }));
 }
@@ -148,7 +157,7 @@ Tensor vector_norm(const Tensor &self, const c10::Scalar &order, Dims dims, bool
 
 Tensor norm_in(const Tensor &self, const std::optional<c10::Scalar> &order, at::IntArrayRef dims, bool keepdim,
                c10::ScalarType dtype) {
-    return norm_of(self, order.value_or(2).toDouble(), dims, keepdim, dtype, true);
+    return norm_of(self, order.value_or(2).toDouble(), dims, keepdim, dtype, WITH_ROOT);
 }
 
 Tensor norm(const Tensor &self, const std::optional<c10::Scalar> &order, at::IntArrayRef dims, bool keepdim) {
@@ -161,21 +170,21 @@ template <bool TAKES_ROOT>
 Pair spread_and_mean(const Tensor &self, Dims dims, const std::optional<c10::Scalar> &correction, bool keepdim) {
     require_floats(self);
     const Reduction over(self.sizes(), dims, keepdim);
-    const c10::ScalarType wide = wide_float(self.scalar_type());
+    const c10::ScalarType wide = wide_type_of(self);
     const double freedom = over.count() - correction.value_or(1).toDouble();
     if (freedom <= 0) {
         TORCH_WARN(TAKES_ROOT ? "std" : "var", "(): degrees of freedom is <= 0, since the correction is not less than ",
                    "the number of elements that are reduced");
     }
     Pass first;
-    const Tensor estimates = over.of(first, SUM, first.load(self) / first.scalar(over.count(), wide), wide);
+    const Tensor estimates = over.reduce_kept(first, SUM, first.load(self) / first.scalar(over.count(), wide), wide);
 
     Pass second;
     const Tensor deviations = over.new_kept(wide);
     const Expr element = second.load(self);
     const Expr deviation = element - second.load(estimates);
     second.store(deviations, deviation);
-    const Tensor squares = over.of(second, SUM, square(deviation), wide);
+    const Tensor squares = over.reduce_kept(second, SUM, square(deviation), wide);
 
     Pass last;
     const Tensor spreads = over.new_kept(self.scalar_type());
@@ -197,18 +206,20 @@ Tensor spread(const Tensor &self, Dims dims, const std::optional<c10::Scalar> &c
 
 void add_rows(Table &table) {
     table.add("aten::sum.dim_IntList", total<SUM>);
-    table.add("aten::nansum", sum_of_numbers);
+    table.add("aten::nansum", sum_without_nans);
     table.add("aten::prod", product_of_all);
     table.add("aten::prod.dim_int", product_along);
     table.add("aten::mean.dim", mean);
     table.add("aten::count_nonzero.dim_IntList", count_nonzero);
-    table.add("aten::any", truth_of_all<SUM>);
-    table.add("aten::any.dim", truth_along<SUM>);
-    table.add("aten::any.dims", truth<SUM>);
-    table.add("aten::all", truth_of_all<PRODUCT>);
-    table.add("aten::all.dim", truth_along<PRODUCT>);
-    table.add("aten::all.dims", truth<PRODUCT>);
+
+    table.add("aten::any", any_or_all_of_whole<ANY>);
+    table.add("aten::any.dim", any_or_all_along<ANY>);
+    table.add("aten::any.dims", any_or_all<ANY>);
+    table.add("aten::all", any_or_all_of_whole<ALL>);
+    table.add("aten::all.dim", any_or_all_along<ALL>);
+    table.add("aten::all.dims", any_or_all<ALL>);
     table.add("aten::equal", are_equal);
+
     table.add("aten::amin", extreme<MIN>);
     table.add("aten::amax", extreme<MAX>);
     table.add("aten::aminmax", both_extremes);
@@ -218,14 +229,16 @@ void add_rows(Table &table) {
     table.add("aten::max.dim", extreme_and_position<MAX>);
     table.add("aten::argmin", position_of_extreme<MIN>);
     table.add("aten::argmax", position_of_extreme<MAX>);
-    table.add("aten::linalg_vector_norm", vector_norm<true>);
-    table.add("aten::linalg__powsum", vector_norm<false>);
+
+    table.add("aten::linalg_vector_norm", vector_norm<WITH_ROOT>);
+    table.add("aten::linalg__powsum", vector_norm<WITHOUT_ROOT>);
     table.add("aten::norm.ScalarOpt_dim", norm);
     table.add("aten::norm.ScalarOpt_dim_dtype", norm_in);
-    table.add("aten::var.correction", spread<false>);
-    table.add("aten::std.correction", spread<true>);
-    table.add("aten::var_mean.correction", spread_and_mean<false>);
-    table.add("aten::std_mean.correction", spread_and_mean<true>);
+
+    table.add("aten::var.correction", spread<WITHOUT_ROOT>);
+    table.add("aten::std.correction", spread<WITH_ROOT>);
+    table.add("aten::var_mean.correction", spread_and_mean<WITHOUT_ROOT>);
+    table.add("aten::std_mean.correction", spread_and_mean<WITH_ROOT>);
 }
 
 } // namespace

@@ -33,7 +33,8 @@ bool is_other_form(const Operator &form, const Operator &functional) {
            std::ranges::equal(inputs, functional.schema().arguments(), same);
 }
 
-// Many of the CPU's kernels refuse an output that overlaps an input, and the others give what only they can say.
+// Declines if the argument `written` overlaps another. Many of the CPU's kernels refuse that, and what the others give
+// depends on their loops.
 void require_apart(std::span<const c10::IValue> arguments, size_t written, bool has_in_place_form, bool is_resized) {
     // Then `out=self` is that form, and torch's composites call it so.
     const bool is_in_place = has_in_place_form && arguments[0].isTensor() && arguments[0].is(arguments[written]);
@@ -47,6 +48,7 @@ void require_apart(std::span<const c10::IValue> arguments, size_t written, bool 
     }
 }
 
+// Runs an `out=` or in-place form: its functional form, and then a copy of each result.
 void lower_through_functional(const Operator &functional, bool has_in_place_form, const Operator &op, Stack &stack) {
     const std::span<const c10::IValue> arguments = arguments_of(op, stack);
     const std::span<const c10::IValue> inputs = arguments.first(functional.schema().arguments().size());

@@ -18,7 +18,7 @@ _claimed_families = functools.cache(_lowerings.claimed_families)
 
 
 def compile_graph(module: GraphModule, inputs: list[Any], taken_over: frozenset[str]) -> Callable[..., Any]:
-    """Nothing is cached on disk: AOTAutograd caches only for Inductor, and the adapter caches its own programs."""
+    """Compiles one of Dynamo's graphs. Only the adapter caches on disk, as AOTAutograd does only for Inductor."""
     fuses = _C.fusion.has_primitives()
     claimed = _claimed_families(taken_over)
     backend = aot_autograd(
@@ -34,7 +34,7 @@ def compile_graph(module: GraphModule, inputs: list[Any], taken_over: frozenset[
 
 
 def _compile_aten_graph(claimed: frozenset[str] | None, module: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
-    """`claimed` is None if the adapter lacks the primitives."""
+    """Rewrites a graph of ATen operators. `claimed` is None if the adapter lacks the primitives: nothing fuses."""
     for part in module.modules():
         # The others are the branches and bodies of `cond` and its relatives.
         if isinstance(part, GraphModule):

@@ -16,7 +16,7 @@ _NAMED_OPERATORS = 6
 
 
 def fuse(graph: Graph, claimed: Collection[str]) -> None:
-    """`claimed` are the families of operators that must stay as they are."""
+    """Fuses the graph in place. `claimed` are the families of operators that must stay as they are."""
     steps = {node: step for node in graph.nodes if (step := step_for(node, claimed))}
     _give_each_user_its_constants(graph, steps)
     grouping = Grouping(graph, steps)
@@ -31,7 +31,7 @@ def fuse(graph: Graph, claimed: Collection[str]) -> None:
 
 
 def _give_each_user_its_constants(graph: Graph, steps: dict[Node, Step]) -> None:
-    """A number that several groups share would otherwise have to be stored."""
+    """Copies a node that fills a number for each of its users. Shared between groups, it would have to be stored."""
     for node, step in list(steps.items()):
         if step.kind == Kind.FILL and not step.borrows_a_shape:
             for user in [user for user in node.users if user in steps][1:]:

@@ -26,7 +26,7 @@ _FOR_EACH: dict[str, Callable[..., Tensor]] = {
 
 
 def table(claimed: Collection[str]) -> dict[Any, Callable[..., Any]]:
-    """`claimed` are the families of operators that must stay as they are."""
+    """The rule for each operator. `claimed` are the families of operators that must stay as they are."""
     rules: dict[Any, Callable[..., Any]] = {}
     if {"select_backward", "arange", "eq", "where"}.isdisjoint(claimed):
         rules[aten.select_backward.default] = _select_backward

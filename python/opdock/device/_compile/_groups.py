@@ -42,7 +42,7 @@ def _has_side_effects(node: Node) -> bool:
 
 
 class Grouping:
-    """At first each node is a group. Nodes without a step stay alone."""
+    """A graph's nodes in groups. At first each node is one, and nodes without a step stay alone."""
 
     def __init__(self, graph: Graph, steps: Mapping[Node, Step]) -> None:
         self._steps = dict(steps)
@@ -62,7 +62,7 @@ class Grouping:
         self._order_around_writes(graph)
         for candidates in (self._producers_and_users, self._users_of_one_tensor):
             # A group that had too many outputs may have fewer once it has grown.
-            while [pair for pair in candidates() if self._join(*pair)]:
+            while self._join_each(candidates()):
                 pass
 
     def groups(self) -> list[Group]:
@@ -77,7 +77,7 @@ class Grouping:
         return [node for node in nodes if self._steps[node].kind == Kind.WRITE or not inside.issuperset(node.users)]
 
     def _order_around_writes(self, graph: Graph) -> None:
-        """A graph ends by copying into the inputs that the program changed. Others read those before, or after."""
+        """Keeps each copy into an input that the program changed in its place among the readers of that input."""
         users = collections.defaultdict(list)
         for node in graph.nodes:
             for base in {base_of(it) for it in node.all_input_nodes if node.op != "output"}:
@@ -103,7 +103,12 @@ class Grouping:
                     if abs(self._group_of[first].position - self._group_of[second].position) <= _NEAR:
                         yield first, second
 
+    def _join_each(self, pairs: Iterator[tuple[Node, Node]]) -> int:
+        """Tries every pair, and gives how many were joined."""
+        return sum(self._join(one, other) for one, other in pairs)
+
     def _join(self, one: Node, other: Node) -> bool:
+        """Makes one group of the two nodes' groups, and says whether it could."""
         first, second = sorted((self._group_of[one], self._group_of[other]), key=lambda group: group.position)
         if first is second or first.section != second.section:
             return False
@@ -135,7 +140,7 @@ class Grouping:
         return independent, dependent
 
     def _can_share_a_loop(self, first: Group, second: Group) -> bool:
-        """A group's last step has the group's shape, and is its reduction if it has one."""
+        """Whether one launch can compute both. A group's last step has its shape, and is its reduction, if any."""
         steps = [self._steps[node] for node in first.nodes]
         last = self._steps[second.nodes[-1]]
         if steps[-1].reduces:

@@ -52,7 +52,7 @@ class Step:
         return self.kind == Kind.FILL and self.arguments[0] is not None
 
     def native(self, numbers: Mapping[Node, int]) -> Any:
-        """`numbers` gives each node's place among the values of the chain."""
+        """The step as csrc takes it. `numbers` gives each node's place among the values of the chain."""
         constants = [None if isinstance(it, Node) else it for it in self.arguments]
         links = {place: numbers[it] for place, it in enumerate(self.arguments) if isinstance(it, Node)}
         schema = self.operator._schema
@@ -60,7 +60,7 @@ class Step:
 
 
 def step_for(node: Node, claimed: Collection[str]) -> Step | None:
-    """None unless the primitives would compute the node in eager mode too."""
+    """The node as a step. None unless the primitives would compute it in eager mode too."""
     if not isinstance(node.target, OpOverload) or not is_on_device(result := value_of(node)):
         return None
     kind, arguments = _kind_and_arguments(node, node.target, result)
@@ -97,10 +97,13 @@ def _kind_and_arguments(node: Node, operator: OpOverload, result: Tensor) -> tup
         return _REDUCTIONS[operator], [first, result.dtype, dims, given.get("keepdim", False)]
     if not _C.fusion.has_formula(schema.name, schema.overload_name):
         return None, []
-    for name in (argument.name for argument in schema.arguments if str(argument.type) in ("float", "Optional[float]")):
+    # A formula reads a `float` argument as one, but a graph may hold an integer there.
+    floats = [argument.name for argument in schema.arguments if str(argument.type) in ("float", "Optional[float]")]
+    for name in floats:
         if isinstance(given[name], Node) and not isinstance(value_of(given[name]), torch.SymFloat):
             return None, []
-        given[name] = float(given[name]) if isinstance(given[name], int) else given[name]
+        if isinstance(given[name], int):
+            given[name] = float(given[name])
     return Kind.POINTWISE, list(given.values())
 
 

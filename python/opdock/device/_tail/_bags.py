@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._helpers import counting, require_later, widened
 from ._selection import owners
-from ._table import counting, lowers, require, widened
+from ._table import lowers
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -24,11 +25,12 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     index_type = torch.promote_types(indices.dtype, offsets.dtype)
-    indices, count = indices.flatten(), len(offsets) - include_last_offset
+    indices = indices.flatten()
+    count = len(offsets) - include_last_offset
     if count == 0:
         indices = indices[:0]
-    require(offsets.diff() >= 0)
-    require(offsets[:1] == 0)
+    require_later(offsets.diff() >= 0)
+    require_later(offsets[:1] == 0)
     # One more bag takes the padding, and whatever follows the last offset.
     bags = owners(offsets[1:], len(indices))
     counted = torch.where(indices == padding_idx, count, bags)
@@ -49,7 +51,7 @@ def _embedding_bag(
 
 
 def _for_each_index(by_bag: Tensor, bags: Tensor) -> Tensor:
-    """It is 0 for an index that follows the last bag."""
+    """The row of each index's bag. It is 0 for an index that follows the last bag."""
     return torch.cat([by_bag, by_bag.new_zeros(1, by_bag.shape[1])]).index_select(0, bags)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._helpers import gradients_of, widened
 from ._resampling import cubic
-from ._table import gradients_of, lowers, widened
+from ._table import lowers
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

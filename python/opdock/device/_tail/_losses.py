@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._table import KERNELS, counting, gradients_of, lowers, uploaded, widened
+from ._helpers import counting, gradients_of, uploaded, widened
+from ._table import KERNELS, lowers
 
 
 @lowers("multi_margin_loss_backward")
@@ -59,6 +60,7 @@ def _ctc_loss(
     labels = _alignment_labels(targets, lengths, int(torch.as_tensor(target_lengths).max()), blank)
     alphas = _alphas(_emitted(log_probs, labels), labels)
     last = alphas[counting(len(times), times), times - 1]
+    # A path ends at the last label, or at the blank after it.
     final = (counting(labels.shape[1], labels) - 2 * lengths[:, None] + 1) >> 1 == 0
     likelihoods = last.masked_fill(~final, -torch.inf).logsumexp(1)
     likelihoods = torch.where(times > 0, likelihoods, (lengths == 0).to(last.dtype).log())

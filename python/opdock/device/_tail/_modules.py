@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._table import lowers, widened
+from ._helpers import widened
+from ._table import lowers
 
 _PADDING_MASK = 1
 
@@ -44,23 +45,37 @@ def _multi_head_attention(
 
 
 @lowers("_transformer_encoder_layer_fwd")
-def _encoder_layer(source: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
-    attention, (uses_gelu, norm_first, eps), norms, dense = (
-        arguments[:4],
-        arguments[4:7],
-        arguments[7:11],
-        arguments[11:15],
-    )
-    mask, mask_type = (*arguments[15:], None, None)[:2]
-
+def _encoder_layer(
+    source: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    projection_weight: Tensor,
+    projection_bias: Tensor,
+    uses_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Tensor,
+    norm_bias_1: Tensor,
+    norm_weight_2: Tensor,
+    norm_bias_2: Tensor,
+    hidden_weight: Tensor,
+    hidden_bias: Tensor,
+    output_weight: Tensor,
+    output_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *attention, mask, False, False, mask_type)[0]  # type: ignore
+        weights = qkv_weight, qkv_bias, projection_weight, projection_bias
+        return _multi_head_attention(x, x, x, width, heads, *weights, mask, need_weights=False, mask_type=mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        hidden = F.linear(x, *dense[:2])
-        return F.linear(F.gelu(hidden) if uses_gelu else hidden.relu(), *dense[2:])
+        hidden = F.linear(x, hidden_weight, hidden_bias)
+        return F.linear(F.gelu(hidden) if uses_gelu else hidden.relu(), output_weight, output_bias)
 
-    for block, weight, bias in zip((attend, feed_forward), norms[::2], norms[1::2], strict=True):
+    for block, weight, bias in ((attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
         if norm_first:
             source = source + block(F.layer_norm(source, [width], weight, bias, eps))
         else:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._table import KERNELS, along, like, uploaded, widened
+from ._helpers import along, like, uploaded, widened
+from ._table import KERNELS
 
 
 class Taps(NamedTuple):

@@ -11,5 +11,4 @@ _OPERATORS = """
 """
 
 for _operator in _OPERATORS.split():
-    _name, _, _overload = _operator.partition(".")
-    KERNELS[f"aten::{_operator}"] = decomposition_table[getattr(getattr(torch.ops.aten, _name), _overload or "default")]
+    KERNELS[f"aten::{_operator}"] = decomposition_table[getattr(torch.ops.aten, _operator).default]

@@ -3,7 +3,8 @@
 import torch
 from torch import Generator, Tensor
 
-from ._table import lowers, widened
+from ._helpers import widened
+from ._table import lowers
 
 
 @lowers("multinomial")

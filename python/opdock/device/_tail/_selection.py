@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._table import along, lowers, require, uploaded
+from ._helpers import along, require_later, uploaded
+from ._table import lowers
 
 
 @lowers("masked_select")
@@ -68,7 +69,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
         least, output_size = torch.stack([repeats.min(), ends[-1]]).tolist()
         torch._check(least >= 0, lambda: "repeats can not be negative")
     else:
-        require((repeats >= 0) & (ends[-1] == output_size))
+        require_later((repeats >= 0) & (ends[-1] == output_size))
     return owners(ends, output_size).to(repeats.dtype)
 
 
@@ -146,7 +147,7 @@ def _segment_reduce(
         assert lengths is not None
         offsets = torch.nn.functional.pad(uploaded(lengths, data).cumsum(-1), (1, 0))
         if not unsafe:
-            require((offsets.diff() >= 0) & (offsets[..., -1:] == data.shape[axis]))
+            require_later((offsets.diff() >= 0) & (offsets[..., -1:] == data.shape[axis]))
     # The first and last segments take what lies outside all the real ones.
     segments = along(0, data.dim() - axis, owners(offsets.long(), data.shape[axis])).expand_as(data)
     shape = (*data.shape[:axis], offsets.shape[-1] + 1, *data.shape[axis + 1 :])

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ._table import KERNELS, counting, like, lowers, widened
+from ._helpers import counting, like, widened
+from ._table import KERNELS, lowers
 
 
 def _greatest_in_windows(input: Tensor, windows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each spatial dimension has its sources as `[planes..., taps, outputs]`."""
+    """The maxima and their places. For each spatial dimension, `windows` has `[planes..., taps, outputs]`."""
     rank = len(windows)
     places = windows[0].new_zeros((1, 1))
     for size, sources in zip(input.shape[-rank:], windows, strict=True):
@@ -37,9 +38,10 @@ def _fractional_max_pool(input: Tensor, kernel_sizes: list[int], output_sizes: l
 
 
 def _max_pool_backward(gradient: Tensor, input: Tensor, *arguments: Any, rank: int) -> Tensor:
-    places, terms = arguments[-1].flatten(-rank), widened(gradient).flatten(-rank)
+    *_sizes, places = arguments
+    terms = widened(gradient).flatten(-rank)
     sums = terms.new_zeros(input.shape)
-    sums.flatten(-rank).scatter_add_(-1, places, terms)
+    sums.flatten(-rank).scatter_add_(-1, places.flatten(-rank), terms)
     return like(input, sums)
 
 

@@ -1,4 +1,4 @@
-// Fills the table, for opdock/device/_lowerings.py.
+// Fills the table with the rows of ../lowering, of this folder and of Python, for opdock/device/_lowerings.py.
 #include "core/bindings.h"
 #include "core/python_kernel.h"
 #include "device/shapes.h"
@@ -10,7 +10,7 @@
 namespace opdock_torch {
 namespace {
 
-// The function is never released, since calls may come while Python exits.
+// A lowering that calls a Python function. The function is never released, since calls may come while Python exits.
 Lowering in_python(pybind11::object function) {
     // It is only asked whether the CPU would take the call, which spares each function its own checks.
     const auto checks = std::make_shared<ShapeCache>(/*depends_on_data=*/true);
