@@ -139,15 +139,19 @@ def launch_cases() -> Cases:
     yield "cached map, a wait after each", partial(row, 1)
 
 
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def table(title: str, unit: str, headings: list[str], cases: Cases, pattern: str) -> None:
+    """Measures and prints the cases that match `pattern`, each with its target and whether it is met."""
     chosen = [(name, row) for name, row in cases if re.search(pattern, f"{title} {name}")]
     if chosen:
-        print(
-            f"\n| {title}, {unit} | {' | '.join(headings)} | Target | |\n| --- |{' ---: |' * (len(headings) + 1)} --- |"
-        )
+        print(f"\n| {title}, {unit} | {' | '.join(headings)} | Target | |")
+        print_row("---", *["---:"] * (len(headings) + 1), "---")
     for name, row in chosen:
         cells, is_met = row()
-        print(f"| {name} | {' | '.join(cells)} | {'met' if is_met else 'MISSED'} |", flush=True)
+        print_row(name, *cells, "met" if is_met else "MISSED")
 
 
 def main() -> None:

@@ -101,7 +101,8 @@ class Queue:
         )
         program = self.create(self.cl.clCreateProgramWithSource, self.context, 1, c.byref(text), None)
         check(self.cl.clBuildProgram(program, 0, None, b"-w", None, None))
-        kernel, output = self.create(self.cl.clCreateKernel, program, b"copy"), torch.empty_like(source)
+        kernel = self.create(self.cl.clCreateKernel, program, b"copy")
+        output = torch.empty_like(source)
         call, buffers = self.upload(source, output)
         for index, buffer in enumerate(buffers):
             check(self.cl.clSetKernelArg(kernel, index, SIZE(c.sizeof(buffer)), c.byref(buffer)))
@@ -120,7 +121,8 @@ class Queue:
 
         arguments = [ROW_MAJOR, *(PLAIN if it.is_contiguous() else TRANSPOSED for it in (a, b))]
         function = self.clblast.CLBlastSgemmStridedBatched if batch > 1 else self.clblast.CLBlastSgemm
-        sizes, count = map(SIZE, (rows, columns, depth)), [SIZE(batch)] if batch > 1 else []
+        sizes = map(SIZE, (rows, columns, depth))
+        count = [SIZE(batch)] if batch > 1 else []
         operands = [*sizes, c.c_float(1), *matrix(0, a), *matrix(1, b), c.c_float(0), *matrix(2, output), *count]
         return self.contender(call, lambda: check(function(*arguments, *operands, c.byref(self.handle), None)), output)
 

@@ -11,7 +11,7 @@ from functools import partial
 import opdock
 import torch
 import workloads
-from eager import in_turn, medians, wait
+from measuring import in_turn, medians, print_heading, print_row, wait
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -105,10 +105,10 @@ def main() -> None:
     opdock.register_device(options.adapter)
     title = f"{workloads.LAYERS} layers of {workloads.WIDTH}, {workloads.SEQUENCES} sequences of {workloads.LENGTH}"
     columns = [*CONTENDERS, "Times as fast: model", "Times as fast: both"]
-    print(f"| {title}: launches, time | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+    print_heading(f"{title}: launches, time", columns)
     with opdock.device.forbid_fallback():
         for name in filter(re.compile(options.filter).search, MODELS):
-            print(f"| {name} | {' | '.join(measure(name, options))} |", flush=True)
+            print_row(name, measure(name, options))
 
 
 if __name__ == "__main__":

@@ -4,54 +4,23 @@ Contenders take turns, and a figure is a median. A time includes the wait for th
 """
 
 import argparse
-import itertools
 import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import opdock
 import torch
 import workloads
+from measuring import Cases, Run, in_turn, medians, seconds_of, table, wait
 from torch import Tensor
 from torch.nn import functional
 
 CPU = torch.device("cpu")
-# Long enough for the threads of the last contender to stop spinning.
-PAUSE_SECONDS = 0.05
-
-Run = Callable[[], object]
-# A case's name, and what measures it and gives its cells.
-Cases = Iterator[tuple[str, Callable[[], list[str]]]]
-
-
-def wait() -> None:
-    torch.accelerator.synchronize()
-
-
-def in_turn(*runs: Run) -> None:
-    for run in runs:
-        run()
-
-
-def seconds_of(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def medians(runs: list[Run], rounds: int) -> list[float]:
-    samples: list[list[float]] = [[] for _ in runs]
-    for _, (run, seconds) in itertools.product(range(rounds), zip(runs, samples, strict=True)):
-        time.sleep(PAUSE_SECONDS)
-        seconds.append(seconds_of(run))
-    return [statistics.median(seconds) for seconds in samples]
 
 
 def tiny_cases(device: torch.device) -> Cases:
@@ -142,14 +111,6 @@ def start_cases(folder: Path) -> Cases:
 
     yield "Cold: empty caches", partial(measure, False)
     yield "Warm: the next process", partial(measure, True)
-
-
-def table(title: str, columns: list[str], cases: Cases, pattern: str) -> None:
-    chosen = [(name, measure) for name, measure in cases if re.search(pattern, f"{title}: {name}")]
-    if chosen:
-        print(f"\n| {title} | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
-    for name, measure in chosen:
-        print(f"| {name} | {' | '.join(measure())} |", flush=True)
 
 
 def main() -> None:
