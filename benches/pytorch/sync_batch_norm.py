@@ -181,7 +181,7 @@ def main() -> None:
             fused_table(has_residual, pattern)
         resnet_table("resnet18", 8, 32, "contiguous", gloo, pattern)
         for layout in LAYOUTS:
-            resnet_table("resnet50", 4, 224, layout, gloo, pattern)
+            resnet_table("resnet50", 2, 224, layout, gloo, pattern)
 
 
 if __name__ == "__main__":
