@@ -62,6 +62,11 @@ fn sizes_around_each_boundary() {
 }
 
 #[test]
+fn long_steps_of_two_ranks() {
+    results("pair", &[2]);
+}
+
+#[test]
 #[ignore = "slow"]
 fn messages_larger_than_the_caches() {
     results("large", &[2, 3]);

@@ -2,7 +2,7 @@
 #include "checks.hpp"
 
 // Sizes in bytes at which the transport changes its ways.
-const int64_t INLINE = 32, STRIP = 1024, DIRECT = 32 << 10, CHUNK = 64 << 10, ALL_LANES = 256 << 10;
+const int64_t INLINE = 32, TURN = 256, STRIP = 1024, DIRECT = 32 << 10, CHUNK = 64 << 10, ALL_LANES = 256 << 10;
 const int64_t CELL = 16 << 10, INBOX = 64 * CELL;
 
 void every_type(Group &group) {
@@ -26,6 +26,28 @@ void boundaries(Group &group) {
             if (edge > 3 * CHUNK) continue;
             check_reduce_scatter(group, OPDOCK_U8, OPDOCK_REDUCE_SUM, count);
             check_moves(group, OPDOCK_U8, count);
+        }
+    }
+}
+
+// Two ranks take longer steps, and go through them in one loop for as long as all parts last and are aligned.
+void pair(Group &group) {
+    for (int64_t bytes : {ALL_LANES - 4, ALL_LANES + 4, 2 * ALL_LANES + TURN + 4}) {
+        check_reductions(group, OPDOCK_I32, OPDOCK_REDUCE_SUM, bytes / 4);
+        check_reduce_scatter(group, OPDOCK_I32, OPDOCK_REDUCE_SUM, bytes / 4);
+        check_moves(group, OPDOCK_I32, bytes / 4);
+    }
+    check_reduce_scatter(group, OPDOCK_U8, OPDOCK_REDUCE_SUM, ALL_LANES + STRIP + 1);
+    check_moves(group, OPDOCK_U8, ALL_LANES + STRIP + 1);
+
+    // Each part in turn is the one that ends first: at once, within the first step, or within the second.
+    const int64_t longest = (2 * ALL_LANES + 3 * TURN) / 4;
+    for (int64_t shortest : {int64_t(0), (CHUNK + TURN) / 4 + 1, (ALL_LANES + CHUNK) / 4 + 1}) {
+        for (int to : {0, 1}) {
+            std::vector<Counts> table(2, Counts(2, longest));
+            table[0][to] = shortest;
+            check_all_to_all(group, OPDOCK_I32, table, true);
+            check_all_gather(group, OPDOCK_I32, table[0], true);
         }
     }
 }
@@ -129,7 +151,7 @@ int main(int count, char **arguments) {
     const std::map<std::string, void (*)(Group &)> cases = {
         {"every_type", every_type}, {"boundaries", boundaries}, {"large", large},     {"uneven", uneven},
         {"messages", messages},     {"rounding", rounding},     {"average", average}, {"tour", tour},
-        {"memory", memory}};
+        {"memory", memory},         {"pair", pair}};
     CHECK(count == 3, "usage: results CASE RANKS");
     Job(std::atoi(arguments[2]), cases.at(arguments[1])).expect_success();
 }

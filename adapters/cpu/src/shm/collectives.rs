@@ -1,16 +1,17 @@
 //! Each collective as a sequence of steps. Every rank takes the same number of them, and at least one.
 
-use super::chunks;
+use super::buffers::Buffers;
 use super::copy::Stores::{self, Cached};
 use super::member::Member;
 use super::ranks::Ranks;
 use super::reduce::Reducer;
-use super::segment::SLOT_BYTES;
+use super::segment::{INLINE_BYTES, SLOT_BYTES};
 use super::signature::Signature;
 use super::state::State;
 use super::step::Audience::{AllPeers, OnePeer};
 use super::step::{ReduceOptions, Span, Steps};
 use super::uneven::compare_counts;
+use super::{chunks, pair};
 use crate::simd::{CACHE_LINE, finish_streaming};
 use opdock_sdk::{Collective, CollectiveKind, Counts, Error, Operation, Part, Reduction, Result};
 
@@ -34,36 +35,6 @@ fn select<const PAIR: bool>(member: &Member, state: &mut State, call: Collective
         Operation::AllToAll { sent: Counts::Even(count), .. } => even_all_to_all::<PAIR>(member, state, call, count),
         Operation::AllToAll { sent, received } => uneven_all_to_all::<PAIR>(member, state, call, sent, received),
         Operation::Barrier => barrier::<PAIR>(member, state, call, 0),
-    }
-}
-
-/// The memory of a `Collective`.
-#[derive(Clone, Copy)]
-struct Buffers {
-    send: *const u8,
-    receive: *mut u8,
-}
-
-impl Buffers {
-    #[inline(always)]
-    fn of(call: Collective) -> Self {
-        Self { send: call.send().flat(), receive: call.receive().flat() }
-    }
-
-    #[inline(always)]
-    fn input(self, offset: usize) -> *const u8 {
-        self.send.wrapping_add(offset)
-    }
-
-    #[inline(always)]
-    fn output(self, offset: usize) -> *mut u8 {
-        self.receive.wrapping_add(offset)
-    }
-
-    /// How to write the `bytes` of a reduction's result, which are cached already if they replace the input at `offset`.
-    #[inline(always)]
-    fn stores_for_result(self, offset: usize, bytes: usize) -> Stores {
-        if self.input(offset) == self.receive { Cached } else { Stores::for_output(bytes) }
     }
 }
 
@@ -110,6 +81,9 @@ fn broadcast<const PAIR: bool>(
     let bytes = count * call.element_size();
     let first_chunk = bytes.min(SLOT_BYTES);
     let mut steps = even_steps(ranks, state, call, count);
+    if PAIR && bytes > INLINE_BYTES && member.lanes.are_claimed {
+        return pair::broadcast(steps, buffers, bytes, root);
+    }
     if ranks.own == root {
         // SAFETY: the chunk lies within the buffer, and fits a slot.
         unsafe { Cached.copy(buffers.send, steps.outgoing(0), first_chunk) };
@@ -173,13 +147,15 @@ fn reduce<const PAIR: bool>(
     }
     let options = ReduceOptions { audience: AllPeers, reducer, stores: buffers.stores_for_result(0, bytes) };
     even_steps(ranks, state, call, count).run(
-        SLOT_BYTES,
+        ranks.slot_chunk(if to_all { bytes } else { 0 }),
         |_| Ok(bytes),
         #[inline(always)]
         |steps, span| {
             if sends {
                 // SAFETY: the span lies within the input, and fits a slot.
                 unsafe { span.send(buffers.input(span.offset), steps.outgoing(span.position), span.within(bytes)) };
+            } else {
+                steps.claim_unwritten(span, 0, bytes);
             }
         },
         #[inline(always)]
@@ -190,6 +166,15 @@ fn reduce<const PAIR: bool>(
                 unsafe { steps.reduce(&options, output, own, span.position, span.within(bytes)) };
             }
         },
+        |steps, span| {
+            if !to_all {
+                return 0;
+            }
+            let (output, own) = (buffers.output(span.offset), buffers.input(span.offset));
+            let next = span.after(span.length);
+            // SAFETY: as above, and the next span lies within the input, past what is written now.
+            unsafe { steps.reduce_and_refill(&options, output, own, buffers.input(next.offset), next.within(bytes)) }
+        },
     )
 }
 
@@ -199,7 +184,7 @@ fn reduce<const PAIR: bool>(
 fn reduce_in_parts(steps: Steps<false>, buffers: Buffers, bytes: usize, reducer: Reducer, receives: bool) -> Result {
     let ranks = steps.ranks;
     let part_bytes = bytes.div_ceil(ranks.size()).next_multiple_of(CACHE_LINE);
-    let chunk = ranks.lane_bytes().min(part_bytes);
+    let chunk = ranks.lane_chunk(part_bytes).min(part_bytes);
     // Where a span of one rank's part lies in the whole message. The last parts may be short or empty.
     let locate = |rank: usize, span: Span| {
         let part_start = rank * part_bytes;
@@ -232,6 +217,7 @@ fn reduce_in_parts(steps: Steps<false>, buffers: Buffers, bytes: usize, reducer:
                 }
             }
         },
+        |_, _| 0,
     )
 }
 
@@ -252,7 +238,7 @@ fn reduce_scatter<const PAIR: bool>(
     let own_start = ranks.own * bytes;
     let options = ReduceOptions { audience: OnePeer, reducer, stores: buffers.stores_for_result(own_start, bytes) };
     even_steps(ranks, state, call, count).run(
-        ranks.lane_bytes(),
+        ranks.lane_chunk(bytes),
         |_| Ok(bytes),
         #[inline(always)]
         |steps, span| {
@@ -267,6 +253,13 @@ fn reduce_scatter<const PAIR: bool>(
             let (output, own) = (buffers.output(span.offset), buffers.input(own_start + span.offset));
             // SAFETY: every peer has published this span, and the output is our part of the input or apart from it.
             unsafe { steps.reduce(&options, output, own, span.position, span.within(bytes)) };
+        },
+        |steps, span| {
+            let (output, own) = (buffers.output(span.offset), buffers.input(own_start + span.offset));
+            let next = span.after(span.length);
+            let from = buffers.input(ranks.other() * bytes + next.offset);
+            // SAFETY: as above, and the next span lies within the peer's part of the input.
+            unsafe { steps.reduce_and_refill(&options, output, own, from, next.within(bytes)) }
         },
     )
 }
@@ -305,30 +298,41 @@ fn gather<const PAIR: bool>(
     let buffers = Buffers::of(call);
     let element = call.element_size();
     let own_bytes = counts.of(ranks.own) * element;
+    let other_bytes = counts.of(ranks.other()) * element;
     let longest_bytes = counts.longest() * element;
     let stores = Stores::for_parts(longest_bytes, ranks.size());
+    let own_input = Part { rank: ranks.own, start: 0, bytes: own_bytes };
+    let own_output = part_of(counts, ranks.own, element);
     steps.run(
-        SLOT_BYTES,
+        ranks.slot_chunk(own_bytes.min(other_bytes)),
         #[inline(always)]
         |steps| check(steps).map(|()| longest_bytes),
         #[inline(always)]
         |steps, span| {
             // SAFETY: the span lies within the input, and fits a slot.
             unsafe { span.send(buffers.input(span.offset), steps.outgoing(span.position), span.within(own_bytes)) };
+            steps.claim_unwritten(span, own_bytes, other_bytes);
         },
         #[inline(always)]
         |steps, span| {
             for part in counts.parts(ranks.size(), element) {
-                let from = match part.rank == ranks.own {
-                    true => buffers.input(span.offset),
-                    false => steps.incoming(AllPeers, part.rank, span.position),
-                };
-                let to = buffers.output(part.start + span.offset);
-                if from != to {
-                    // SAFETY: the rank has published this span of its part. Our input is that part or apart from it.
-                    unsafe { stores.copy(from, to, span.within(part.bytes)) };
+                if part.rank != ranks.own {
+                    let from = steps.incoming(AllPeers, part.rank, span.position);
+                    // SAFETY: the rank has published this span of its part.
+                    unsafe { stores.copy(from, buffers.output(part.start + span.offset), span.within(part.bytes)) };
                 }
             }
+            let (from, to) = (buffers.input(span.offset), buffers.output(own_output.start + span.offset));
+            if from != to {
+                // SAFETY: the input is this rank's part of the output, or apart from it.
+                unsafe { stores.copy(from, to, span.within(own_bytes)) };
+            }
+        },
+        |steps, span| {
+            let received = part_of(counts, ranks.other(), element);
+            let parts = pair::Parts { sent: own_input, own_input, own_output, received };
+            // SAFETY: as above.
+            unsafe { parts.relay(steps, span, buffers, stores) }
         },
     )
 }
@@ -367,10 +371,13 @@ fn all_to_all<const PAIR: bool>(
     let ranks = steps.ranks;
     let buffers = Buffers::of(call);
     let element = call.element_size();
-    let own_start = sent.parts(ranks.own, element).map(|part| part.bytes).sum::<usize>();
+    let own_input = part_of(sent, ranks.own, element);
+    let own_output = part_of(expected, ranks.own, element);
+    let sent_to_other = sent.of(ranks.other()) * element;
+    let expected_from_other = expected.of(ranks.other()) * element;
     let stores = Stores::for_parts(expected.longest() * element, ranks.size());
     steps.run(
-        ranks.lane_bytes(),
+        ranks.lane_chunk(sent_to_other.min(expected_from_other)),
         #[inline(always)]
         |steps| Ok(longest(steps)? * element),
         #[inline(always)]
@@ -382,17 +389,36 @@ fn all_to_all<const PAIR: bool>(
                     unsafe { span.send(buffers.input(part.start + span.offset), lane, span.within(part.bytes)) };
                 }
             }
+            steps.claim_unwritten(span, sent_to_other, expected_from_other);
         },
         #[inline(always)]
         |steps, span| {
             for part in expected.parts(ranks.size(), element) {
-                let from = match part.rank == ranks.own {
-                    true => buffers.input(own_start + span.offset),
-                    false => steps.incoming(OnePeer, part.rank, span.position),
-                };
-                // SAFETY: the rank has published this span of its part, and all ranks agree on the sizes.
-                unsafe { stores.copy(from, buffers.output(part.start + span.offset), span.within(part.bytes)) };
+                if part.rank != ranks.own {
+                    let from = steps.incoming(OnePeer, part.rank, span.position);
+                    // SAFETY: the rank has published this span of its part, and all ranks agree on the sizes.
+                    unsafe { stores.copy(from, buffers.output(part.start + span.offset), span.within(part.bytes)) };
+                }
             }
+            let from = buffers.input(own_input.start + span.offset);
+            // SAFETY: the rank expects from itself what it sends, and the input is apart from the output.
+            unsafe { stores.copy(from, buffers.output(own_output.start + span.offset), span.within(own_output.bytes)) };
+        },
+        |steps, span| {
+            let parts = pair::Parts {
+                sent: part_of(sent, ranks.other(), element),
+                own_input,
+                own_output,
+                received: part_of(expected, ranks.other(), element),
+            };
+            // SAFETY: as above.
+            unsafe { parts.relay(steps, span, buffers, stores) }
         },
     )
+}
+
+#[inline(always)]
+fn part_of(counts: Counts, rank: usize, element: usize) -> Part {
+    let start = counts.parts(rank, element).map(|part| part.bytes).sum();
+    Part { rank, start, bytes: counts.of(rank) * element }
 }

@@ -4,6 +4,28 @@ use super::segment::SLOT_BYTES;
 use crate::simd::{self, CACHE_LINE, Kernel, Memory, Simd, Vector};
 
 const LONG_COPY_BYTES: usize = 1024;
+/// How much of one stream a loop takes before it turns to the next. A whole number of vectors of any kind.
+pub const TURN_BYTES: usize = 256;
+
+/// The two ends of a copy.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub from: *const u8,
+    pub to: *mut u8,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub fn at(self, offset: usize) -> Self {
+        Self { from: self.from.wrapping_add(offset), to: self.to.wrapping_add(offset) }
+    }
+
+    /// Whether its bytes can travel as floats.
+    #[inline(always)]
+    pub fn is_aligned(self) -> bool {
+        self.from.cast::<f32>().is_aligned() && self.to.cast::<f32>().is_aligned()
+    }
+}
 
 /// How a copy writes.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +62,28 @@ impl Stores {
         }
     }
 
+    /// Copies `TURN_BYTES`, as part of a kernel.
+    ///
+    /// # Safety
+    /// Both ranges are valid and do not overlap, and the transfer is aligned.
+    #[inline(always)]
+    pub unsafe fn copy_turn<S: Simd>(self, Transfer { from, to }: Transfer) {
+        let turn = Lines { from: from.cast(), to: to.cast(), lines: TURN_BYTES / CACHE_LINE };
+        match self {
+            Self::Streaming if to.addr().is_multiple_of(CACHE_LINE) => {
+                let pair_floats = 2 * S::F32::LANES;
+                for pair in 0..TURN_BYTES / size_of::<f32>() / pair_floats {
+                    let index = pair * pair_floats;
+                    // SAFETY: the pair lies within both ranges, and `Streaming` obliges the caller to finish.
+                    unsafe { S::F32::stream_pair(S::F32::load_pair(turn.from.add(index)), turn.to.add(index)) };
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Streaming if to.addr().is_multiple_of(16) => _ = turn.stream(),
+            _ => _ = turn.run::<S>(),
+        }
+    }
+
     /// # Safety
     /// Both ranges are valid and do not overlap.
     unsafe fn copy_long(self, from: *const u8, to: *mut u8, bytes: usize) {
@@ -60,7 +104,7 @@ impl Stores {
 /// A copy that always goes forwards, and gives its size. `memcpy` goes backwards for some distances between the two
 /// ranges, which hides from the processor that one strip continues the last.
 ///
-/// Only `copy_long` makes one, so its ranges are valid, and aligned for the way that it is run.
+/// Only `Stores` makes one, so its ranges are valid, and aligned for the way that it is run.
 struct Lines {
     from: *const f32,
     to: *mut f32,
@@ -85,6 +129,7 @@ impl Kernel for Lines {
 
 #[cfg(target_arch = "x86_64")]
 impl Lines {
+    #[inline(always)]
     fn stream(self) -> usize {
         use std::arch::x86_64::{_mm_loadu_ps, _mm_stream_ps};
         for line in 0..self.lines {

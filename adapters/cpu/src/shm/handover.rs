@@ -4,7 +4,8 @@
 //! already queued on a rank's socket when it looks.
 
 use super::liveness::Liveness;
-use super::segment::{MAX_RANKS, PROTOCOL_VERSION, Segment};
+use super::member::Member;
+use super::segment::{MAX_RANKS, PROTOCOL_VERSION, REVISION, Segment};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use opdock_sdk::abi::{OPDOCK_PEER_FAILED, OPDOCK_VERSION_MISMATCH};
 use opdock_sdk::fork::CloseOnFork;
@@ -24,7 +25,8 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 const RECORD_BYTES: usize = 256;
 const ONE_DESCRIPTOR_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
-pub fn share_segment(setup: &Setup) -> Result<(Segment, Liveness)> {
+/// Shares a new segment among the ranks of `setup`.
+pub fn join(setup: &Setup) -> Result<Member> {
     let size = setup.size();
     ensure!(size <= MAX_RANKS, "shared memory joins at most {MAX_RANKS} ranks on a host, not {size}");
 
@@ -44,7 +46,9 @@ pub fn share_segment(setup: &Setup) -> Result<(Segment, Liveness)> {
     };
 
     let joined = file.and_then(|file| Ok((Segment::map(&file, size)?, Liveness::announce(file, token, setup.rank())?)));
-    Ok(agree(setup, joined, 0)?.0)
+    let ((segment, liveness), revisions) = agree(setup, joined, REVISION)?;
+    let revision = revisions.into_iter().fold(REVISION, u128::min);
+    Ok(Member::new(setup.rank(), setup.group_ranks(), segment, liveness, revision))
 }
 
 /// Gathers every rank's `value`, or fails on all ranks if the `outcome` of any is a failure.

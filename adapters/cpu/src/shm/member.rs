@@ -2,7 +2,7 @@
 
 use super::event_count::{EventCount, Events};
 use super::liveness::Liveness;
-use super::segment::{Block, REPORT_BYTES, Segment, lane_bytes};
+use super::segment::{Block, Lanes, REPORT_BYTES, Segment};
 use super::signature::Signature;
 use opdock_sdk::abi::*;
 use opdock_sdk::{Error, Result};
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 pub struct Member {
     pub rank: usize,
     pub size: usize,
-    pub lane_bytes: usize,
+    pub lanes: Lanes,
     names: Vec<i64>,
     segment: Segment,
     liveness: Liveness,
@@ -21,10 +21,10 @@ pub struct Member {
 
 impl Member {
     /// `names` has the number by which the user knows each rank.
-    pub fn new(rank: usize, names: &[i64], segment: Segment, liveness: Liveness) -> Self {
+    pub fn new(rank: usize, names: &[i64], segment: Segment, liveness: Liveness, revision: u128) -> Self {
         let size = names.len();
         let names = names.to_vec();
-        Self { rank, size, lane_bytes: lane_bytes(size), names, segment, liveness, failure: OnceLock::new() }
+        Self { rank, size, lanes: Lanes::new(size, revision), names, segment, liveness, failure: OnceLock::new() }
     }
 
     #[inline]
@@ -152,6 +152,7 @@ impl Drop for Member {
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::shm::segment::REVISION;
     use std::os::unix::fs::MetadataExt;
 
     /// All ranks of a new group, which the user knows as 10, 11 and so on.
@@ -161,7 +162,7 @@ pub mod tests {
         let names: [i64; SIZE] = std::array::from_fn(|rank| 10 + rank as i64);
         std::array::from_fn(|rank| {
             let liveness = Liveness::announce(file.try_clone().unwrap(), token, rank).unwrap();
-            Member::new(rank, &names, Segment::map(&file, SIZE).unwrap(), liveness)
+            Member::new(rank, &names, Segment::map(&file, SIZE).unwrap(), liveness, REVISION)
         })
     }
 

@@ -22,9 +22,26 @@ impl<'a, const PAIR: bool> Ranks<'a, PAIR> {
         if PAIR { 2 } else { self.blocks.len() }
     }
 
+    /// The bytes of a step through the lanes. For two ranks, that is as many slots as hold `wanted`, if they fit.
+    ///
+    /// Long chunks save steps while both ranks are busy, so a call wants what it moves in each direction. What goes
+    /// only one way takes shorter ones, so that the reader can start early.
     #[inline(always)]
-    pub fn lane_bytes(self) -> usize {
-        if PAIR { SLOT_BYTES } else { self.member.lane_bytes }
+    pub fn lane_chunk(self, wanted: usize) -> usize {
+        let lane = self.member.lanes.bytes;
+        if PAIR { wanted.next_multiple_of(SLOT_BYTES).max(SLOT_BYTES).min(lane) } else { lane }
+    }
+
+    /// As `lane_chunk`, for data that all peers read.
+    #[inline(always)]
+    pub fn slot_chunk(self, wanted: usize) -> usize {
+        if PAIR { self.lane_chunk(wanted) } else { SLOT_BYTES }
+    }
+
+    /// The peer in a pair. In a larger group it is just some rank.
+    #[inline(always)]
+    pub fn other(self) -> usize {
+        usize::from(self.own == 0)
     }
 
     /// The other ranks, starting with the next one so that not all turn to the same peer at once.

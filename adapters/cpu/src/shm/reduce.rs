@@ -1,15 +1,21 @@
 //! Elementwise reduction of any number of inputs, in their order, with one rounding at the end.
 
-use crate::simd::{self, Element, Kernel, Memory, Simd, Vector};
+use super::copy::{Stores, TURN_BYTES, Transfer};
+use super::relay::Relay;
+use super::segment::CacheLine;
+use crate::simd::{self, CACHE_LINE, Element, Kernel, Memory, Simd, Vector, prefetch};
 use half::{bf16, f16};
 use opdock_sdk::{DType, Reducible, Reduction};
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::{Add, Div, Mul};
 
 /// Elements that are reduced together in registers. The compiler turns each loop over them into vector instructions.
 const BLOCK: usize = 32;
+/// How far ahead a relay asks for its input: a page, since the processor's own prefetching stops at the end of one.
+const PREFETCH_BYTES: usize = 4096;
 
-type Run = unsafe fn(output: *mut u8, sources: &[*const u8], bytes: usize, average: bool);
+type Run = unsafe fn(output: *mut u8, sources: &[*const u8], bytes: usize, average: bool, relay: Option<&Relay>);
 
 pub struct Reducer {
     run: Run,
@@ -40,7 +46,23 @@ impl Reducer {
     #[inline]
     pub unsafe fn run(&self, output: *mut u8, sources: &[*const u8], bytes: usize) {
         // SAFETY: `new` chose a kernel for these elements, which asks the same of the buffers.
-        unsafe { (self.run)(output, sources, bytes, self.average) }
+        unsafe { (self.run)(output, sources, bytes, self.average, None) }
+    }
+
+    /// As `run` with a refill after each turn, for the whole turns in `bytes`. Gives how many bytes that was, which is
+    /// none if a buffer is not aligned for vectors of floats.
+    ///
+    /// # Safety
+    /// As for `run`. The refill's ranges hold `bytes` too and overlap no other, except that it may go to a source that
+    /// is not the output. `finish_streaming` follows.
+    pub unsafe fn relay(&self, output: *mut u8, sources: &[*const u8], bytes: usize, relay: Relay) -> usize {
+        if !(relay.refill.is_aligned() && output.cast::<f32>().is_aligned()) {
+            return 0;
+        }
+        let whole_turns = bytes - bytes % TURN_BYTES;
+        // SAFETY: as in `run`, and the relay is aligned.
+        unsafe { (self.run)(output, sources, whole_turns, self.average, Some(&relay)) };
+        whole_turns
     }
 }
 
@@ -81,8 +103,14 @@ fn for_bool(reduction: Reduction) -> Option<Run> {
 }
 
 /// # Safety
-/// As for `Reducer::run`.
-unsafe fn run<T: Stored, O: Combine<T::Total>>(output: *mut u8, sources: &[*const u8], bytes: usize, average: bool) {
+/// As for `Reducer::run`. With a relay, as for `Reducer::relay`; it is aligned, and `bytes` is whole turns.
+unsafe fn run<T: Stored, O: Combine<T::Total>>(
+    output: *mut u8,
+    sources: &[*const u8],
+    bytes: usize,
+    average: bool,
+    relay: Option<&Relay>,
+) {
     let output = output.cast::<T>();
     let count = bytes / size_of::<T>();
     let (first, others) = sources.split_first().expect("a group has a rank");
@@ -99,7 +127,7 @@ unsafe fn run<T: Stored, O: Combine<T::Total>>(output: *mut u8, sources: &[*cons
         }
     }
     if count >= BLOCK {
-        simd::run(Blocks::<T, O> { output, sources, blocks: count / BLOCK, average, combine: PhantomData });
+        simd::run(Blocks::<T, O> { output, sources, blocks: count / BLOCK, average, relay, combine: PhantomData });
     }
 }
 
@@ -109,6 +137,7 @@ struct Blocks<'a, T, O> {
     sources: &'a [*const u8],
     blocks: usize,
     average: bool,
+    relay: Option<&'a Relay>,
     combine: PhantomData<O>,
 }
 
@@ -117,10 +146,45 @@ impl<T: Stored, O: Combine<T::Total>> Kernel for Blocks<'_, T, O> {
 
     #[inline(always)]
     fn run<S: Simd>(self) {
-        let Self { output, sources, blocks, average, .. } = self;
+        let Self { output, blocks, relay, .. } = self;
+        // Without a relay, all is one turn. Two loops would double the code of every kernel.
+        let turn_blocks = if relay.is_some() { TURN_BYTES / size_of::<[T; BLOCK]>() } else { blocks };
+        let streams = relay.is_some_and(|relay| relay.stores == Stores::Streaming);
+        let refill = relay.map(|relay| relay.refill);
+        let mut totals = MaybeUninit::<CacheLine<[u8; TURN_BYTES]>>::uninit();
+        let mut start = 0;
+        while start < blocks * BLOCK {
+            // SAFETY: the turn lies within every buffer, and its sources are read before the refill writes to one.
+            unsafe {
+                let output = output.add(start);
+                self.reduce::<S>(start, turn_blocks, if streams { totals.as_mut_ptr().cast() } else { output });
+                if streams {
+                    Stores::Streaming.copy_turn::<S>(Transfer { from: totals.as_ptr().cast(), to: output.cast() });
+                }
+                if let Some(refill) = refill {
+                    let refill = refill.at(start * size_of::<T>());
+                    for line in 0..TURN_BYTES / CACHE_LINE {
+                        prefetch(refill.from.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
+                    }
+                    Stores::Cached.copy_turn::<S>(refill);
+                }
+            }
+            start += turn_blocks * BLOCK;
+        }
+    }
+}
+
+impl<T: Stored, O: Combine<T::Total>> Blocks<'_, T, O> {
+    /// Reduces `blocks` from the element `start` of each source, and stores them from `to` on.
+    ///
+    /// # Safety
+    /// The sources and `to` hold them. `to` is those elements of a source, or overlaps none.
+    #[inline(always)]
+    unsafe fn reduce<S: Simd>(&self, start: usize, blocks: usize, to: *mut T) {
+        let Self { sources, average, .. } = *self;
         let (first, others) = sources.split_first().expect("a group has a rank");
         for block in 0..blocks {
-            let index = block * BLOCK;
+            let index = start + block * BLOCK;
             // SAFETY: these elements lie within every buffer, and all are read before any is written.
             unsafe {
                 let mut totals = T::load::<S>(first.cast::<T>().add(index));
@@ -135,7 +199,7 @@ impl<T: Stored, O: Combine<T::Total>> Kernel for Blocks<'_, T, O> {
                         *total = total.divide(sources.len());
                     }
                 }
-                T::store::<S>(totals, output.add(index));
+                T::store::<S>(totals, to.add(block * BLOCK));
             }
         }
     }

@@ -13,10 +13,12 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 /// Changes with the layout or the protocol, so that ranks whose releases differ in it refuse each other.
 pub const PROTOCOL_VERSION: u32 = 1;
+/// Rises with a change that a rank can also do without. A group keeps to the lowest of its ranks'. Release 1.0's is 0.
+pub const REVISION: u128 = 1;
 /// With more, a lane would be less than a cache line.
 pub const MAX_RANKS: usize = ALL_LANES_BYTES / CACHE_LINE;
 
-/// The most that a rank gives a peer in one step: enough to hide the wait, and little enough to stay in its cache.
+/// The most that a rank gives all its peers in one step: enough to hide the wait, and little enough to stay in its cache.
 pub const SLOT_BYTES: usize = 64 << 10;
 const ALL_LANES_BYTES: usize = 256 << 10;
 pub const INLINE_BYTES: usize = 32;
@@ -51,9 +53,25 @@ pub struct Block {
     pub inbox: Inbox,
 }
 
-/// The size of each lane in a group of `ranks`.
-pub fn lane_bytes(ranks: usize) -> usize {
-    SLOT_BYTES.min(ALL_LANES_BYTES / ranks / CACHE_LINE * CACHE_LINE)
+/// How each block's lanes are divided.
+#[derive(Clone, Copy)]
+pub struct Lanes {
+    pub bytes: usize,
+    /// From one rank's lane to the next rank's.
+    pub stride: usize,
+    /// Whether a rank claims the cache lines that it reads and does not overwrite. See `relay::claim`.
+    pub are_claimed: bool,
+}
+
+impl Lanes {
+    pub fn new(ranks: usize, revision: u128) -> Self {
+        if ranks == 2 && revision >= 1 {
+            // A rank has no lane to itself, so its only peer can have them all.
+            return Self { bytes: ALL_LANES_BYTES, stride: 0, are_claimed: true };
+        }
+        let bytes = SLOT_BYTES.min(ALL_LANES_BYTES / ranks / CACHE_LINE * CACHE_LINE);
+        Self { bytes, stride: bytes, are_claimed: false }
+    }
 }
 
 /// Written by its rank, and seldom.
@@ -192,8 +210,11 @@ mod tests {
     #[test]
     fn lanes_are_whole_cache_lines_and_fit_their_block() {
         for ranks in 2..=MAX_RANKS {
-            let lane = lane_bytes(ranks);
-            assert!(lane >= CACHE_LINE && lane.is_multiple_of(CACHE_LINE) && lane * ranks <= ALL_LANES_BYTES);
+            for revision in 0..=REVISION {
+                let Lanes { bytes, stride, .. } = Lanes::new(ranks, revision);
+                assert!(bytes >= CACHE_LINE && bytes.is_multiple_of(CACHE_LINE));
+                assert!((ranks == 2 || stride == bytes) && stride * (ranks - 1) + bytes <= ALL_LANES_BYTES);
+            }
         }
     }
 }

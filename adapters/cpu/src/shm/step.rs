@@ -3,12 +3,13 @@
 //! A rank publishes a step only after it has finished reading the one before. So once a step is complete, the slot
 //! of the step before is free to be filled again, and no rank has to acknowledge anything.
 
-use super::copy::{Stores, prefetch_for_writing};
+use super::copy::{Stores, Transfer, prefetch_for_writing};
 use super::event_count::Events;
 use super::mailbox::Mailbox;
 use super::member::Member;
 use super::ranks::Ranks;
 use super::reduce::Reducer;
+use super::relay::{self, Relay};
 use super::segment::{CachePadded, INLINE_BYTES};
 use super::signature::Signature;
 use super::state::State;
@@ -38,6 +39,12 @@ impl Span {
     #[inline]
     pub fn within(self, bytes: usize) -> usize {
         bytes.saturating_sub(self.offset).min(self.length)
+    }
+
+    /// The same stretch of the next `chunk`.
+    #[inline]
+    pub fn after(self, chunk: usize) -> Self {
+        Self { offset: self.offset + chunk, ..self }
     }
 
     /// Copies `bytes` of this span from an input, and asks for the next strip of it. The processor's own prefetching
@@ -95,7 +102,7 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
         let takes_lane = if PAIR { !self.inline } else { audience == Audience::OnePeer };
         if takes_lane {
             let (owner, index) = if step.is_multiple_of(2) { (writer, reader) } else { (reader, writer) };
-            return ranks.block(owner).lanes.get().cast::<u8>().wrapping_add(index * ranks.lane_bytes());
+            return ranks.block(owner).lanes.get().cast::<u8>().wrapping_add(index * ranks.member.lanes.stride);
         }
         let slot = ranks.slot(writer, step);
         if self.inline { slot.inline.get().cast() } else { slot.data.0.get().cast() }
@@ -117,6 +124,25 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
     #[inline(always)]
     pub fn incoming(&self, audience: Audience, rank: usize, position: usize) -> *const u8 {
         self.data(audience, rank, self.ranks.own, self.step).wrapping_add(position)
+    }
+
+    /// For two ranks: refills the lane from `input`, while the outputs are written with `stores`.
+    #[inline(always)]
+    pub fn relay(&self, input: *const u8, stores: Stores) -> Relay {
+        Relay { refill: Transfer { from: input, to: self.outgoing(0) }, stores }
+    }
+
+    /// For two ranks, of which this one sends `sent` bytes and expects more: claims the lines of the outgoing `span`
+    /// that it has not written and that its peer will.
+    #[inline(always)]
+    pub fn claim_unwritten(&self, span: Span, sent: usize, expected: usize) {
+        if PAIR && sent < expected && !self.inline {
+            let written = span.within(sent).next_multiple_of(CACHE_LINE);
+            // SAFETY: the span lies within the lane, which is this rank's until it publishes.
+            unsafe {
+                relay::claim(self.outgoing(span.position + written), span.within(expected).saturating_sub(written))
+            };
+        }
     }
 
     /// The signature that `rank` published in the last step.
@@ -169,7 +195,8 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
     /// Runs a whole call, a `chunk` of bytes in each step.
     ///
     /// `write` copies a span of the input to what is outgoing, and `read` takes a span of what came in. `length` runs
-    /// once, after the first step, and gives the bytes of the longest message.
+    /// once, after the first step, and gives the bytes of the longest message. For two ranks, `relay` reads the start
+    /// of a chunk and writes as much of the next in one loop, and gives how many bytes it has done.
     #[inline(always)]
     pub fn run(
         mut self,
@@ -177,17 +204,19 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
         length: impl FnOnce(&mut Self) -> Result<usize>,
         write: impl Fn(&Self, Span),
         read: impl Fn(&mut Self, Span),
+        relay: impl Fn(&mut Self, Span) -> usize,
     ) -> Result {
         write(&self, Span { offset: 0, position: 0, length: chunk });
         self.begin()?;
         let bytes = length(&mut self)?;
         let mut start = 0;
         while start + chunk < bytes {
-            let mut position = 0;
+            let mut position =
+                if PAIR { relay(&mut self, Span { offset: start, position: 0, length: chunk }) } else { 0 };
             while position < chunk {
                 let span = Span { offset: start + position, position, length: STRIP_BYTES.min(chunk - position) };
                 read(&mut self, span);
-                write(&self, Span { offset: span.offset + chunk, ..span });
+                write(&self, span.after(chunk));
                 position += STRIP_BYTES;
             }
             finish_streaming();
@@ -214,10 +243,7 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
         position: usize,
         bytes: usize,
     ) {
-        for peer in self.ranks.peers() {
-            self.state.sources[peer] = self.incoming(options.audience, peer, position);
-        }
-        self.state.sources[self.ranks.own] = own;
+        self.list_sources(options.audience, own, position);
         // SAFETY: the sources and the output hold `bytes`, as does the array where it is used.
         unsafe {
             if options.stores == Stores::Streaming && bytes <= STRIP_BYTES {
@@ -228,6 +254,33 @@ impl<'a, const PAIR: bool> Steps<'a, PAIR> {
                 options.reducer.run(output, &self.state.sources, bytes);
             }
         }
+    }
+
+    /// For two ranks: reduces the start of a chunk as `reduce` does, and puts as much of `next` in its place in the
+    /// lane. Gives how much of `bytes` it has done.
+    ///
+    /// # Safety
+    /// As for `reduce`, and `next` holds `bytes` apart from the output.
+    #[inline(always)]
+    pub unsafe fn reduce_and_refill(
+        &mut self,
+        options: &ReduceOptions,
+        output: *mut u8,
+        own: *const u8,
+        next: *const u8,
+        bytes: usize,
+    ) -> usize {
+        self.list_sources(options.audience, own, 0);
+        // SAFETY: all ranges hold `bytes`, the lane is a source, and `run` finishes the streaming.
+        unsafe { options.reducer.relay(output, &self.state.sources, bytes, self.relay(next, options.stores)) }
+    }
+
+    #[inline(always)]
+    fn list_sources(&mut self, audience: Audience, own: *const u8, position: usize) {
+        for peer in self.ranks.peers() {
+            self.state.sources[peer] = self.incoming(audience, peer, position);
+        }
+        self.state.sources[self.ranks.own] = own;
     }
 }
 

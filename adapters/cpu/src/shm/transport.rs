@@ -29,8 +29,7 @@ impl Transport for SharedMemory {
     type Connection = Endpoint;
 
     fn connect(&self, setup: &Setup) -> Result<Endpoint> {
-        let (segment, liveness) = handover::share_segment(setup)?;
-        let member = Member::new(setup.rank(), setup.group_ranks(), segment, liveness);
+        let member = handover::join(setup)?;
         let timeout = Arc::new(Timeout::new(setup.timeout()));
         // SAFETY: the waiter is part of the connection.
         let waiter = Waiter::new(timeout.clone(), unsafe { setup.poll() });

@@ -1,7 +1,9 @@
 //! Every reduction of every type, on every instruction set, against one element at a time.
 
 use super::{BLOCK, Reducer};
-use crate::simd;
+use crate::shm::copy::{Stores, TURN_BYTES, Transfer};
+use crate::shm::relay::Relay;
+use crate::simd::{self, CACHE_LINE, finish_streaming};
 use half::{bf16, f16};
 use opdock_sdk::{DType, Reducible, Reduction};
 
@@ -90,6 +92,29 @@ fn check(isa: &str, dtype: DType, reduction: Reduction, ranks: usize, count: usi
     }
 }
 
+/// A relay gives the bits of a plain reduction, and leaves the next chunk in the lane, for its whole turns alone.
+fn check_relay(isa: &str, dtype: DType, reduction: Reduction, stores: Stores, past_line: usize) {
+    let whole = 3 * TURN_BYTES;
+    let bytes = whole + 40;
+    let input = |seed: u64| (0..bytes / dtype.size()).flat_map(|index| element(dtype, seed + index as u64)).collect();
+    let [own, mut lane, next]: [Vec<u8>; 3] = [0, 1000, 2000].map(input);
+    let refilled = [&next[..whole], &lane[whole..]].concat();
+    let mut output = vec![0xa5; bytes + 2 * CACHE_LINE];
+    let mut expected = output.clone();
+    let start = output.as_ptr().align_offset(CACHE_LINE) + past_line;
+
+    let reducer = Reducer::new(dtype, reduction).unwrap();
+    let relay = Relay { refill: Transfer { from: next.as_ptr(), to: lane.as_mut_ptr() }, stores };
+    let sources = [own.as_ptr(), relay.refill.to];
+    // SAFETY: the buffers are apart, and each holds `bytes` of aligned elements.
+    let done = unsafe {
+        reducer.run(expected.as_mut_ptr().add(start), &sources, whole);
+        reducer.relay(output.as_mut_ptr().add(start), &sources, bytes, relay)
+    };
+    finish_streaming();
+    assert!(done == whole && output == expected && lane == refilled, "{isa}: {reduction} of {dtype}");
+}
+
 #[test]
 fn every_instruction_set_gives_the_bits_of_the_reference() {
     for dtype in TYPES {
@@ -100,6 +125,9 @@ fn every_instruction_set_gives_the_bits_of_the_reference() {
                 simd::for_each_isa(|isa| {
                     for (ranks, count) in [(2, 1), (2, BLOCK), (3, BLOCK - 1), (7, 9 * BLOCK + 5)] {
                         check(isa, dtype, reduction, ranks, count);
+                    }
+                    for (stores, past_line) in [(Stores::Cached, 8), (Stores::Streaming, 0), (Stores::Streaming, 16)] {
+                        check_relay(isa, dtype, reduction, stores, past_line);
                     }
                 });
             }
