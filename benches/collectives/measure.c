@@ -1,9 +1,11 @@
-// Times collectives through opdock and through the MPI that started it: the same processes, processors and buffers,
-// in alternating batches. Usage: measure COLLECTIVE BYTES... Prints "BYTES OUR_SECONDS THEIR_SECONDS" for each size.
+// Times collectives through opdock and through a peer: the same processes, processors and buffers, in alternating
+// batches. Usage: measure COLLECTIVE BYTES... Prints "BYTES OUR_SECONDS THEIR_SECONDS" for each size.
 //
 // BYTES is the message of an all-reduce or a broadcast, and otherwise the part of one rank. As in Intel's MPI
 // benchmarks, calls follow each other directly and the root of a broadcast moves on with each.
 #define _POSIX_C_SOURCE 200809L
+#include "peer.h"
+
 #include <mpi.h>
 #include <opdock.h>
 #include <stdio.h>
@@ -13,7 +15,6 @@
 enum { BATCHES = 11, PAGE = 4096 };
 static const double BATCH_SECONDS = 0.004;
 
-typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, KINDS } kind;
 static const char *const NAMES[KINDS] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"};
 
 typedef struct {
@@ -48,16 +49,7 @@ static void ours(const work *w, int root) {
     }
 }
 
-static void theirs(const work *w, int root) {
-    void *input = w->input.data, *output = w->output.data;
-    switch (w->kind) {
-    case ALL_REDUCE: MPI_Allreduce(input, output, w->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case ALL_GATHER: MPI_Allgather(input, w->count, MPI_FLOAT, output, w->count, MPI_FLOAT, MPI_COMM_WORLD); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(input, output, w->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case BROADCAST: MPI_Bcast(output, w->count, MPI_FLOAT, root, MPI_COMM_WORLD); break;
-    default: MPI_Alltoall(input, w->count, MPI_FLOAT, output, w->count, MPI_FLOAT, MPI_COMM_WORLD);
-    }
-}
+static void theirs(const work *w, int root) { peer_call(w->kind, w->input.data, w->output.data, w->count, root); }
 
 // Seconds for each call on the slowest rank. An untimed call first wakes the ranks and lines them up.
 static double time_batch(call run, const work *w, int calls) {
@@ -118,7 +110,7 @@ static void measure(work *w, long bytes) {
 }
 
 int main(int count, char **arguments) {
-    MPI_Init(&count, &arguments);
+    peer_start();
     work w;
     memset(&w, 0, sizeof w);
     while (count > 1 && w.kind < KINDS && strcmp(arguments[1], NAMES[w.kind]) != 0) w.kind++;
@@ -130,5 +122,6 @@ int main(int count, char **arguments) {
     check(opdock_group_create(NULL, &w.group));
     for (int index = 2; index < count; index++) measure(&w, atol(arguments[index]));
     check(opdock_group_destroy(w.group));
-    return MPI_Finalize();
+    peer_stop();
+    return 0;
 }
