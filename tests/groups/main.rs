@@ -5,6 +5,7 @@ mod job;
 mod launchers;
 mod meeting;
 mod mpi;
+mod releases;
 mod shrink;
 mod soak;
 #[path = "../support/mod.rs"]

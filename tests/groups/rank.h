@@ -43,6 +43,8 @@ void array_free(array *self);
 opdock_status sum_of(opdock_group *group, int64_t *value);
 void check_all_values(opdock_group *group);
 void check_huge_counts(opdock_group *group);
+// For two ranks: the calls that release_1_0.py makes. Each takes several steps of shared memory.
+void check_long_calls(opdock_group *group);
 
 // strided.c
 

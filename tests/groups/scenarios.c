@@ -365,6 +365,8 @@ void run_scenario(const char *name, opdock_group **handle) {
             check_a_kernel_gets_no_strides();
         } else if (IS("huge")) {
             check_huge_counts(group);
+        } else if (IS("long_calls")) {
+            check_long_calls(group);
         } else if (IS("fork")) {
             forked(group);
         } else if (IS("restart")) {

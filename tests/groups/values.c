@@ -278,3 +278,37 @@ void check_huge_counts(opdock_group *group) {
     }
     free(bytes);
 }
+
+enum { LONG_PART = 70001 };
+
+// Requires a part of `output` to hold `first`, `first + step` and so on.
+static void expect_series(const array *output, int64_t part, int64_t first, int64_t step) {
+    int32_t *got = malloc(bytes_of(output));
+    download(output, got);
+    for (int64_t at = 0; at < LONG_PART; at++) CHECK(got[part * LONG_PART + at] == first + at * step);
+    free(got);
+}
+
+void check_long_calls(opdock_group *group) {
+    int64_t rank = describe(group).rank, second = 2 * LONG_PART;
+    double *values = malloc(2 * LONG_PART * sizeof *values);
+    for (int64_t at = 0; at < 2 * LONG_PART; at++) values[at] = (double)(rank + 2 * at);
+    array *input = array_new(OPDOCK_I32, 2 * LONG_PART, values), *output = array_new(OPDOCK_I32, 2 * LONG_PART, NULL);
+    array *part = array_new(OPDOCK_I32, LONG_PART, values);
+
+    OK(opdock_all_reduce(&context, group, &input->tensor, &output->tensor, OPDOCK_REDUCE_SUM));
+    for (int64_t index = 0; index < 2; index++) expect_series(output, index, 1 + 2 * index * second, 4);
+    OK(opdock_all_gather(&context, group, &part->tensor, &output->tensor, NULL));
+    for (int64_t source = 0; source < 2; source++) expect_series(output, source, source, 2);
+    OK(opdock_reduce_scatter(&context, group, &input->tensor, &part->tensor, OPDOCK_REDUCE_SUM));
+    expect_series(part, 0, 1 + 2 * rank * second, 4);
+    OK(opdock_all_to_all(&context, group, &input->tensor, &output->tensor, NULL, NULL));
+    for (int64_t source = 0; source < 2; source++) expect_series(output, source, source + rank * second, 2);
+    for (int64_t root = 0; root < 2; root++) {
+        array *data = root == rank ? input : output;
+        OK(opdock_broadcast(&context, group, &data->tensor, root));
+        for (int64_t index = 0; index < 2; index++) expect_series(data, index, root + index * second, 2);
+    }
+    array_free(input), array_free(output), array_free(part);
+    free(values);
+}
