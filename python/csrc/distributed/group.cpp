@@ -95,6 +95,25 @@ class NoticePoll {
     Stopwatch since_last_look_;
 };
 
+// Each rank sets its key before it joins, except one of release 1.0, which has no lane for devices.
+std::string lane_key_of(int rank) { return c10::str("device_lane_offer/", rank); }
+
+constexpr const char *SERVES_DEVICES = "devices", *SERVES_HOST = "host", *OUTDATED = "outdated";
+
+// Gives the same answer on all ranks, once they have joined.
+bool has_device_lane(const Rendezvous &rendezvous) {
+    std::vector<std::string> keys;
+    for (int rank = 0; rank < rendezvous.size; rank++) {
+        keys.push_back(lane_key_of(rank));
+    }
+    if (!rendezvous.store->check(keys) || rendezvous.store->get_to_str(keys[0]) != SERVES_DEVICES) {
+        return false;
+    }
+    return std::ranges::none_of(rendezvous.store->multiGet(keys), [](const std::vector<uint8_t> &offer) {
+        return std::string(offer.begin(), offer.end()) == OUTDATED;
+    });
+}
+
 } // namespace
 
 Rendezvous Rendezvous::of_pair(const std::string &purpose, int first, int second) const {
@@ -122,18 +141,18 @@ Group join(const Rendezvous &rendezvous) {
 }
 
 GroupsByLane join_lanes(const Rendezvous &rendezvous) {
-    // Set before the ranks join and read afterwards, so it is never that of an earlier attempt.
-    constexpr const char *KEY = "has_device_lane";
-    if (rendezvous.rank == 0) {
-        rendezvous.store->set(KEY, rendezvous.serves_devices ? "yes" : "no");
-    }
+    const std::string own_key = lane_key_of(rendezvous.rank);
+    rendezvous.store->set(own_key, rendezvous.serves_devices ? SERVES_DEVICES : SERVES_HOST);
     Group host = join(rendezvous);
-    if (rendezvous.store->get_to_str(KEY) != "yes") {
+    if (!has_device_lane(rendezvous)) {
         return {.host = std::move(host), .device = nullptr};
     }
     Rendezvous of_device = rendezvous;
     of_device.store = c10::make_intrusive<c10d::PrefixStore>("device_lane", rendezvous.store);
-    return {.host = std::move(host), .device = join(of_device)};
+    Group device = join(of_device);
+    // All ranks have read it. It must not speak for a rank of release 1.0 that takes this one's place after a restart.
+    rendezvous.store->set(own_key, OUTDATED);
+    return {.host = std::move(host), .device = std::move(device)};
 }
 
 Group join_without_timeout(const Rendezvous &rendezvous, std::function<void()> poll) {

@@ -30,7 +30,7 @@ Group join(const Rendezvous &rendezvous);
 // Two groups of the same ranks, so that calls on a device need not queue behind those on the host.
 struct GroupsByLane {
     Group host;
-    // NULL on all ranks unless rank 0 serves devices.
+    // NULL on all ranks unless rank 0 serves devices and no rank is of release 1.0.
     Group device;
 };
 

@@ -13,6 +13,14 @@ constexpr const char *ARRIVALS_KEY = "monitored_barrier/arrivals";
 // Counts those of one rank.
 std::string arrivals_key_of(int rank) { return c10::str(ARRIVALS_KEY, "/", rank); }
 
+std::vector<std::string> arrivals_keys(int ranks) {
+    std::vector<std::string> keys;
+    for (int rank = 0; rank < ranks; rank++) {
+        keys.push_back(arrivals_key_of(rank));
+    }
+    return keys;
+}
+
 // In gloo's words, since programs parse them.
 std::string absence_report(int own_rank, const std::vector<int> &missing, std::chrono::milliseconds timeout,
                            bool name_all) {
@@ -50,6 +58,11 @@ void MonitoredBarrier::run(Communicator &communicator, std::chrono::milliseconds
         timeout = communicator.timeout();
     } else if (timeout == kProcessGroupDefaultTimeout) {
         timeout = std::min(timeout, communicator.timeout());
+    }
+    // A rank of release 1.0 notes nothing in the store, and only enters an ordinary barrier.
+    if (barriers_reached_ == 0 && !rendezvous_.store->check(arrivals_keys(rendezvous_.size))) {
+        start_barrier(communicator)->wait(timeout);
+        return;
     }
     const Stopwatch waited;
     barriers_reached_++;
@@ -91,11 +104,7 @@ bool MonitoredBarrier::all_arrive_within(Communicator &communicator, std::chrono
 }
 
 std::vector<int> MonitoredBarrier::missing_ranks() const {
-    std::vector<std::string> keys;
-    for (int rank = 0; rank < rendezvous_.size; rank++) {
-        keys.push_back(arrivals_key_of(rank));
-    }
-    const std::vector<std::vector<uint8_t>> counts = rendezvous_.store->multiGet(keys);
+    const std::vector<std::vector<uint8_t>> counts = rendezvous_.store->multiGet(arrivals_keys(rendezvous_.size));
     std::vector<int> missing;
     for (int rank = 0; rank < rendezvous_.size; rank++) {
         const std::string count(counts[rank].begin(), counts[rank].end());

@@ -10,6 +10,7 @@ import lanes
 import messages
 import metrics
 import monitored_barriers
+import releases
 import subgroups
 import tables
 import timeouts
@@ -25,6 +26,7 @@ if device.type == "cpu":
     job.run(vars(monitored_barriers), device)
 else:
     job.run(vars(lanes), device)
+    job.run(vars(releases), device)
 if "--hosts" in sys.argv:
     faults.check_one_rank_is_refused(device)
 elif device.type == "cpu":
