@@ -180,14 +180,12 @@ class Steps:
         for offset in range(0, total, CHUNK_BYTES):
             self.step += 1
             data = [self.slot(rank) + INLINE if total <= INLINE_BYTES else self.lane(rank) for rank in range(2)]
-            self.write(data[RANK], sent[offset : offset + CHUNK_BYTES])
+            chunk = slice(offset, offset + CHUNK_BYTES)
+            self.write(data[RANK], sent[chunk])
             self.write(self.slot(RANK) + SIGNATURE, signature)
             self.words[self.slot(RANK) // 8] = self.step
             wait_until(lambda: self.words[self.slot(PEER) // 8] == self.step)
-            for start, wanted in (
-                (self.slot(PEER) + SIGNATURE, signature),
-                (data[PEER], expected[offset:][:CHUNK_BYTES]),
-            ):
+            for start, wanted in (self.slot(PEER) + SIGNATURE, signature), (data[PEER], expected[chunk]):
                 assert self.memory[start : start + len(wanted)] == wanted, f"collective {kind}, from byte {offset}"
 
 

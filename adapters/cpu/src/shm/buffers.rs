@@ -26,7 +26,7 @@ impl Buffers {
         self.receive.wrapping_add(offset)
     }
 
-    /// How to write the `bytes` of a reduction's result, which are cached already if they replace the input at `offset`.
+    /// How to write the `bytes` of a reduction's result. They are cached already if they replace the input at `offset`.
     #[inline(always)]
     pub fn stores_for_result(self, offset: usize, bytes: usize) -> Stores {
         if self.input(offset) == self.receive { Cached } else { Stores::for_output(bytes) }

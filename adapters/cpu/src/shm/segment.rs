@@ -18,7 +18,7 @@ pub const REVISION: u128 = 1;
 /// With more, a lane would be less than a cache line.
 pub const MAX_RANKS: usize = ALL_LANES_BYTES / CACHE_LINE;
 
-/// The most that a rank gives all its peers in one step: enough to hide the wait, and little enough to stay in its cache.
+/// The most that a rank shows all its peers in a step: enough to hide the wait, and little enough to stay in cache.
 pub const SLOT_BYTES: usize = 64 << 10;
 const ALL_LANES_BYTES: usize = 256 << 10;
 pub const INLINE_BYTES: usize = 32;
