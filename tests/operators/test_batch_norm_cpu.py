@@ -25,11 +25,11 @@ LARGE = {
     "stripes of planes": ((7, 3, 150, 151), CONTIGUOUS),
     "stripes of rows": ((9, 70, 19, 19), CHANNELS_LAST),
     "stripes of short rows": ((3, 3, 150, 151), CHANNELS_LAST),
-    "stripes of joined rows": ((5, 40, 33, 31), CHANNELS_LAST),
+    "stripes of joined rows": ((27, 40, 33, 31), CHANNELS_LAST),
     "stripes of rows that are not joined": ((4, 320, 14, 14), CHANNELS_LAST),
     "stripes on one thread": ((4, 19, 91, 93), CONTIGUOUS),
     "blocks of columns": ((100, 2500), CONTIGUOUS),
-    "blocks and stripes": ((16, 1100, 7, 7), CHANNELS_LAST),
+    "blocks and stripes": ((10, 2100, 7, 7), CHANNELS_LAST),
     "mixed": ((5, 130, 19, 19), [bn.channels_last, bn.contiguous, bn.channels_last]),
     "sliced": ((3, 5, 9, 40, 41), [bn.sliced] * 3),
 }
@@ -291,8 +291,8 @@ def test_the_default_follows_omp_num_threads_and_the_affinity_mask():
 def instruction_sets():
     """What this processor has, best first."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512": {"avx512f", "avx512bw", "avx512vl"}, "avx2": {"avx2", "fma", "f16c"}, "portable": set()}
-    return [name for name, needed in needs.items() if needed <= flags]
+    needs = {"avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": {"avx2", "fma", "f16c"}}
+    return [name for name, needed in needs.items() if needed <= flags] + ["portable"]
 
 
 @pytest.mark.parametrize("name", ["sse9", *sorted({"avx512", "avx2"} - set(instruction_sets()))])

@@ -9,6 +9,7 @@ pub const WIDTH: usize = 16;
 
 /// Past a tensor's last channel the values mean nothing. Each operation rounds as it does on one f64.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(align(64))]
 pub struct Bundle(pub [f64; WIDTH]);
 
 /// The channels of each bundle of `channels`.
@@ -39,6 +40,8 @@ impl Bundle {
 }
 
 /// Evaluates arithmetic on bundles with the chosen instruction set. Whatever it calls must be `#[inline(always)]`.
+///
+/// Keep a simple loop over bundles outside it. The compiler would vectorise that loop instead, with slow gathers.
 macro_rules! on_bundles {
     ($($body:tt)+) => {
         $crate::simd::vectorized(#[inline(always)] || { $($body)+ })

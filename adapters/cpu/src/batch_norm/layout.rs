@@ -20,8 +20,6 @@ const MAX_OUTER_SUMMED: usize = 256;
 /// A plane is cut only after a multiple of this: whole pairs of vectors, and whole bytes of a mask.
 const PLANE_PIECE: usize = 32;
 
-const UNCACHED_OUTPUT_BYTES: usize = 4 << 20;
-
 /// Follows the operands in a dimension's strides: the step in the index along a mask's packed dimension.
 const MASK_INDEX: usize = MASK + 1;
 
@@ -108,6 +106,10 @@ impl<'a> Layout<'a> {
         }
     }
 
+    pub fn elements(&self) -> usize {
+        self.channels * self.positions
+    }
+
     fn suits(&self, operand: &Operand) -> bool {
         self.orientation.suits(operand, self.dtype.size())
     }
@@ -116,24 +118,18 @@ impl<'a> Layout<'a> {
         self.scattered_mask.is_some() || !self.operands[DATA].iter().all(|operand| self.suits(operand))
     }
 
-    /// How many rows of columns a tile may join into one, where they are dense.
-    pub fn joined_rows(&self) -> usize {
-        tile::joined_rows(self.channels)
-    }
-
     /// The nearest position, at or before this one, where a task may start.
     pub fn cut_before(&self, position: usize) -> usize {
-        let piece = if self.orientation == Orientation::Planes { PLANE_PIECE } else { self.joined_rows() };
+        let piece =
+            if self.orientation == Orientation::Planes { PLANE_PIECE } else { tile::joined_rows(self.channels) };
         position - position % self.dimensions[0].size % piece
     }
 
-    /// An output that would push itself out of the cache is better written past it, unless it was just read.
-    fn bypasses_cache(&self) -> bool {
+    /// Not for an output that is staged, or that was just read.
+    fn can_bypass_cache(&self) -> bool {
         let inputs = [INPUT, SECOND_INPUT].map(|index| self.operands[index].address);
-        let mut outputs = self.operands[OUTPUTS].iter().filter(|output| output.is_present()).peekable();
-        self.channels * self.positions >= UNCACHED_OUTPUT_BYTES / self.dtype.size()
-            && outputs.peek().is_some()
-            && outputs.all(|output| self.suits(output) && !inputs.contains(&output.address))
+        let mut outputs = self.operands[OUTPUTS].iter().filter(|output| output.is_present());
+        outputs.all(|output| self.suits(output) && !inputs.contains(&output.address))
     }
 
     /// The most channels that `reduce` and `map` take at once.
@@ -152,6 +148,11 @@ impl<'a> Layout<'a> {
         self.positions.saturating_mul((1 + usize::from(self.is_backward)) * self.dtype.size())
     }
 
+    /// Bytes of one channel's innermost positions, such as a plane; never 0.
+    pub fn run_bytes(&self) -> usize {
+        self.dimensions[0].size.saturating_mul(self.dtype.size())
+    }
+
     /// The most positions in a tile of a reduction.
     fn max_summed(&self) -> usize {
         let (limit, group) = (self.orientation.max_summed(), self.dimensions[0].size.saturating_mul(STREAMS));
@@ -159,7 +160,7 @@ impl<'a> Layout<'a> {
             self.dimensions[1].size == 1 && tile::has_dense_rows(&self.operands, self.channels, self.dtype);
         match self.orientation {
             // Each column sums only a part of the rows that are joined.
-            Orientation::Columns if is_one_run => limit * self.joined_rows(),
+            Orientation::Columns if is_one_run => limit * tile::joined_rows(self.channels),
             // Runs that are left over from a group are slower.
             Orientation::Planes if group <= limit => limit - limit % group,
             _ => limit,
@@ -184,15 +185,18 @@ impl<'a> Layout<'a> {
         unsafe { inputs.for_each_tile(channels, positions, limits, |tile| tile::reduce(tile, sums)) };
     }
 
-    /// Writes `positions` of `channels`.
+    /// Writes `positions` of `channels`; past the cache if the output `is_large`.
     ///
     /// # Safety
     /// The layout has an output, and no other thread uses these elements of it. The positions start and end at a cut
     /// or at the tensor's end, and so do the channels of columns at a multiple of 8.
-    pub unsafe fn map(&self, channels: Range<usize>, positions: Range<usize>, affines: &[Affine]) {
+    pub unsafe fn map(&self, channels: Range<usize>, positions: Range<usize>, affines: &[Affine], is_large: bool) {
+        let bypass_cache = is_large && self.can_bypass_cache();
         let limits = (usize::MAX, usize::MAX);
         // SAFETY: as in `reduce`, and validation lets an output overlap only the same view.
-        unsafe { self.for_each_tile(channels, positions, limits, |tile| tile::map(tile, affines)) };
+        unsafe {
+            self.for_each_tile(channels, positions, limits, |&tile| tile::map(&Tile { bypass_cache, ..tile }, affines))
+        };
     }
 
     /// Calls `kernel` with each tile, staged if need be.
@@ -235,8 +239,9 @@ impl<'a> Layout<'a> {
             index
         });
         let offset = |which: usize| -> isize {
-            let steps = self.dimensions.iter().zip(indices).chain([(&self.channel_dimension, channels.start)]);
-            steps.map(|(dimension, index)| dimension.strides[which] * index as isize).sum()
+            let step = |dimension: &Dimension, index: usize| dimension.strides[which] * index as isize;
+            let of_position = self.dimensions.iter().zip(indices).map(|(dimension, index)| step(dimension, index));
+            of_position.sum::<isize>() + step(&self.channel_dimension, channels.start)
         };
         let mut operands = self.operands;
         for (which, operand) in operands.iter_mut().enumerate().filter(|(_, operand)| operand.is_present()) {
@@ -253,7 +258,7 @@ impl<'a> Layout<'a> {
             index => (1, (inner - index).min(limit)),
         };
         let Self { dtype, orientation, is_backward, is_fused, .. } = *self;
-        let (channels, bypass_cache) = (channels.len(), self.bypasses_cache());
+        let (channels, bypass_cache) = (channels.len(), false);
         (Tile { dtype, orientation, channels, outer, inner, operands, is_backward, is_fused, bypass_cache }, bits)
     }
 }

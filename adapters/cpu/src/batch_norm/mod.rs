@@ -207,12 +207,13 @@ fn layer_forward(call: &Call, args: &opdock_sync_batch_norm_forward_args, tensor
     let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
     let bias = args.bias.map(Values::of);
     let statistics = Float::of(args.mean);
-    Schedule::new(call, &layout).reduce_and_map(first_elements(args.input), &|channels, sums| {
-        on_bundles! {
-            results.write(channels, &Moments::from_sums(sums, layout.positions).rounded(statistics));
-            normalizer.forward(channels, &bias)
-        }
-    })?;
+    Schedule::new(call, &layout).reduce_and_map(
+        first_elements(args.input),
+        &|channels, sums| {
+            on_bundles!(results.write(channels, &Moments::from_sums(sums, layout.positions).rounded(statistics)))
+        },
+        &|channels, _| on_bundles!(normalizer.forward(channels, &bias)),
+    )?;
     set_count(args.count, layout.positions as i64);
     Ok(())
 }
@@ -236,10 +237,14 @@ fn layer_backward(
     let normalizer = Normalizer::new(layout.dtype, args.mean, args.invstd, args.weight);
     let gradients = ParameterGradients::new(args.invstd, args.grad_weight, args.grad_bias);
     let statistics = Float::of(args.mean);
-    Schedule::new(call, &layout).reduce_and_map(Some(Values::of(args.mean)), &|channels, sums| {
-        on_bundles! {
-            gradients.write(channels, sums);
-            normalizer.backward(channels, rounded(statistics, sums.linear), rounded(statistics, sums.quadratic), count)
-        }
-    })
+    Schedule::new(call, &layout).reduce_and_map(
+        Some(Values::of(args.mean)),
+        &|channels, sums| on_bundles!(gradients.write(channels, sums)),
+        &|channels, sums| {
+            on_bundles! {
+                let (sum_dy, sum_dy_xmu) = (rounded(statistics, sums.linear), rounded(statistics, sums.quadratic));
+                normalizer.backward(channels, sum_dy, sum_dy_xmu, count)
+            }
+        },
+    )
 }

@@ -1,9 +1,10 @@
-//! AVX-512 F, BW and VL. bf16 is rounded with integer arithmetic, since `vcvtneps2bf16` flushes subnormals.
+//! AVX-512 F, BW, DQ and VL, and the conversion to bf16 where the processor has it.
 
 use super::register::{plain_memory, register_vector};
 use super::vector::{Kernel, Memory, Simd, Vector};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 struct Avx512;
 
@@ -13,11 +14,18 @@ impl Simd for Avx512 {
     type F64 = F64;
 }
 
+/// One instruction does not repay compiling every kernel for another instruction set, so each store asks.
+static CONVERTS_TO_BF16: AtomicBool = AtomicBool::new(false);
+
 pub fn is_available() -> bool {
-    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl")
+    CONVERTS_TO_BF16.store(is_x86_feature_detected!("avx512bf16"), Relaxed);
+    is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 pub fn run<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx512>()
 }
@@ -86,10 +94,33 @@ fn narrow_to_f16(value: __m512) -> __m256i {
     _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value)
 }
 
-/// Rounds all thirty-two at once, as 16-bit halves.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+fn narrow_pair_to_bf16([even, odd]: [F32; 2]) -> __m512i {
+    const SUBNORMAL: i32 = 0x20;
+    let subnormals = [_mm512_fpclass_ps_mask::<SUBNORMAL>(even.0), _mm512_fpclass_ps_mask::<SUBNORMAL>(odd.0)];
+    // The instruction flushes subnormals to 0.
+    if !CONVERTS_TO_BF16.load(Relaxed) || _mm512_kortestz(subnormals[0], subnormals[1]) == 0 {
+        return round_pair_to_bf16([even, odd]);
+    }
+    let halves: __m512i;
+    // SAFETY: the processor has the instruction, which touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) halves, in(zmm_reg) odd.0, in(zmm_reg) even.0,
+            options(nomem, nostack, preserves_flags),
+        )
+    };
+    let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    let from_both_halves =
+        _mm512_add_epi32(_mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x1_0001)), _mm512_set1_epi32(16 << 16));
+    _mm512_permutexvar_epi16(from_both_halves, halves)
+}
+
+/// Rounds all thirty-two at once with integer arithmetic, as 16-bit halves.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn narrow_pair_to_bf16([even, odd]: [F32; 2]) -> __m512i {
+fn round_pair_to_bf16([even, odd]: [F32; 2]) -> __m512i {
     const ODD_HALVES: __mmask32 = 0xaaaa_aaaa;
     let (even, odd) = (_mm512_castps_si512(even.0), _mm512_castps_si512(odd.0));
     let upper = _mm512_mask_blend_epi16(ODD_HALVES, _mm512_srli_epi32::<16>(even), odd);

@@ -60,6 +60,9 @@ fn stores_round_to_nearest_even_and_keep_nan() {
     let values: Vec<f32> = bits.map(|bits| f32::from_bits(bits) * std::hint::black_box(1.0)).collect();
     on_every_isa(Conversions::<bf16>(&values, PhantomData));
     on_every_isa(Conversions::<f16>(&values, PhantomData));
+    // Beside a subnormal, a pair cannot take the processor's own conversion.
+    let mixed: Vec<f32> = values.chunks(31).flat_map(|values| [values, &[f32::MIN_POSITIVE / 2.0]].concat()).collect();
+    on_every_isa(Conversions::<bf16>(&mixed, PhantomData));
 }
 
 #[derive(Clone, Copy)]

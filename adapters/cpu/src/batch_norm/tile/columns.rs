@@ -3,7 +3,7 @@
 //! What belongs to the channels is kept in a table, with an entry for each pair of vectors in a row. Several rows share
 //! each trip there. They come from distant parts of the tile, so that each part is read in order.
 
-use super::bounds::{Orientation, STREAMS, Tile};
+use super::bounds::{INPUT, Orientation, STREAMS, Tile};
 use super::channel::{Affine, Sums};
 use super::form::{Form, Pair};
 use super::run::{Run, TwoRuns, two_at_a_time};
@@ -12,13 +12,15 @@ use crate::batch_norm::bundle::WIDTH;
 use crate::simd::{Real, Vector};
 
 const MAX_CHANNELS: usize = Orientation::Columns.max_channels();
+const PAGE: usize = 4096;
 
-/// The rows in each of `streams` parts. An odd number keeps most parts from being whole pages apart, where they would
-/// compete for the same places in the cache.
+/// The rows in each of `streams` parts. If that leaves few over, the parts are kept from being whole pages apart, where
+/// they would compete for the same places in the cache.
 #[inline(always)]
-fn rows_per_stream(rows: usize, streams: usize) -> usize {
-    let most = rows / streams;
-    if most >= 16 && most.is_multiple_of(2) { most - 1 } else { most }
+fn rows_per_stream(tile: &Tile, streams: usize) -> usize {
+    let (most, row_bytes) = (tile.inner / streams, tile.operands[INPUT].inner.unsigned_abs());
+    let is_whole_pages = |rows: usize| rows.wrapping_mul(row_bytes).is_multiple_of(PAGE);
+    if most >= 32 && is_whole_pages(most) && !is_whole_pages(1) { most - 1 } else { most }
 }
 
 /// # Safety
@@ -27,7 +29,7 @@ fn rows_per_stream(rows: usize, streams: usize) -> usize {
 pub unsafe fn reduce<F: Form>(tile: &Tile, sums: &mut [Sums]) {
     let channels = tile.channels;
     let sums = &mut sums[..channels.div_ceil(WIDTH)];
-    let part = rows_per_stream(tile.inner, STREAMS);
+    let part = rows_per_stream(tile, STREAMS);
     let mut room = Room::<F::Scalar, { 3 * MAX_CHANNELS }>::new();
     let table = room.entries(channels.div_ceil(F::PAIR));
     for (index, entry) in table.iter_mut().enumerate() {
@@ -131,7 +133,7 @@ pub unsafe fn map<F: Form>(tile: &Tile, affines: &[Affine]) {
     let (whole, partial) = unsafe { table.assume_init_ref() }.split_at(channels / F::PAIR);
     let bypass_cache_from = (tile.bypass_cache && partial.is_empty()).then_some(0);
     for outer in 0..tile.outer {
-        for [first, second] in two_at_a_time(tile.inner, rows_per_stream(tile.inner, 2)) {
+        for [first, second] in two_at_a_time(tile.inner, rows_per_stream(tile, 2)) {
             let rows = [Run::<F>::at(tile, 0, outer, first), Run::at(tile, 0, outer, second)];
             let rows = TwoRuns::new(rows, first == second, bypass_cache_from);
             // SAFETY: the rows lie in the tile, and every access ends within their channels.

@@ -169,7 +169,8 @@ pub unsafe fn map<F: Form>(tile: &Tile, affines: &[Affine]) {
     let mut rounded = [[F::Scalar::default(); MAX_CHANNELS]; 4];
     for (field, rounded) in rounded.iter_mut().enumerate() {
         for (rounded, affine) in rounded.as_chunks_mut::<WIDTH>().0.iter_mut().zip(affines) {
-            *rounded = affine.fields()[field].0.map(Real::from_f64);
+            // Hidden from the compiler, which would otherwise vectorise the loop over bundles, with slow gathers.
+            *rounded = std::hint::black_box(affine).fields()[field].0.map(Real::from_f64);
         }
     }
     let mut signs = [F::Element::default(); 4 * MAX_LANES];

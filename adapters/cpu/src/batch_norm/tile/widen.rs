@@ -2,7 +2,7 @@
 
 use super::bounds::{MASK, Operand, Orientation, Tile, are_adjacent};
 use super::channel::{Affine, Sums};
-use crate::batch_norm::bundle::WIDTH;
+use crate::batch_norm::bundle::{Bundle, WIDTH};
 use crate::simd::MAX_LANES;
 use opdock_sdk::Float;
 
@@ -36,6 +36,17 @@ pub struct Widened {
     channels: usize,
     /// How many adjacent columns share a channel.
     repeat: usize,
+}
+
+/// Calls the method of this name with eight columns at a time where they have adjacent channels, and else with one.
+macro_rules! for_each_piece {
+    ($widened:expr, $visit:expr) => {
+        if $widened.repeat == 1 && $widened.channels.is_multiple_of(8) {
+            $widened.for_each_piece::<8>($visit)
+        } else {
+            $widened.for_each_piece::<1>($visit)
+        }
+    };
 }
 
 impl Widened {
@@ -85,15 +96,14 @@ impl Widened {
         })
     }
 
-    /// Calls `visit` with the bundle and lane of each column, and those of its channel.
+    /// Calls `visit` with the places of `N` adjacent columns, and of their channels, until all columns are visited.
     #[inline(always)]
-    fn for_each_column(&self, mut visit: impl FnMut((usize, usize), (usize, usize))) {
-        let place = |index: usize| (index / WIDTH, index % WIDTH);
+    fn for_each_piece<const N: usize>(&self, mut visit: impl FnMut(Place<N>, Place<N>)) {
         let mut column = 0;
-        while column < self.tile.channels {
-            for channel in 0..self.channels {
+        while column < self.tile.channels / N {
+            for channel in 0..self.channels / N {
                 for _ in 0..self.repeat {
-                    visit(place(column), place(channel));
+                    visit(Place(column), Place(channel));
                     column += 1;
                 }
             }
@@ -103,27 +113,48 @@ impl Widened {
     /// Empty sums for the columns, about the centres of their channels.
     pub fn spread_centers(&self, channels: &[Sums]) -> Vec<Sums> {
         let mut columns = vec![Sums::default(); self.tile.channels.div_ceil(WIDTH)];
-        self.for_each_column(|(to, to_lane), (from, lane)| {
-            columns[to].center.0[to_lane] = channels[from].center.0[lane]
+        for_each_piece!(self, |to, from| {
+            *to.lanes_mut(&mut columns[to.bundle()].center) = from.lanes(&channels[from.bundle()].center);
         });
         columns
     }
 
     pub fn add_columns(&self, columns: &[Sums], channels: &mut [Sums]) {
-        self.for_each_column(|(from, lane), (to, to_lane)| {
-            channels[to].linear.0[to_lane] += columns[from].linear.0[lane];
-            channels[to].quadratic.0[to_lane] += columns[from].quadratic.0[lane];
+        for_each_piece!(self, |from, to| {
+            let (sums, column) = (&mut channels[to.bundle()], &columns[from.bundle()]);
+            for (total, term) in [(&mut sums.linear, &column.linear), (&mut sums.quadratic, &column.quadratic)] {
+                to.lanes_mut(total).iter_mut().zip(from.lanes(term)).for_each(|(total, term)| *total += term);
+            }
         });
     }
 
     pub fn spread_affines(&self, channels: &[Affine]) -> Vec<Affine> {
         let mut columns = vec![Affine::default(); self.tile.channels.div_ceil(WIDTH)];
-        self.for_each_column(|(to, to_lane), (from, lane)| {
-            let Affine { center, scale, shift, gradient_scale } = &mut columns[to];
-            for (column, channel) in [center, scale, shift, gradient_scale].into_iter().zip(channels[from].fields()) {
-                column.0[to_lane] = channel.0[lane];
-            }
+        for_each_piece!(self, |to, from| {
+            let (column, channel) = (&mut columns[to.bundle()], &channels[from.bundle()]);
+            *to.lanes_mut(&mut column.center) = from.lanes(&channel.center);
+            *to.lanes_mut(&mut column.scale) = from.lanes(&channel.scale);
+            *to.lanes_mut(&mut column.shift) = from.lanes(&channel.shift);
+            *to.lanes_mut(&mut column.gradient_scale) = from.lanes(&channel.gradient_scale);
         });
         columns
+    }
+}
+
+/// The index of `N` adjacent lanes, in bundles that follow each other.
+#[derive(Clone, Copy)]
+struct Place<const N: usize>(usize);
+
+impl<const N: usize> Place<N> {
+    fn bundle(self) -> usize {
+        self.0 / (WIDTH / N)
+    }
+
+    fn lanes(self, bundle: &Bundle) -> [f64; N] {
+        bundle.0.as_chunks().0[self.0 % (WIDTH / N)]
+    }
+
+    fn lanes_mut(self, bundle: &mut Bundle) -> &mut [f64; N] {
+        &mut bundle.0.as_chunks_mut().0[self.0 % (WIDTH / N)]
     }
 }
