@@ -5,64 +5,48 @@ import ctypes as c
 import itertools
 import os
 import re
-import resource
 import statistics
-import time
 from collections.abc import Callable, Iterable
 
 import torch
-from contenders import DTYPES, LAYOUTS, Case, Contenders, Step, flat
-from layers import model_layers
+from contenders import DTYPES, LAYOUTS, Case, Contenders, Form, Step, flat
+from layers import model_layers, residual_layers
 from opdock_ctypes import Call, Device, DeviceInfo, fetch, lib
+from timing import keep_freed_memory, measure, time_once
 
-SHAPES = [(32, 256, 56, 56), (32, 1024, 14, 14), (32, 2048, 7, 7), (2, 256, 64, 64)]
-PEER_TARGETS = {"contiguous": 3.0, "channels-last": 1.2}
-LIMIT_TARGET = 1.8
-SECONDS_PER_SIDE, MIN_RUNS, WARM_UP_RUNS, RUNS_ON_RANKS = 0.15, 3, 2, 5
+DEFAULT_LAYERS = 16
+PEER_TARGETS, LEAST_TARGET, FUSED_TARGET = {"contiguous": 3.2, "channels-last": 2.0}, 1.2, 3.0
+LIMIT_TARGETS, LIMIT_FROM_BYTES = {"f32": 1.25, "bf16": 2.0}, 10**6
+WARM_UP_RUNS, RUNS_ON_RANKS = 2, 5
 MIN = 4  # OPDOCK_REDUCE_MIN
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+OUR_SIDES = "opdock", "with a group"
+
+# Each case, and each side's time in it.
+Results = list[tuple[Case, dict[str, float]]]
 
 
-def keep_freed_memory() -> None:
-    """Lets torch's results reuse pages that are already mapped, as every other side's do."""
-    libc = c.CDLL(None)
-    if not (libc.mallopt(M_MMAP_MAX, 0) and libc.mallopt(M_TRIM_THRESHOLD, -1)):
-        raise SystemExit("mallopt failed, so page faults cannot be excluded")
+def sample_results(step: Step) -> torch.Tensor:
+    return torch.stack([flat(result)[::1009].float() for result in step()])
 
 
-def time_once(step: Step) -> float | None:
-    """In milliseconds, or None if the run touched enough new pages to matter."""
-    faults, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.perf_counter()
-    step()
-    elapsed = 1e3 * (time.perf_counter() - start)
-    return elapsed if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 16 + 4 * elapsed else None
-
-
-def measure(step: Step) -> float:
-    """The median of the runs without page faults."""
-    times: list[float] = []
-    for _ in range(10_000):
-        times += filter(None, [time_once(step)])
-        if len(times) >= MIN_RUNS and sum(times) >= 1e3 * SECONDS_PER_SIDE:
-            break
-    return statistics.median(times)
-
-
-def sample_results(step: Step) -> list[torch.Tensor]:
-    return [flat(result)[::1009].float().clone() for result in step()]
-
-
-def check_and_measure(step: Step, expected: list[torch.Tensor], contenders: Contenders) -> float:
-    for stale in contenders.y, contenders.dx:
-        flat(stale)[::1009] = 0
-    for actual, wanted in zip(sample_results(step), expected, strict=True):
-        if not torch.allclose(actual, wanted, rtol=2e-2, atol=2e-2):
-            raise SystemExit(f"{contenders.case}: the results differ from torch's")
-    return measure(step)
+def checked_sides(contenders: Contenders, group: c.c_void_p, onednn: Step | None) -> dict[str, Step]:
+    """The sides that compute the layer, once they are seen to give torch's results."""
+    sides = {"opdock": contenders.opdock(), "with a group": contenders.opdock(group)}
+    if onednn:
+        sides["oneDNN"] = onednn
+    expected = sample_results(contenders.pytorch())
+    # The peers round before the addition, which moves a few sums to the other side of 0.
+    allowed = 0.02 if contenders.case.is_fused else 0
+    for name, step in sides.items():
+        for stale in contenders.results:
+            flat(stale)[::1009] = 9
+        if (~torch.isclose(sample_results(step), expected, rtol=2e-2, atol=2e-2)).float().mean() > allowed:
+            raise SystemExit(f"{contenders.case}: the results of {name!r} differ from torch's")
+    return sides | {"torch": contenders.pytorch()}
 
 
 def row(*cells: object) -> None:
-    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
 def header(*names: str) -> None:
@@ -79,31 +63,60 @@ def summary(
         row(name, value, f"{sign} {goal}", "met" if (value >= goal if sign == ">=" else value <= goal) else "MISSED")
 
 
+def plain_layers(cases: list[Case], group: c.c_void_p) -> None:
+    print("\nThe peer is the faster of oneDNN and torch. The limit is a copy and an addition; the bare passes also sum.")
+    columns = *OUR_SIDES, "oneDNN", "torch", "limit", "bare passes"
+    header("case", *columns, "peer / opdock", "opdock / limit", "bare / limit")
+    results: Results = []
+    for case in cases:
+        contenders = Contenders(case)
+        sides = checked_sides(contenders, group, contenders.onednn(Form.PLAIN))
+        ms = measure(sides | {"limit": contenders.memory_limit(), "bare passes": contenders.bare_passes()})
+        ms["peer"] = min(ms["torch"], ms.get("oneDNN", ms["torch"]))
+        ratios = ms["peer"] / ms["opdock"], ms["opdock"] / ms["limit"], ms["bare passes"] / ms["limit"]
+        row(case, *(ms.get(side, "none") for side in columns), *ratios)
+        results.append((case, ms))
+    header("ratio", "value", "target", "")
+    for side, (layout, target) in itertools.product(OUR_SIDES, PEER_TARGETS.items()):
+        over_peer = [ms["peer"] / ms[side] for case, ms in results if case.layout == layout]
+        summary(f"peer / {side}, {layout}, geometric mean", over_peer, statistics.geometric_mean, ">=", target)
+        summary(f"peer / {side}, {layout}, least", over_peer, min, ">=", LEAST_TARGET)
+    large = [(case, ms) for case, ms in results if case.bytes > LIMIT_FROM_BYTES]
+    for side, (dtype, target) in itertools.product([*OUR_SIDES, "bare passes"], LIMIT_TARGETS.items()):
+        over_limit = [ms[side] / ms["limit"] for case, ms in large if case.dtype == dtype]
+        name = f"{side} / limit, {dtype} over 1 MB"
+        summary(f"{name}, geometric mean", over_limit, statistics.geometric_mean, "<=", target)
+        summary(f"{name}, most", over_limit, max, "<=", target)
+
+
+def fused_layers(cases: list[Case], group: c.c_void_p) -> None:
+    print("\nWith a residual's addition and ReLU. Where oneDNN lacks fuse_norm_add_relu, it fuses only those two.")
+    columns = *OUR_SIDES, "oneDNN", "torch", "bare passes"
+    header("case", *columns, "oneDNN's form", "torch / opdock", "oneDNN / opdock")
+    results: Results = []
+    for case in cases:
+        contenders = Contenders(case)
+        fused = contenders.onednn(Form.FUSED)
+        sides = checked_sides(contenders, group, fused or contenders.onednn(Form.IN_STEPS))
+        ms = measure(sides | {"bare passes": contenders.bare_passes()})
+        ratios = (ms[peer] / ms["opdock"] if peer in ms else "none" for peer in ("torch", "oneDNN"))
+        row(case, *(ms.get(side, "none") for side in columns), "fused" if fused else "in steps", *ratios)
+        results.append((case, ms))
+    header("ratio", "value", "target", "")
+    for side, (peer, target), layout in itertools.product(OUR_SIDES, [("torch", FUSED_TARGET), ("oneDNN", 1)], LAYOUTS):
+        over_peer = [ms[peer] / ms[side] for case, ms in results if case.layout == layout and peer in ms]
+        summary(f"{peer} / {side}, {layout}, geometric mean", over_peer, statistics.geometric_mean, ">=", target)
+        summary(f"{peer} / {side}, {layout}, least", over_peer, min, ">=", 1)
+
+
 def one_rank(cases: list[Case], group: c.c_void_p) -> None:
     description = fetch(lib.opdock_device_describe, DeviceInfo(), Device("cpu").handle).description.decode()
-    print(f"Batch norm, forward + backward, in ms, on {description}. The peer is the faster of oneDNN and torch.")
-    print("Two-pass is with a group, where a collective keeps the passes from being fused.")
-    header("case", "opdock", "two-pass", "oneDNN", "torch", "copy + add", "peer / opdock", "opdock / limit")
-    results = []
-    for case in cases:
-        sides = Contenders(case)
-        expected = sample_results(sides.pytorch())
-        torch_ms, dnn = measure(sides.pytorch()), sides.onednn()
-        dnn_ms = check_and_measure(dnn, expected, sides) if dnn else None
-        limit = measure(sides.memory_limit())
-        ours, two_pass = (check_and_measure(sides.opdock(it), expected, sides) for it in (None, group))
-        peer = min(torch_ms, dnn_ms or torch_ms)
-        row(case, ours, two_pass, dnn_ms or "none", torch_ms, limit, peer / ours, ours / limit)
-        results.append((case, {"opdock": ours, "two-pass": two_pass, "peer": peer, "limit": limit}))
-    header("ratio", "value", "target", "")
-    mean = statistics.geometric_mean
-    for side in "opdock", "two-pass":
-        for layout, target in PEER_TARGETS.items():
-            ratios = (ms["peer"] / ms[side] for case, ms in results if case.layout == layout)
-            summary(f"peer / {side}, {layout}, geometric mean", ratios, mean, ">=", target)
-        summary(f"peer / {side}, worst case", (ms["peer"] / ms[side] for _, ms in results), min, ">=", 1.0)
-        ratios = (ms[side] / ms["limit"] for _, ms in results)
-        summary(f"{side} / limit, geometric mean", ratios, mean, "<=", LIMIT_TARGET)
+    print(f"Batch norm, forward + backward, in ms, on {description}.")
+    print("A group, even this one of one rank, puts a collective between the passes.")
+    if plain := [case for case in cases if not case.is_fused]:
+        plain_layers(plain, group)
+    if fused := [case for case in cases if case.is_fused]:
+        fused_layers(fused, group)
 
 
 def several_ranks(cases: list[Case], group: c.c_void_p) -> None:
@@ -143,13 +156,17 @@ def several_ranks(cases: list[Case], group: c.c_void_p) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression that a case's name must contain")
-    parser.add_argument("--layers", type=int, help="take this many shapes from real models instead; 0 takes them all")
+    parser.add_argument("--layers", type=int, default=DEFAULT_LAYERS, help="how many of the models' shapes; 0 is all")
     arguments = parser.parse_args()
     pattern = arguments.filter
-    shapes = SHAPES if arguments.layers is None else model_layers(arguments.layers)
+    shapes = {False: model_layers(arguments.layers), True: residual_layers(every_batch=arguments.layers == 0)}
     keep_freed_memory()
     torch.manual_seed(0)
-    cases = [Case(*values) for values in itertools.product(LAYOUTS, shapes, DTYPES, (1, 2))]
+    cases = [
+        Case(is_fused, *values)
+        for is_fused in shapes
+        for values in itertools.product(LAYOUTS, shapes[is_fused], DTYPES, (1, 2))
+    ]
     cases = [case for case in cases if re.search(pattern, str(case))]
     if not cases:
         raise SystemExit(f"no case matches {pattern!r}")

@@ -11,6 +11,8 @@ Shape = tuple[int, int, int, int]
 IMAGE_SIDES = {"resnet50": 224, "efficientnet_b0": 224, "inception_v3": 299}
 MLP_WIDTHS = [256, 1024, 4096]
 BATCHES = [2, 16, 64]
+# Where the blocks of ResNet-50 add their residuals.
+BLOCK_OUTPUTS = [(2048, 7, 7), (1024, 14, 14), (512, 28, 28), (256, 56, 56)]
 
 
 def sample_shapes(name: str) -> set[tuple[int, ...]]:
@@ -33,3 +35,8 @@ def model_layers(count: int) -> list[Shape]:
     if 0 < count < len(shapes):
         shapes = random.Random(0).sample(shapes, count)
     return sorted(shapes, key=lambda shape: torch.Size(shape).numel())
+
+
+def residual_layers(every_batch: bool) -> list[Shape]:
+    """The layers that an addition and ReLU follow, at every batch size or at all but the largest."""
+    return [(batch, *sample) for batch in (BATCHES if every_batch else BATCHES[:-1]) for sample in BLOCK_OUTPUTS]
