@@ -64,7 +64,7 @@ def summary(
 
 
 def plain_layers(cases: list[Case], group: c.c_void_p) -> None:
-    print("\nThe peer is the faster of oneDNN and torch. The limit is a copy and an addition; the bare passes also sum.")
+    print("\nThe peer is the faster of oneDNN and torch. The limit is a copy and an addition; bare passes also sum.")
     columns = *OUR_SIDES, "oneDNN", "torch", "limit", "bare passes"
     header("case", *columns, "peer / opdock", "opdock / limit", "bare / limit")
     results: Results = []

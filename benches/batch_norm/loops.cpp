@@ -49,7 +49,8 @@ FOR_EACH_ISA void scale(const Line *x, const Line *second, Line *result, Line *c
 
 // One direction: sums over `x` and any `dy`, then a result from `x` and any `second` input, and any `copy` of that one.
 // There are no channels, conversions or waits between the passes, so this is what the traffic costs with plain stores.
-extern "C" void bare_passes(const Line *x, const Line *dy, const Line *second, Line *result, Line *copy, int64_t bytes) {
+extern "C" void bare_passes(const Line *x, const Line *dy, const Line *second, Line *result, Line *copy,
+                            int64_t bytes) {
     const int64_t lines = bytes / sizeof(Line);
 #pragma omp parallel if (lines > 2048)
     {

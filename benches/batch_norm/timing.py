@@ -26,7 +26,7 @@ def time_once(step: Callable[[], object]) -> float | None:
 
 
 def take_turn(step: Callable[[], object]) -> list[float]:
-    """The first run meets what another side left in the cache, so it counts only if it is too long for that to matter."""
+    """The first run meets what another side left in the cache, so it counts only if it is a long one."""
     first = time_once(step)
     times = [first] if first and first > 2 * MS_PER_TURN else []
     total = sum(times)

@@ -1,4 +1,4 @@
-//! What a kernel is compiled for. Whatever only costs a branch in its loop is left to run time, to keep the build short.
+//! What a kernel is compiled for. What only costs a branch in its loop is left to run time, to keep the build short.
 
 use crate::simd::{Element, Memory, Real, Simd, Vector};
 use std::marker::PhantomData;

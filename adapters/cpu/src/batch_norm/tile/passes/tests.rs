@@ -188,7 +188,8 @@ proptest! {
         let (orientation, channels, inner) =
             if is_planar { (Orientation::Planes, across, along) } else { (Orientation::Columns, along, across) };
         let case = Case {
-            orientation, channels, outer, inner, padding, misalignment, bypass_cache, has_centers, is_backward, is_fused,
+            orientation, channels, outer, inner, padding, misalignment, bypass_cache, has_centers,
+            is_backward, is_fused,
         };
         case.check_all::<f16>(Float::F16);
         case.check_all::<bf16>(Float::BF16);
