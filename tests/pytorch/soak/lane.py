@@ -102,10 +102,6 @@ class Lane:
         if errors := self._drain():
             self._account_for(errors)
 
-    def close(self):
-        self.thread.shutdown()
-        self._drain()
-
     def _drain(self):
         errors = []
         for stream in self.streams:

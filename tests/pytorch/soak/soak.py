@@ -37,7 +37,7 @@ ALLOWED_HOST_BYTES_PER_PROGRAM = 512
 
 
 class Hang(Finding):
-    """No program has ended for a long time."""
+    """No program has taken a step for a long time."""
 
 
 class MallocFigures(ctypes.Structure):
@@ -63,7 +63,7 @@ def host_bytes():
 
 class Soak:
     def __init__(self, saboteur, threads=3, dtypes=DTYPES, patience=300, grace=3):
-        """In seconds, `patience` is how long a program may take, and `grace` how late memory may be freed."""
+        """In seconds, `patience` is how long a step may take, and `grace` how late memory may be freed."""
         self.saboteur, self.patience, self.grace = saboteur, patience, grace
         self.dtypes = [getattr(torch, name) for name in dtypes.split(",")]
         self.helpers = {Lane(saboteur, uses_default_streams=index == 0): Lane(saboteur) for index in range(threads)}
@@ -97,13 +97,7 @@ class Soak:
             Program(seed, self.dtypes, lane, self.helpers[lane]).run()
 
         def wait_for_one():
-            # This ends the process if the thread that hangs has Python's lock.
-            faulthandler.dump_traceback_later(self.patience + 300, exit=True, file=sys.__stderr__)
-            done, _ = wait(running, self.patience, FIRST_COMPLETED)
-            faulthandler.cancel_dump_traceback_later()
-            if not done:
-                raise Hang(f"hang in the programs {[seed for seed, _ in running.values()]}")
-            for future in done:
+            for future in self.watch(running):
                 seed, lane = running.pop(future)
                 idle.append(lane)
                 self.programs += 1
@@ -118,6 +112,22 @@ class Soak:
                 wait_for_one()
         while running:
             wait_for_one()
+
+    def watch(self, running):
+        """Gives the first programs to end. One may take long while a driver compiles, but it keeps taking steps."""
+        while True:
+            steps = self.steps_taken()
+            # This ends the process if the thread that hangs has Python's lock.
+            faulthandler.dump_traceback_later(self.patience + 300, exit=True, file=sys.__stderr__)
+            done, _ = wait(running, self.patience, FIRST_COMPLETED)
+            faulthandler.cancel_dump_traceback_later()
+            if done:
+                return done
+            if self.steps_taken() == steps:
+                raise Hang(f"hang in the programs {[seed for seed, _ in running.values()]}")
+
+    def steps_taken(self):
+        return sum(lane.counts["operators"] + lane.counts["comparisons"] for lane in self.lanes)
 
     def settle(self):
         """Empties the caches, and gives what is then still held."""
@@ -139,9 +149,8 @@ class Soak:
         raise Finding(f"leak: {leaks}")
 
     def close(self):
-        """After a finding, too, it leaves no thread and no failure behind."""
         for lane in self.lanes:
-            lane.close()
+            lane.thread.shutdown()
 
     def counts(self):
         counts = sum((lane.counts for lane in self.lanes), collections.Counter())

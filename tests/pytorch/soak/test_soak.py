@@ -1,6 +1,9 @@
 """A sample of the soak, and the proof that it can fail. `make test-soak` runs it for long."""
 
+import contextlib
+
 import pytest
+import torch
 from lane import Finding
 from saboteur import FAULTS
 from soak import Soak
@@ -13,6 +16,11 @@ def soak(saboteur):
     made = Soak(saboteur)
     yield made
     made.close()
+    # Each wait raises one of the failures that a finding has left.
+    for index in range(torch.opdock.device_count()):
+        for _ in made.lanes:
+            with contextlib.suppress(RuntimeError, IndexError):
+                torch.opdock.synchronize(index)
 
 
 def test_a_sample_of_programs(soak):
