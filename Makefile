@@ -10,6 +10,9 @@ endif
 
 # `make PROFILE=debug` builds faster and runs slower.
 PROFILE ?= release
+ifeq ($(filter release debug,$(PROFILE)),)
+$(error PROFILE is "$(PROFILE)", and must be release or debug)
+endif
 CARGO_FLAGS := --locked $(if $(filter release,$(PROFILE)),--release)
 
 # Everything is built in cargo's own folder. Inside the checkout its name is kept relative, since make cannot take a

@@ -2,7 +2,7 @@
 MPICC ?= mpicc
 
 ifneq ($(shell command -v $(MPICC)),)
-all: $(OUT)/libopdock_mpi.so
+all libraries: $(OUT)/libopdock_mpi.so
 endif
 
 $(OUT)/libopdock_mpi.so: $(wildcard adapters/mpi/*.[ch]) include/opdock_adapter.h

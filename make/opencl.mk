@@ -12,7 +12,7 @@ $(POCL): | $(DEPS)/pocl/.ready
 	@mkdir -p $(@D)
 	ln -sf ../lib/$(@F) $@
 
-deps test-operators test-table-composites python-package: $(POCL)
+deps test-operators test-table-composites test-install test-from-git python-package: $(POCL)
 
 # Every test uses this PoCL, whatever drivers the machine has, and keeps compiled programs out of the user's caches.
 test-%: export LD_LIBRARY_PATH := $(dir $(POCL))$(addprefix :,$(LD_LIBRARY_PATH))

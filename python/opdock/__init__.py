@@ -3,6 +3,10 @@
 # First and alone, since it may load a vendor's package, which imports the modules below.
 import torch  # noqa: F401
 
+# Before anything loads the extension.
+from . import _torch_release  # noqa: F401
+
+# isort: split
 from . import _aten, _backend, device, nn
 from ._metrics import Metric, Metrics
 from .device._registration import register_device
