@@ -58,12 +58,15 @@ test-cuda: cuda-stand-in gpu-kit
 
 # All that tests/cuda/on_gpu needs, for a machine with a GPU and no toolchain. Unpack it and run that script.
 gpu-kit: $(OUT)/gpu-kit.tar
-$(OUT)/gpu-kit.tar: all $(OUT)/cuda-harness
+$(OUT)/gpu-kit.tar: all python-package $(OUT)/cuda-harness
+	ln -sfn $(dir $(POCL)) $(OUT)/opencl-loader
 	tar --create --dereference --file $@ --exclude __pycache__ --transform 's,^$(OUT)/,target/release/,' \
-		$(OUT)/libopdock.so $(OUT)/opdock $(ADAPTERS)/libopdock_cuda.so $(OUT)/cuda-harness \
-		pytest.ini tests/cuda/on_gpu tests/cuda/cases tests/operators benches/cuda
+		$(addprefix $(OUT)/,libopdock.so opdock cuda-harness python opencl-loader) \
+		$(ADAPTERS)/libopdock_cuda.so $(ADAPTERS)/on-demand pytest.ini benches/cuda benches/torch_device \
+		$(addprefix tests/,cuda/on_gpu cuda/cases opencl operators pytorch)
 
 # Not part of `make bench`, because it needs a GPU.
-bench-cuda: all $(VENV)/.ready
+bench-cuda: python-package
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) benches/cuda/batch_norm.py $(FILTER)
 	OPDOCK_BUILD=$(abspath $(OUT)) $(PYTHON) benches/cuda/embedding.py $(FILTER)
+	OPDOCK_BUILD=$(abspath $(OUT)) PYTHONPATH=$(PYTHON_PACKAGE) $(PYTHON) benches/cuda/speed_table.py '$(FILTER)'

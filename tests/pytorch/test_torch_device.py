@@ -100,3 +100,9 @@ def test_recommender_matches_one_process(adapters, name):
 def test_lightning_matches_one_process(adapters, name, device_type):
     output = python(SCRIPTS / "lightning_run.py", "--device", adapters[name], "--name", device_type)
     assert output.count("matches one process") == 4
+
+
+def test_the_speed_table_of_the_gpu_script_runs():
+    script = Path(__file__).parents[2] / "benches/cuda/speed_table.py"
+    table = python(script, "--device=cpu", "--adapter=sim", "--size=8", "^(?!GPT|ResNet)")
+    assert (table.count("| cpu |"), table.count("| sim |")) == (3, 5)

@@ -20,8 +20,9 @@ test "$2" != "$FAILING_TOOL" || exit 99
 shift 6
 exec "$@"
 """
-# The tool's own tests run all its cases on the stand-in.
+# The tool's own tests run all its cases on the stand-in, and `make test-opencl` runs those that are listed here.
 TOOL = """#!/bin/sh
+test "$2" != opencl || exec "$0.whole" "$@" --list
 exec "$0.whole" "$@" --case batch_norm_stats/f32/2d
 """
 
@@ -48,10 +49,11 @@ def test_the_kit_is_whole_and_within_its_limits(on_gpu):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "cuda:0 Stand-in GPU" in result.stdout
     limits = dict(re.findall(r"^(.*): passed in \d+ s of (\d+)$", result.stdout, re.MULTILINE))
-    assert len(limits) == 9
-    # The two sets of tests run together, and so do the sanitizer's four tools. The first look at the GPU may take 28 s.
-    overlap = int(limits["kernels"]) + 3 * int(limits["memcheck"])
-    assert 28 + sum(map(int, limits.values())) - overlap < 8 * 60
+    assert len(limits) == 18
+    # The two checks run together, as do the nine sets of tests and the sanitizer's four tools.
+    overlap = int(limits["opdock check"]) + 8 * int(limits["kernels"]) + 3 * int(limits["memcheck"])
+    # The first look at the GPU may take 28 s, and each of the six parts 2 s more to kill.
+    assert 28 + 6 * 2 + sum(map(int, limits.values())) - overlap < 10 * 60
     assert KIT.stat().st_size < 64 << 20
 
 

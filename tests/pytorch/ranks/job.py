@@ -1,6 +1,7 @@
 """What the scripts in this folder share."""
 
 import argparse
+import os
 import re
 import time
 from contextlib import contextmanager
@@ -12,14 +13,19 @@ import torch.distributed as dist
 
 
 def start():
-    """Joins the job, and gives the device that `--device` names: `cpu`, or an adapter's name or path."""
+    """Joins the job, and gives the device that `--device` names: `cpu`, `cuda`, or an adapter's name or path."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cpu")
     name = parser.parse_known_args()[0].device
-    if name != "cpu":
-        opdock.register_device(name)
+    if name == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        # Results are compared with the CPU's f32.
+        torch.backends.cudnn.allow_tf32 = False
+    else:
+        device = torch.device("cpu") if name == "cpu" else opdock.register_device(name)
     dist.init_process_group("opdock", timeout=timedelta(minutes=5))
-    return torch.device("cpu" if name == "cpu" else "opdock:0")
+    return device
 
 
 def run(checks, *arguments):
