@@ -42,7 +42,7 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
         .check = engine_check,
         .disconnect = engine_disconnect,
         .meet = engine_meet,
-        .set_timeout = engine_set_timeout,
+        .set_timeout = host->abi_minor >= 1 ? engine_set_timeout : NULL,
     };
     return host->transport_register(registrar, &desc);
 }

@@ -1,13 +1,14 @@
 //! Holds the tool to the `tool.txt` of every release under `tests/compatibility`, whose top says how to read it.
+//! Also loads today's adapters as release 1.0 would.
 
 mod support;
 
 use quick_xml::events::Event;
 use serde_json::Value;
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use support::{faulty, root, tool};
+use support::{faulty, on_version_1_0, root, run, tool};
 
 /// `a{b,c}` gives `ab` and `ac`.
 fn expand(text: &str) -> Vec<String> {
@@ -89,4 +90,33 @@ fn a_break_is_told_from_growth() {
     let session = "$ opdock info cpu --json\nexit 0\n.{abi,gone} is text\n.abi is real\n$ opdock info --gone\nexit 0";
     let broken = ["cpu --json: .gone is text", "cpu --json: .abi is real", "--gone: exit 0"];
     assert_eq!(breaks(session), broken.map(|rest| format!("opdock info {rest}")));
+}
+
+fn adapter(name: &str) -> PathBuf {
+    Path::new(tool()).with_file_name(format!("libopdock_{name}.so"))
+}
+
+#[test]
+fn todays_adapters_load_on_version_1_0_without_their_new_parts_or_say_why_not() {
+    let sim = on_version_1_0(&[], &adapter("sim"));
+    assert!(sim.starts_with("device sim\ndevice sim\nkernel batch_norm_"), "{sim}");
+    assert_eq!(on_version_1_0(&[], &adapter("fixed")), "device fixed\n");
+    let refusal = "note no device: the library has ABI version 1.0, and 1.1 or later is needed\n";
+    assert_eq!(on_version_1_0(&[], &adapter("opencl")), refusal);
+}
+
+#[test]
+#[ignore = "needs NVIDIA's headers and MPI"]
+fn todays_transports_load_on_version_1_0() {
+    let cuda = on_version_1_0(&[&root().join("tests/cuda/stand_in/run")], &adapter("cuda"));
+    assert!(cuda.contains("device cuda\n") && cuda.contains("transport nccl\n"), "{cuda}");
+
+    let folder = tempfile::tempdir().unwrap();
+    let deps = std::env::var_os("DEPS").map_or(root().join(".deps"), PathBuf::from);
+    let mpi = folder.path().join("libopdock_mpi.so");
+    let mut make = Command::new("make");
+    make.current_dir(root()).env_remove("MAKEFLAGS").env("MPICH_CC", "cc").arg(&mpi);
+    make.arg(format!("OUT={}", folder.path().display()));
+    run(make.arg(format!("MPICC={}", deps.join("mpich/bin/mpicc").display())), 0);
+    assert_eq!(on_version_1_0(&[], &mpi), "transport mpi\n");
 }

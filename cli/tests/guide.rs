@@ -5,7 +5,7 @@ mod support;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use support::{case, cases, opdock, root, run, tool};
+use support::{case, cases, on_version_1_0, opdock, root, run, tool};
 
 const GUIDE: &str = include_str!("../../docs/adapters.md");
 
@@ -63,14 +63,6 @@ fn the_porting_tables_name_only_what_the_header_has() {
     assert_eq!(names.into_iter().find(|name| !words.contains(name)), None);
 }
 
-/// What `acme` registers with a library of version 1.0.
-fn on_version_1_0(shell: &Shell) -> String {
-    let mut compiler = Command::new("cc");
-    compiler.current_dir(root()).args(["-Itests/compatibility/1.0", "cli/tests/guide/old_library.c", "-ldl", "-o"]);
-    run(compiler.arg(shell.path("bin/old_library")), 0);
-    shell.run("acme", "old_library ./libopdock_acme.so", 0).stdout
-}
-
 const REGISTER_KERNELS: &str = "static opdock_status register_kernels";
 const SAMPLE_IS_NATIVE: &str =
     "make >&2; opdock check ./libopdock_acme.so --case 'batch_norm_elemt/f32,-*dtypes' --require-native '*'";
@@ -81,7 +73,7 @@ fn the_steps_in_c() {
     let [(_, start), (_, check_memory), _, (_, check_kernel)] = steps[..] else { panic!("{steps:?}") };
     let report = shell.run("", start, 0).stdout;
     assert!(report.contains("acme:0 passed") && report.contains(" 0 composite, 0 fallback"), "{report}");
-    assert_eq!(on_version_1_0(&shell), "device acme\n");
+    assert_eq!(on_version_1_0(&[], &shell.path("acme/libopdock_acme.so")), "device acme\n");
     shell.run("acme", check_memory, 0);
     assert!(shell.run("acme", check_kernel, 0).stdout.contains(" 1 native, "));
 
@@ -134,7 +126,7 @@ fn without_primitives_there_is_one_sample_kernel() {
     shell.run("", "opdock new acme", 0);
     assert!(fs::read_to_string(shell.path("acme/adapter.c")).unwrap().lines().count() < 100);
     shell.run("acme", SAMPLE_IS_NATIVE, 0);
-    assert_eq!(on_version_1_0(&shell), "device acme\nkernel batch_norm_elemt\n");
+    assert_eq!(on_version_1_0(&[], &shell.path("acme/libopdock_acme.so")), "device acme\nkernel batch_norm_elemt\n");
 }
 
 #[test]
@@ -145,7 +137,7 @@ fn the_steps_in_rust() {
     let source = shell.path("acme/src/lib.rs");
     assert!(!fs::read_to_string(shell.path("acme/src/primitives.rs")).unwrap().contains("unsafe"));
     assert!(!shell.run("acme", "make", 0).stderr.contains("warning"));
-    assert_eq!(on_version_1_0(&shell), "device acme\n");
+    assert_eq!(on_version_1_0(&[], &shell.path("acme/libopdock_acme.so")), "device acme\n");
 
     insert(&source, "stats.rs", "/// The device.");
     insert(&source, "register.rs", "    primitives::register");

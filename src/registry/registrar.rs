@@ -113,7 +113,7 @@ impl Registrar {
         let mut registrar = Self::new(host, None);
         let returned = callback_result(entry((&raw mut registrar).cast()));
         if let Some(refusal) = registrar.refusal.take() {
-            return Err(refusal);
+            return Err(registrar.with_versions(refusal));
         }
         returned?;
         let adapter = Adapter {
@@ -131,10 +131,22 @@ impl Registrar {
                 other.name, other.path
             )));
         }
-        registrar.publish_to(&mut registry)?;
+        registrar.publish_to(&mut registry).map_err(|refusal| registrar.with_versions(refusal))?;
         let adapter = Box::leak(Box::new(adapter));
         registry.adapters.push(adapter);
         Ok(adapter)
+    }
+
+    /// Says so if the adapter is newer than the library, which is then the likely cause of a refusal.
+    fn with_versions(&self, refusal: Error) -> Error {
+        if self.abi_minor <= OPDOCK_ABI_MINOR {
+            return refusal;
+        }
+        refusal.context(format_args!(
+            "it was built for ABI version {OPDOCK_ABI_MAJOR}.{}, and this library has only \
+             {OPDOCK_ABI_MAJOR}.{OPDOCK_ABI_MINOR}",
+            self.abi_minor
+        ))
     }
 
     /// Publishes registrations that a framework made outside any adapter.

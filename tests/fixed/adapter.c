@@ -149,6 +149,8 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
         {.op = "scatter", .run = scatter, .args_size = sizeof(opdock_scatter_args)},
     };
     opdock_status status = register_device(library, registrar);
+    // A library of version 1.0 does not know the primitives.
+    if (library->abi_minor < 1) return status;
     for (size_t index = 0; index < sizeof kernels / sizeof *kernels && status == OPDOCK_OK; index++) {
         kernels[index].struct_size = sizeof *kernels;
         kernels[index].device_kind = NAME;

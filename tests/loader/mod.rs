@@ -7,6 +7,7 @@ use std::process::Command;
 fn a_bad_adapter_is_named_and_leaves_nothing() {
     let broken = |name: &str, define: &str| handles_adapter(&format!("{name}.so"), &["-DNAME=\"bad\"", define]);
     let good = handles_adapter("good.so", &[]);
+    let too_new = handles_adapter("too_new.so", &["-DNAME=\"bad\"", "-DMINOR=99", "-DIGNORES_A_REFUSAL"]);
     let cases = [
         (root().join("missing.so"), "OPDOCK_NOT_FOUND", "No such file"),
         (root().join("include"), "OPDOCK_LOAD_FAILED", "not a regular file"),
@@ -17,6 +18,7 @@ fn a_bad_adapter_is_named_and_leaves_nothing() {
         (broken("undeclared", "-DUNDECLARED"), "OPDOCK_INVALID_ARGUMENT", "must call adapter_declare first"),
         (broken("half_way", "-DFAILS_HALF_WAY"), "OPDOCK_DEVICE_ERROR", "the firmware is too old"),
         (broken("ignoring", "-DIGNORES_A_REFUSAL"), "OPDOCK_INVALID_ARGUMENT", "device_register: 'copy' is NULL"),
+        (too_new, "OPDOCK_INVALID_ARGUMENT", "built for ABI version 1.99, and this library has only 1."),
         (truncated(&good), "OPDOCK_LOAD_FAILED", "cut short"),
         (good.clone(), "OPDOCK_OK", ""),
         (good, "OPDOCK_OK", ""),

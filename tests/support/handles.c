@@ -16,6 +16,9 @@
 #ifndef MAJOR
 #define MAJOR OPDOCK_ABI_MAJOR
 #endif
+#ifndef MINOR
+#define MINOR OPDOCK_ABI_MINOR
+#endif
 
 // Handles are small consecutive numbers, so treating one as an address makes allocations seem to overlap.
 #ifndef MAX_HANDLES
@@ -81,7 +84,7 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
     vendor_driver_start();
 #endif
 #ifndef UNDECLARED
-    opdock_status declared = host->adapter_declare(registrar, MAJOR, OPDOCK_ABI_MINOR, NAME);
+    opdock_status declared = host->adapter_declare(registrar, MAJOR, MINOR, NAME);
     if (declared != OPDOCK_OK) return declared;
 #endif
     opdock_device_desc device = {

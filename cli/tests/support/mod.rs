@@ -76,6 +76,18 @@ fn compiler() -> Command {
     command
 }
 
+/// What an adapter registers with a library of version 1.0, which `wrapper` runs if it is not empty.
+pub fn on_version_1_0(wrapper: &[&Path], adapter: &Path) -> String {
+    let (folder, release) = (tempfile::tempdir().unwrap(), root().join("tests/compatibility/1.0"));
+    let library = folder.path().join("old_library");
+    let mut compiler = Command::new("cc");
+    compiler.arg("-I").arg(&release).arg(root().join("cli/tests/support/old_library.c"));
+    run(compiler.args(["-ldl", "-o"]).arg(&library), 0);
+    let mut command = Command::new("env");
+    command.env("OPDOCK_BUILD", Path::new(tool()).parent().unwrap());
+    run(command.args(wrapper).arg(library).arg(adapter).arg(release.join("schemas.txt")), 0).stdout
+}
+
 /// What a faulty adapter is built on.
 #[derive(Clone, Copy, Debug)]
 pub enum Chip {

@@ -7,7 +7,7 @@ use crate::abi::*;
 use crate::device::{callback, release};
 use crate::error::{Error, Result};
 use crate::handles::StreamHandle;
-use crate::host::guard;
+use crate::host::{guard, host};
 use crate::memory::Native;
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
@@ -69,7 +69,7 @@ pub fn transport_desc<T: Transport>(transport: T) -> opdock_transport_desc {
         check: Some(check::<T::Connection>),
         disconnect: Some(disconnect::<T::Connection>),
         meet: None,
-        set_timeout: Some(set_timeout::<T::Connection>),
+        set_timeout: if host().abi_minor >= 1 { Some(set_timeout::<T::Connection>) } else { None },
     }
 }
 
