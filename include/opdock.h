@@ -278,9 +278,10 @@ opdock_status opdock_op_route_describe(const opdock_op *op, const opdock_device 
 
 // Since 1.1. Makes the program for `map` or `map_reduce` that has these instructions, or says which of them is
 // wrong. Every input, output, scalar and counter up to the last must be used, each with one type, and each output is
-// stored once. All loads happen before any store.
+// stored once. Wherever a load stands, it reads what was there before any store.
 //
 // The program is permanent, and equal instructions give the same one. Making it again costs a hash of them.
+// Once the programs of a process have 2^24 instructions in all, a new one gives `OPDOCK_OUT_OF_MEMORY`.
 opdock_status opdock_program_create(const opdock_instruction *instructions, int64_t count, const opdock_program **out);
 
 // ---- 4. Streams and events ------------------------------------------------------------------------------------------
@@ -773,6 +774,10 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_status_name) \
     X(opdock_fail) \
     X(opdock_logger_set) \
+    X(opdock_adapter_load) \
+    X(opdock_adapter_register) \
+    X(opdock_adapter_count) \
+    X(opdock_adapter_describe) \
     X(opdock_device_count) \
     X(opdock_device_at) \
     X(opdock_device_find) \
@@ -781,18 +786,7 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_memory_allocate) \
     X(opdock_memory_free) \
     X(opdock_memory_copy) \
-    X(opdock_memory_copy_from_peer) \
     X(opdock_context_synchronize) \
-    X(opdock_op_find) \
-    X(opdock_dispatch) \
-    X(opdock_op_define) \
-    X(opdock_kernel_register) \
-    X(opdock_op_count) \
-    X(opdock_op_at) \
-    X(opdock_op_describe) \
-    X(opdock_op_argument_describe) \
-    X(opdock_op_route_describe) \
-    X(opdock_program_create) \
     X(opdock_stream_create) \
     X(opdock_stream_import) \
     X(opdock_stream_native) \
@@ -804,13 +798,28 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_event_synchronize) \
     X(opdock_event_elapsed) \
     X(opdock_event_destroy) \
+    X(opdock_op_count) \
+    X(opdock_op_at) \
+    X(opdock_op_find) \
+    X(opdock_op_define) \
+    X(opdock_kernel_register) \
+    X(opdock_op_describe) \
+    X(opdock_op_argument_describe) \
+    X(opdock_op_route_describe) \
+    X(opdock_dispatch) \
+    X(opdock_batch_norm_stats) \
+    X(opdock_batch_norm_gather_stats_with_counts) \
+    X(opdock_batch_norm_elemt) \
+    X(opdock_batch_norm_backward_reduce) \
+    X(opdock_batch_norm_backward_elemt) \
+    X(opdock_sync_batch_norm_forward) \
+    X(opdock_sync_batch_norm_backward) \
     X(opdock_group_create) \
     X(opdock_group_attach) \
     X(opdock_group_split) \
     X(opdock_group_shrink) \
     X(opdock_group_abort) \
     X(opdock_group_check) \
-    X(opdock_group_set_timeout) \
     X(opdock_group_describe) \
     X(opdock_group_rank) \
     X(opdock_group_size) \
@@ -823,13 +832,6 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_all_to_all) \
     X(opdock_barrier) \
     X(opdock_send_receive) \
-    X(opdock_sync_batch_norm_forward) \
-    X(opdock_sync_batch_norm_backward) \
-    X(opdock_batch_norm_stats) \
-    X(opdock_batch_norm_gather_stats_with_counts) \
-    X(opdock_batch_norm_elemt) \
-    X(opdock_batch_norm_backward_reduce) \
-    X(opdock_batch_norm_backward_elemt) \
     X(opdock_metrics_create) \
     X(opdock_metrics_declare) \
     X(opdock_metrics_add) \
@@ -837,15 +839,14 @@ opdock_status opdock_debug_replay(const char *path, const opdock_device *device,
     X(opdock_metrics_reduce) \
     X(opdock_metrics_describe) \
     X(opdock_metrics_destroy) \
-    X(opdock_adapter_load) \
-    X(opdock_adapter_register) \
-    X(opdock_adapter_load_on_demand) \
-    X(opdock_adapter_count) \
-    X(opdock_adapter_describe) \
     X(opdock_debug_set) \
-    X(opdock_debug_matches) \
     X(opdock_debug_folder_set) \
     X(opdock_debug_tolerance_set) \
-    X(opdock_debug_replay)
+    X(opdock_debug_replay) \
+    X(opdock_memory_copy_from_peer) \
+    X(opdock_program_create) \
+    X(opdock_group_set_timeout) \
+    X(opdock_adapter_load_on_demand) \
+    X(opdock_debug_matches)
 
 #endif

@@ -469,12 +469,14 @@ public:
     }
 
     // `args_size` is the size of the arguments that the kernel reads. A null `device_kind` makes it the composite.
-    void register_kernel(const char *device_kind, uint64_t args_size, Kernel kernel, uint64_t flags = 0) const {
+    void register_kernel(const char *device_kind, uint64_t args_size, Kernel kernel, uint64_t flags = 0,
+                         uint64_t opcodes = 0) const {
         auto desc = sized<opdock_kernel_desc>();
         desc.op = info_.name;
         desc.device_kind = device_kind;
         desc.args_size = args_size;
         desc.flags = flags;
+        desc.opcodes = opcodes;
         desc.run = adopt(std::move(kernel), desc);
         check(api().opdock_kernel_register(&desc));
     }
@@ -525,8 +527,8 @@ private:
 // Since 1.1. A `ProgramBuilder` turns C++ expressions into a `Program`, which runs on any device:
 //
 //     opdock::ProgramBuilder builder;
-//     const opdock::Expr x = builder.load(OPDOCK_BF16), slope = builder.scalar(OPDOCK_F32);
-//     builder.store(OPDOCK_BF16, where(x > 0, x, x * slope));
+//     const opdock::Expr x = builder.load(0, OPDOCK_BF16), slope = builder.scalar(0, OPDOCK_F32);
+//     builder.store(0, OPDOCK_BF16, where(x > 0, x, x * slope));
 //     const opdock::Program leaky_relu = builder.finish();
 //     leaky_relu.map(context, {input.get()}, {output.get()}, opdock::reals({0.01}));
 
@@ -722,32 +724,29 @@ private:
     bool is_integer_ = false;
 };
 
-// Each of `load`, `scalar`, `counter` and `store` takes the next place in its list of the call. So give each a
-// statement or a declarator of its own: C++ does not say which operand of `+` runs first.
+// A `slot` is a place in one of the call's lists, counted from 0. A program leaves no gap in a list.
 class ProgramBuilder {
 public:
     ProgramBuilder() = default;
     ProgramBuilder(const ProgramBuilder &) = delete;
     ProgramBuilder &operator=(const ProgramBuilder &) = delete;
 
-    // The next input's element, widened.
-    Expr load(opdock_dtype dtype) { return Expr::emit(code_, OPDOCK_OPCODE_LOAD, dtype, {}, inputs_++); }
+    // This element of an input, widened.
+    Expr load(int32_t slot, opdock_dtype dtype) & { return Expr::emit(code_, OPDOCK_OPCODE_LOAD, dtype, {}, slot); }
 
-    // The next of the call's `reals` for a float, or else of its `integers`.
-    Expr scalar(opdock_dtype dtype) {
-        const opdock_dtype wide = widened(dtype);
-        int32_t &count = wide.code == OPDOCK_DTYPE_FLOAT ? reals_ : integers_;
-        return Expr::emit(code_, OPDOCK_OPCODE_SCALAR, wide, {}, count++);
+    // One of the call's `reals` for a float, or else of its `integers`.
+    Expr scalar(int32_t slot, opdock_dtype dtype) & {
+        return Expr::emit(code_, OPDOCK_OPCODE_SCALAR, widened(dtype), {}, slot);
     }
 
-    Expr counter() { return Expr::emit(code_, OPDOCK_OPCODE_COUNTER, OPDOCK_I64, {}, counters_++); }
+    Expr counter(int32_t slot) & { return Expr::emit(code_, OPDOCK_OPCODE_COUNTER, OPDOCK_I64, {}, slot); }
 
     // `number` is part of the program. Use `scalar` for one that varies, or each value is compiled anew.
-    Expr constant(opdock_dtype dtype, const Expr &number) { return number.in(code_, widened(dtype)); }
+    Expr constant(opdock_dtype dtype, const Expr &number) & { return number.in(code_, widened(dtype)); }
 
-    // Writes `value` to the next output, cast to `dtype`.
-    void store(opdock_dtype dtype, const Expr &value) {
-        Expr::emit(code_, OPDOCK_OPCODE_STORE, dtype, {constant(dtype, value).cast(widened(dtype))}, outputs_++);
+    // Writes `value` to an output, cast to `dtype`.
+    void store(int32_t slot, opdock_dtype dtype, const Expr &value) & {
+        Expr::emit(code_, OPDOCK_OPCODE_STORE, dtype, {constant(dtype, value).cast(widened(dtype))}, slot);
     }
 
     // The instructions so far. `finish` takes at most `OPDOCK_MAX_INSTRUCTIONS`.
@@ -758,7 +757,6 @@ public:
 
 private:
     Expr::Code code_;
-    int32_t inputs_ = 0, outputs_ = 0, integers_ = 0, reals_ = 0, counters_ = 0;
 };
 
 }  // inline namespace

@@ -20,7 +20,7 @@
 // Ownership. Arguments are borrowed for the call, and the library copies what it keeps. Tensor data and host memory
 //   are borrowed until the queued work completes. What `*_create`, `*_import`, `*_split` or `*_shrink` gives is yours,
 //   to pass to `*_destroy` once. A destroy or a free takes its argument even if it fails, unless it refuses it with
-//   `OPDOCK_INVALID_ARGUMENT`. Handles of devices and operators are permanent.
+//   `OPDOCK_INVALID_ARGUMENT`. Devices, operators and programs are permanent.
 // Lifetimes. The library and its adapters stay mapped after `dlclose`. A callback's code must stay mapped until its
 //   `release`, so a module that registers a device, operator, kernel or transport is never unloaded.
 // Threads. Everything may be called from any thread at any time, and so may every callback, with three limits: a handle
@@ -396,7 +396,8 @@ typedef struct opdock_call {
 
 // Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 // Descriptors live for the call and data until the queued work completes.
-// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out.
+// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out,
+// nor a count above one of its `OPDOCK_MAX_*`.
 // Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
 // With a group, declining is final too, and only kernels registered before the group was made are used.
 typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *call, const void *args);
@@ -1357,11 +1358,14 @@ typedef struct opdock_embedding_bags_backward_apply_args {
 // The result is words 0 and 1. In each pair the first word is the low half.
 #define OPDOCK_OPCODE_PHILOX 45
 
-// A set of opcodes has the bit `1 << opcode` for each. This one runs from `OPDOCK_OPCODE_LOAD` to `OPDOCK_OPCODE_COS`.
-// The library can rewrite every other instruction with these.
+// The set that holds only that opcode. Join sets with `|`.
+#define OPDOCK_OPCODE_BIT(opcode) (UINT64_C(1) << (opcode))
+
+// The set of the opcodes from `OPDOCK_OPCODE_LOAD` to `OPDOCK_OPCODE_COS`. The library can rewrite every other
+// instruction with these.
 #define OPDOCK_OPCODES_BASIC 134217726
 
-// The set of every opcode in this header.
+// The set of every opcode of version 1.1. It never grows, so compiling a kernel again claims nothing new.
 #define OPDOCK_OPCODES_ALL 70368744177662
 
 // One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
@@ -1397,7 +1401,7 @@ typedef struct opdock_program {
     int64_t counters;
     // The set of opcodes that it uses.
     uint64_t opcodes;
-    // `OPDOCK_PROGRAM_*` flags.
+    // `OPDOCK_PROGRAM_*` flags. They only describe the instructions, so ignore any that you do not know.
     uint64_t flags;
     // The library's own.
     const void *reserved;
@@ -1405,7 +1409,7 @@ typedef struct opdock_program {
 
 // ---- 11. The five primitives ----------------------------------------------------------------------------------------
 //
-// Since 1.1. With kernels for these five, a device runs every other built-in operator without the host. They take the
+// Since 1.1. With kernels for these five, a device runs the operators of sections 7, 9, 12 and 13 too. They take the
 // element types of section 10, with any strides. The library broadcasts, merges dimensions and deals with empty
 // tensors, so each comment ends with the simpler form that a kernel sees.
 
@@ -1463,7 +1467,8 @@ typedef struct opdock_map_reduce_args {
 
 // `matmul`: `output = alpha * a @ b + beta * c`, computed in the widened type and stored once. The dimensions before
 // the last two are a batch, and are broadcast to the output's. With a `beta` of 0, `c` is not read. For integers and
-// bool, `alpha` and `beta` must be whole numbers. The same call gives the same bits on every run.
+// bool, `alpha` and `beta` must be whole numbers that fit i64, and are cast as an i64 is. The same call gives the same
+// bits on every run.
 //
 // A kernel sees only floats, and exactly four dimensions in each tensor, with strides of 0 where one is broadcast.
 // No size is 0. `c` is NULL if and only if `beta` is 0.
@@ -1660,7 +1665,7 @@ typedef struct opdock_convolution_backward_weight_args {
 // Pool flag, for an average: the divisor counts the padding in a window, though not what reaches past the padding.
 #define OPDOCK_POOL_COUNT_PADDING 2
 
-// Pool flag, which stands alone: every list is NULL, and the output has any size. With `size` inputs and `count`
+// Pool flag, which takes no other: every list is NULL, and the output has any size. With `size` inputs and `count`
 // outputs, window `p` runs from `floor(p * size / count)` up to, but not including, `ceil((p + 1) * size / count)`.
 #define OPDOCK_POOL_ADAPTIVE 4
 

@@ -128,13 +128,14 @@ static opdock_status queue_launch(void *user, const opdock_call *call, const voi
 opdock_status sim_register_primitives(opdock_registrar *registrar) {
     opdock_status status = OPDOCK_OK;
     for (size_t i = 0; i < sizeof primitives / sizeof *primitives && status == OPDOCK_OK; i++) {
+        const int takes_programs = strncmp(primitives[i].op, "map", 3) == 0;
         opdock_kernel_desc desc = {.struct_size = sizeof desc,
                                    .user = &primitives[i],
                                    .op = primitives[i].op,
                                    .device_kind = "sim",
                                    .run = queue_launch,
                                    .args_size = primitives[i].args_size,
-                                   .opcodes = OPDOCK_OPCODES_ALL};
+                                   .opcodes = takes_programs ? OPDOCK_OPCODES_ALL : 0};
         status = sim_host->kernel_register(registrar, &desc);
     }
     return status;

@@ -59,8 +59,8 @@ int main(int count, char **arguments) {
     const opdock::Tensor a(context, OPDOCK_F32, {elements}, ones), b(context, OPDOCK_F32, {elements}, ones);
     const opdock::Tensor our_sum(context, OPDOCK_F32, {elements}), bare_sum(context, OPDOCK_F32, {elements});
     opdock::ProgramBuilder builder;
-    const opdock::Expr first = builder.load(OPDOCK_F32), second = builder.load(OPDOCK_F32);
-    builder.store(OPDOCK_F32, first + second);
+    const opdock::Expr first = builder.load(0, OPDOCK_F32), second = builder.load(1, OPDOCK_F32);
+    builder.store(0, OPDOCK_F32, first + second);
     const opdock::Program program = builder.finish();
     const opdock::Program::Tensors inputs{a.get(), b.get()}, outputs{our_sum.get()};
     const auto ours = [&] { program.map(context, inputs, outputs); };

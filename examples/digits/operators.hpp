@@ -10,7 +10,7 @@ using opdock::Expr;
 template <typename Formula>
 opdock::Program program_of(Formula formula) {
     opdock::ProgramBuilder builder;
-    builder.store(OPDOCK_F32, formula(builder));
+    builder.store(0, OPDOCK_F32, formula(builder));
     return builder.finish();
 }
 
@@ -30,31 +30,31 @@ public:
     }
 
 private:
-    // One logit, with what is known of its row. The fields are loaded in this order.
+    // One logit, with what is known of its row.
     struct Logit {
         opdock::ProgramBuilder &builder;
-        Expr value = builder.load(OPDOCK_F32), largest = builder.load(OPDOCK_F32), sum = builder.load(OPDOCK_F32);
-        Expr is_right = builder.load(OPDOCK_I64) == builder.counter();
+        Expr value = builder.load(0, OPDOCK_F32), largest = builder.load(1, OPDOCK_F32);
+        Expr sum = builder.load(2, OPDOCK_F32), is_right = builder.load(3, OPDOCK_I64) == builder.counter(0);
     };
 
     static opdock::Program scoring() {
         opdock::ProgramBuilder builder;
         const Logit logit{builder};
-        builder.store(OPDOCK_F32, where(logit.is_right, log(logit.sum) + logit.largest - logit.value, 0));
-        builder.store(OPDOCK_F32, (logit.is_right & (logit.value == logit.largest)).cast(OPDOCK_F32));
+        builder.store(0, OPDOCK_F32, where(logit.is_right, log(logit.sum) + logit.largest - logit.value, 0));
+        builder.store(1, OPDOCK_F32, (logit.is_right & (logit.value == logit.largest)).cast(OPDOCK_F32));
         return builder.finish();
     }
 
-    opdock::Program logit_ = program_of([](auto &builder) { return builder.load(OPDOCK_F32); });
+    opdock::Program logit_ = program_of([](auto &builder) { return builder.load(0, OPDOCK_F32); });
     opdock::Program exponential_ = program_of([](auto &builder) {
-        const Expr logit = builder.load(OPDOCK_F32), largest = builder.load(OPDOCK_F32);
+        const Expr logit = builder.load(0, OPDOCK_F32), largest = builder.load(1, OPDOCK_F32);
         return exp(logit - largest);
     });
     opdock::Program scores_ = scoring();
     opdock::Program gradient_ = program_of([](auto &builder) {
         const Logit logit{builder};
         const Expr probability = exp(logit.value - logit.largest) / logit.sum;
-        return builder.scalar(OPDOCK_F32) * (probability - logit.is_right.cast(OPDOCK_F32));
+        return builder.scalar(0, OPDOCK_F32) * (probability - logit.is_right.cast(OPDOCK_F32));
     });
 };
 
@@ -68,8 +68,8 @@ struct Sgd {
 
 inline opdock::Op define_sgd() {
     const opdock::Program step = program_of([](auto &builder) {
-        const Expr value = builder.load(OPDOCK_F32), gradient = builder.load(OPDOCK_F32);
-        return value - builder.scalar(OPDOCK_F32) * gradient;
+        const Expr value = builder.load(0, OPDOCK_F32), gradient = builder.load(1, OPDOCK_F32);
+        return value - builder.scalar(0, OPDOCK_F32) * gradient;
     });
     const auto op = opdock::Op::define(Sgd::schema);
     op.register_kernel(nullptr, sizeof(Sgd), [step](const opdock_call &call, const void *arguments) {
@@ -85,13 +85,13 @@ struct Operators {
     opdock::Op norm{"sync_batch_norm_forward"}, norm_backward{"sync_batch_norm_backward"};
     opdock::Op normalize{"batch_norm_elemt"};
     CrossEntropy cross_entropy;
-    opdock::Program activate = program_of([](auto &builder) { return tanh(builder.load(OPDOCK_F32)); });
+    opdock::Program activate = program_of([](auto &builder) { return tanh(builder.load(0, OPDOCK_F32)); });
     opdock::Program activate_backward = program_of([](auto &builder) {
-        const Expr output = builder.load(OPDOCK_F32), gradient = builder.load(OPDOCK_F32);
+        const Expr output = builder.load(0, OPDOCK_F32), gradient = builder.load(1, OPDOCK_F32);
         return gradient * (1 - output * output);
     });
     opdock::Program inverse_deviation = program_of([](auto &builder) {
-        const Expr variance = builder.load(OPDOCK_F32), eps = builder.scalar(OPDOCK_F32);
+        const Expr variance = builder.load(0, OPDOCK_F32), eps = builder.scalar(0, OPDOCK_F32);
         return 1 / sqrt(variance + eps);
     });
 };

@@ -4,6 +4,4 @@ mod call;
 mod table;
 
 pub use call::call;
-pub use table::{
-    HOST, context_synchronize, fail, group_rank, group_size, last_error, memory_copy, program_create, with_context,
-};
+pub use table::{HOST, context_synchronize, fail, group_rank, group_size, last_error, memory_copy, with_context};

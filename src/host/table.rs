@@ -222,13 +222,13 @@ pub unsafe extern "C" fn group_size(group: *const opdock_group, out: *mut i64) -
     guard(|| unsafe { give(out, || Ok(Group::from_handle(group, "group")?.size as i64)) })
 }
 
-pub unsafe extern "C" fn program_create(
+unsafe extern "C" fn program_create(
     instructions: *const opdock_instruction,
     count: i64,
     out: *mut *const opdock_program,
 ) -> opdock_status {
     // SAFETY: the caller keeps the header's rules.
-    guard(|| unsafe { give(out, || program::create_from_raw(instructions, count)) })
+    guard(|| unsafe { give(out, || program::create_from_raw(instructions, count, program::KERNELS_LIMIT)) })
 }
 
 unsafe extern "C" fn context_location(context: *const opdock_context, out: *mut opdock_location) -> opdock_status {

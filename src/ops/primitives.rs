@@ -150,8 +150,11 @@ fn matmul(_: &Call, args: &opdock_matmul_args) -> Result {
             ensure!(beta == 0.0, "argument 'c': it is NULL, but beta is {beta}");
         }
     }
-    let are_whole = alpha.fract() == 0.0 && beta.fract() == 0.0;
-    ensure!(widened.is_float() || are_whole, "alpha and beta must be whole numbers for {a}, got {alpha} and {beta}");
+    let fits_i64 = |factor: f64| factor.fract() == 0.0 && (i64::MIN as f64..i64::MAX as f64).contains(&factor);
+    ensure!(
+        widened.is_float() || (fits_i64(alpha) && fits_i64(beta)),
+        "alpha and beta must be whole numbers that fit i64 for {a}, got {alpha} and {beta}"
+    );
     Ok(())
 }
 
@@ -179,6 +182,7 @@ fn indexing(table_name: &str, table: &Tensor, values: &Tensor, indices: &[&Tenso
 }
 
 fn gather(_: &Call, args: &opdock_gather_args) -> Result {
+    ensure!(args.flags & OPDOCK_INDEX_ANY_ORDER == 0, "argument 'flags': OPDOCK_INDEX_ANY_ORDER is for scatter");
     indexing("input", args.input, args.output, args.indices, args.flags)
 }
 

@@ -16,4 +16,4 @@ mod validate;
 pub use adapt::{Adapted, adapt, require, suits};
 pub use source::{prelude, source};
 pub use split::{Place, Step, Steps, conversion};
-pub use table::{check_handle, create, create_from_raw};
+pub use table::{CALLERS_LIMIT, KERNELS_LIMIT, check_handle, create, create_from_raw};

@@ -11,7 +11,9 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 /// A caller that makes a program for each value of a scalar is stopped before it has used up memory.
-const MAX_INSTRUCTIONS_KEPT: usize = 1 << 24;
+pub const CALLERS_LIMIT: usize = 1 << 24;
+/// Higher, so that composites and rewrites go on working after that.
+pub const KERNELS_LIMIT: usize = 2 * CALLERS_LIMIT;
 
 #[derive(Default)]
 struct Table {
@@ -31,15 +33,20 @@ fn bytes(instructions: &[opdock_instruction]) -> &[u8] {
 
 /// The program with these instructions. Asking again for one costs only a hash of them.
 pub fn create(raw: &[opdock_instruction]) -> Result<&'static Program> {
+    create_within(raw, KERNELS_LIMIT)
+}
+
+/// Refuses a new program if all programs would then have more than `limit` instructions.
+pub fn create_within(raw: &[opdock_instruction], limit: usize) -> Result<&'static Program> {
     check_length(raw.len() as i64)?;
     let mut table = TABLE.lock();
     if let Some(program) = table.by_bytes.get(bytes(raw)) {
         return Ok(program);
     }
     let instructions = canonical(&validate(raw)?);
-    if table.instructions_kept + raw.len() > MAX_INSTRUCTIONS_KEPT {
+    if table.instructions_kept + raw.len() > limit {
         let message = format!(
-            "the programs of a process have at most {MAX_INSTRUCTIONS_KEPT} instructions in all; \
+            "the programs of a process have at most {limit} instructions in all; \
              pass values that vary as scalars, not as constants"
         );
         return Err(Error::new(OPDOCK_OUT_OF_MEMORY, message));
@@ -55,14 +62,18 @@ pub fn create(raw: &[opdock_instruction]) -> Result<&'static Program> {
     Ok(program)
 }
 
-/// As `create`, for C.
+/// As `create_within`, for C.
 ///
 /// # Safety
 /// `instructions` is NULL or points to `count` of them.
-pub unsafe fn create_from_raw(instructions: *const opdock_instruction, count: i64) -> Result<*const opdock_program> {
+pub unsafe fn create_from_raw(
+    instructions: *const opdock_instruction,
+    count: i64,
+    limit: usize,
+) -> Result<*const opdock_program> {
     check_length(count)?;
     // SAFETY: `items` has the same contract.
-    Ok(create(unsafe { items(instructions, count, "instructions") }?)?.raw())
+    Ok(create_within(unsafe { items(instructions, count, "instructions") }?, limit)?.raw())
 }
 
 fn keep(id: u64, instructions: &[Instruction], raw: &'static [opdock_instruction]) -> &'static Program {

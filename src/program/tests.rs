@@ -1,6 +1,6 @@
 //! The rules of `validate` one by one, and what `create` keeps of any valid program.
 
-use super::table::create;
+use super::table::{create, create_within};
 use crate::runtime::strategies::seeded;
 use opdock_sdk::DType;
 use opdock_sdk::abi::*;
@@ -211,4 +211,11 @@ proptest! {
         }
         prop_assert!(meaning(&other) == meaning(&raw) || create(&other).unwrap().id() != program.id());
     }
+}
+
+#[test]
+fn past_a_limit_only_new_programs_are_refused() {
+    let raw = [Raw { integer: 0x5eed_1234, ..step(Constant, I64, &[]) }, step(Store, I64, &[0])];
+    assert_eq!(create_within(&raw, 1).err().unwrap().status(), OPDOCK_OUT_OF_MEMORY);
+    assert_eq!(create(&raw).unwrap().id(), create_within(&raw, 1).unwrap().id());
 }

@@ -87,6 +87,17 @@ fn conflict(message: String) -> Error {
     Error::new(OPDOCK_ALREADY_EXISTS, message)
 }
 
+fn abilities_of(op: &str, desc: &opdock_kernel_desc) -> Result<Abilities> {
+    let single_steps = desc.flags & OPDOCK_KERNEL_SINGLE_STEPS != 0;
+    ensure!(
+        matches!(op, "map" | "map_reduce") || (desc.opcodes == 0 && !single_steps),
+        "{op}: desc.opcodes and OPDOCK_KERNEL_SINGLE_STEPS are for map and map_reduce"
+    );
+    let unknown = desc.opcodes & !Opcodes::ALL.0;
+    ensure!(unknown == 0, "{op}: desc.opcodes has the unknown bits {unknown:#x}; make each with OPDOCK_OPCODE_BIT");
+    Ok(Abilities { opcodes: if desc.opcodes == 0 { Opcodes::BASIC } else { Opcodes(desc.opcodes) }, single_steps })
+}
+
 impl Registrar {
     /// Without a `name`, the adapter has yet to declare itself.
     pub fn new(host: &'static opdock_host, name: Option<&str>) -> Self {
@@ -252,10 +263,7 @@ impl Registrar {
         ensure!(unknown_flags == 0, "{op}: unknown flags {unknown_flags:#x}");
         let needs_primitives = desc.flags & OPDOCK_KERNEL_NEEDS_PRIMITIVES != 0;
         ensure!(!needs_primitives || kind.is_none(), "{op}: OPDOCK_KERNEL_NEEDS_PRIMITIVES is for a composite");
-        let abilities = Abilities {
-            opcodes: if desc.opcodes == 0 { Opcodes::BASIC } else { Opcodes(desc.opcodes) },
-            single_steps: desc.flags & OPDOCK_KERNEL_SINGLE_STEPS != 0,
-        };
+        let abilities = abilities_of(op, &desc)?;
         let kernel = Kernel { abilities, needs_primitives, ..self.kernel(run, user, desc.args_size)? };
         let replace = desc.flags & OPDOCK_KERNEL_REPLACE != 0;
         self.kernels.push(PendingKernel { op: op.into(), kind, replace, kernel });

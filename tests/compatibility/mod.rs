@@ -1,16 +1,9 @@
 //! Holds the library to every release under `tests/compatibility`. Those folders never change; a release adds one.
 
-use crate::support::{built, compile, handles_adapter, link, root, run, valgrind};
+use crate::support::{built, compile, handles_adapter, link, listed_functions, releases, root, run, valgrind};
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-
-fn releases() -> Vec<PathBuf> {
-    let entries = root().join("tests/compatibility").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let releases: Vec<_> = entries.filter(|path| path.is_dir()).collect();
-    assert!(!releases.is_empty());
-    releases
-}
 
 fn headers(folder: &Path) -> String {
     ["opdock_adapter.h", "opdock.h"].map(|name| std::fs::read_to_string(folder.join(name)).unwrap()).concat()
@@ -53,6 +46,7 @@ fn breaks(released: &str, current: &str) -> Vec<String> {
 fn no_released_declaration_has_changed() {
     for release in releases() {
         assert_eq!(breaks(&headers(&release), &headers(&root().join("include"))), [""; 0], "against {release:?}");
+        assert!(listed_functions(&root().join("include")).starts_with(&listed_functions(&release)), "{release:?}");
     }
 }
 

@@ -250,6 +250,7 @@ static void call_matmul(void) {
     EXPECT_REFUSAL(matmul, b, misfit(args.b));
     EXPECT_REFUSAL(matmul, c, args.beta && below(2) ? NULL : misfit(args.c));
     EXPECT_REFUSAL(matmul, output, misfit(args.output));
+    if (!is_float) EXPECT_REFUSAL(matmul, alpha, below(2) ? 0.5 : 1e30);
 }
 
 static void call_with_indices(void) {
@@ -263,7 +264,7 @@ static void call_with_indices(void) {
         const opdock_gather_args args = {sizeof args, table, indices, (int64_t)below(4), values};
         expect_same_visits("gather", &args, index_loops(table, values, indices));
         EXPECT_REFUSAL(gather, indices, below(2) ? LIST(indexed.ndim, bad_items) : LIST(indexed.ndim - 1, items));
-        EXPECT_REFUSAL(gather, flags, 8 << below(20));
+        EXPECT_REFUSAL(gather, flags, OPDOCK_INDEX_ANY_ORDER << below(20));
         EXPECT_REFUSAL(gather, output, any_view(&sim, OPDOCK_F16, sizes));
     }
     const opdock_scatter_args args = {sizeof args, values, indices, below(2) ? OPDOCK_REDUCE_SUM : 0, 0, table};
@@ -273,20 +274,20 @@ static void call_with_indices(void) {
     EXPECT_REFUSAL(scatter, output, any_view(&sim, OPDOCK_BF16, sizes));
 }
 
-#define REGISTER(op)                                                                            \
+#define REGISTER(op, set)                                                                       \
     do {                                                                                        \
         opdock_kernel_desc desc = kernel(#op, "sim", spy_##op, sizeof(opdock_##op##_args) / 8 - 1); \
-        desc.opcodes = OPDOCK_OPCODES_ALL;                                                      \
+        desc.opcodes = set;                                                                     \
         OK(opdock_kernel_register(&desc));                                                      \
     } while (0)
 
 int main(void) {
     sim = context_on("sim");
-    REGISTER(map);
-    REGISTER(map_reduce);
-    REGISTER(matmul);
-    REGISTER(gather);
-    REGISTER(scatter);
+    REGISTER(map, OPDOCK_OPCODES_ALL);
+    REGISTER(map_reduce, OPDOCK_OPCODES_ALL);
+    REGISTER(matmul, 0);
+    REGISTER(gather, 0);
+    REGISTER(scatter, 0);
     for (int round = 0; round < 1500; round++) {
         call_programs();
         call_matmul();

@@ -106,6 +106,13 @@ static void other_versions(void) {
     newer.flags = 0x100;
     REFUSED(opdock_kernel_register(&newer), "unknown flags 0x100");
     CHECK(releases == 3);
+    opdock_kernel_desc misplaced = kernel("test::grown", "sim", expects_three_slots, 3);
+    misplaced.flags = OPDOCK_KERNEL_SINGLE_STEPS;
+    REFUSED(opdock_kernel_register(&misplaced), "are for map and map_reduce");
+    misplaced.flags = 0, misplaced.opcodes = OPDOCK_OPCODES_BASIC;
+    REFUSED(opdock_kernel_register(&misplaced), "are for map and map_reduce");
+    misplaced.op = "map", misplaced.opcodes |= OPDOCK_OPCODE_BIT(63);
+    REFUSED(opdock_kernel_register(&misplaced), "unknown bits 0x8000000000000000");
     newer.flags = OPDOCK_KERNEL_REPLACE;
     CHECK(opdock_kernel_register(&newer) == OPDOCK_OK && releases == 3);
     CHECK(opdock_dispatch(op, &sim, ARGS(5)) == OPDOCK_OK && ran(""));

@@ -107,8 +107,8 @@ static bool is_accurate(const opdock::Context &context, opdock_dtype dtype, int 
     bool is_within_bounds = true;
     for (const Function &function : FUNCTIONS) {
         opdock::ProgramBuilder builder;
-        const Expr x = builder.load(dtype), y = builder.load(dtype);
-        builder.store(dtype, function.in_program(x, y));
+        const Expr x = builder.load(0, dtype), y = builder.load(1, dtype);
+        builder.store(0, dtype, function.in_program(x, y));
         builder.finish().map(context, {xs.get(), ys.get()}, {output.get()});
         const std::vector<Real> results = output.read<Real>();
         double worst = 0;
@@ -132,14 +132,14 @@ static void a_program_may_outgrow_the_limit(const opdock::Context &context) {
     const opdock::Tensor input(context, OPDOCK_F64, {2}, std::vector<double>{0.5, 7.25});
     const opdock::Tensor sums(context, OPDOCK_F64, {2}), total(context, OPDOCK_F64, {1});
     opdock::ProgramBuilder builder;
-    const Expr x = builder.load(OPDOCK_F64);
+    const Expr x = builder.load(0, OPDOCK_F64);
     Expr sum = x;
     std::vector<double> expected = input.read<double>();
     for (int term = 0; term < terms; term++) {
         sum = sum + lgamma(x + term);
         expected = {expected[0] + std::lgamma(0.5 + term), expected[1] + std::lgamma(7.25 + term)};
     }
-    builder.store(OPDOCK_F64, sum);
+    builder.store(0, OPDOCK_F64, sum);
     builder.finish().map(context, {input.get()}, {sums.get()});
     builder.finish().reduce(context, OPDOCK_REDUCE_SUM, {0}, {input.get()}, {total.get()});
     for (const int index : {0, 1}) CHECK(std::abs(sums.read<double>()[index] - expected[index]) < 1e-10);

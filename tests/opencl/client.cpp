@@ -19,8 +19,8 @@ static opdock::Context on_opencl() { return opdock::Context(opdock::Device("open
 
 static opdock::Program scaling(opdock_dtype dtype) {
     opdock::ProgramBuilder builder;
-    const opdock::Expr x = builder.load(dtype), factor = builder.scalar(dtype);
-    builder.store(dtype, x * factor);
+    const opdock::Expr x = builder.load(0, dtype), factor = builder.scalar(0, dtype);
+    builder.store(0, dtype, x * factor);
     return builder.finish();
 }
 

@@ -4,7 +4,7 @@
 //! as `@DECLARE status OK log_*` stands for the declarations of those names, in that order. Names are given without
 //! `opdock_` or `OPDOCK_`, and `*` matches any text. A declaration goes to the first place that names it.
 
-use crate::support::root;
+use crate::support::{listed_functions, releases, root};
 use cbindgen::{Builder, Config, DocumentationStyle, Language, SortKey, Style};
 use std::fs::read_to_string;
 use wildmatch::WildMatch;
@@ -105,6 +105,9 @@ fn generate(header: &str, modules: &[&str]) -> String {
     let names: Vec<_> = unplaced.iter().map(|declaration| &declaration.name["opdock_".len()..]).collect();
     assert!(names.is_empty(), "add `{}` to the @DECLARE line of a section in {template}", names.join(" "));
 
+    // A table made with the macro keeps its layout: released functions stay in place, and new ones follow.
+    let released = Vec::from_iter(releases().iter().flat_map(|release| listed_functions(release)));
+    functions.sort_by_key(|function| released.iter().position(|name| *name == function.name).unwrap_or(usize::MAX));
     let entries: Vec<_> = functions.iter().map(|function| format!("    X({})", function.name)).collect();
     text.replace("@FUNCTIONS", &entries.join(" \\\n"))
 }

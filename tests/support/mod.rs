@@ -37,6 +37,21 @@ pub fn make(folder: &Path) -> Command {
     command
 }
 
+/// The folder of each release under `tests/compatibility`, the oldest first.
+pub fn releases() -> Vec<PathBuf> {
+    let entries = root().join("tests/compatibility").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut releases: Vec<_> = entries.filter(|path| path.is_dir()).collect();
+    assert!(!releases.is_empty());
+    releases.sort_by_key(|path| path.extension().unwrap().to_str().unwrap().parse::<u32>().unwrap());
+    releases
+}
+
+/// The names in `OPDOCK_FUNCTIONS`, in the `opdock.h` of that folder.
+pub fn listed_functions(folder: &Path) -> Vec<String> {
+    let header = std::fs::read_to_string(folder.join("opdock.h")).unwrap();
+    header.lines().filter_map(|line| Some(line.strip_prefix("    X(")?.split_once(')')?.0.into())).collect()
+}
+
 /// Something that `make test` has fetched, such as `openmpi`.
 pub fn fetched(name: &str) -> PathBuf {
     let path = std::env::var_os("DEPS").map_or(root().join(".deps"), PathBuf::from).join(name);

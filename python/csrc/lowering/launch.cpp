@@ -12,6 +12,8 @@ namespace {
 // `map_reduce` needs one of its own.
 constexpr int64_t MOST_DIMS = OPDOCK_MAX_DIMS - 1;
 
+int32_t next_slot(const auto &list) { return static_cast<int32_t>(list.size()); }
+
 c10::Scalar value_on_host(const at::Tensor &tensor) {
     const void *data = tensor.const_data_ptr();
     switch (tensor.scalar_type()) {
@@ -123,7 +125,7 @@ Expr Pass::element_of_tensor(const at::Tensor &tensor) {
         }
     }
     require_on_device(tensor);
-    const Expr element = builder_.load(element_of(tensor.scalar_type()));
+    const Expr element = builder_.load(next_slot(inputs_), element_of(tensor.scalar_type()));
     inputs_.push_back(tensor);
     if (shares_loads_) {
         define(tensor, element);
@@ -135,20 +137,22 @@ Expr Pass::scalar(const c10::Scalar &value, opdock_dtype type) {
     if (value.isComplex()) {
         decline("the primitives have no complex numbers");
     }
-    if (opdock::widened(type).code == OPDOCK_DTYPE_FLOAT) {
+    const bool is_real = opdock::widened(type).code == OPDOCK_DTYPE_FLOAT;
+    const int32_t slot = is_real ? next_slot(reals_) : next_slot(integers_);
+    if (is_real) {
         reals_.push_back(value.toDouble());
     } else if (type.code == OPDOCK_DTYPE_BOOL) {
         integers_.push_back(value.toBool());
     } else {
         integers_.push_back(value.type() == c10::kUInt64 ? static_cast<int64_t>(value.toUInt64()) : value.toLong());
     }
-    return builder_.scalar(type);
+    return builder_.scalar(slot, type);
 }
 
 Expr Pass::counter(at::IntArrayRef steps, int64_t start) {
     counters_.push_back(start);
     counters_.append(steps.begin(), steps.end());
-    return builder_.counter();
+    return builder_.counter(counter_count_++);
 }
 
 Expr Pass::position(int64_t dim, int64_t ndim) {
@@ -161,7 +165,7 @@ Expr Pass::flat_position(at::IntArrayRef sizes) { return counter(c10::contiguous
 
 void Pass::store(const at::Tensor &tensor, const Expr &value) {
     require_on_device(tensor);
-    builder_.store(element_of(tensor.scalar_type()), value);
+    builder_.store(next_slot(outputs_), element_of(tensor.scalar_type()), value);
     outputs_.push_back(tensor);
 }
 

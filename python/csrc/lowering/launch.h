@@ -78,6 +78,7 @@ class Pass {
     c10::SmallVector<int64_t, 4> integers_;
     c10::SmallVector<double, 4> reals_;
     c10::SmallVector<int64_t, 8> counters_;
+    int32_t counter_count_ = 0;
     std::vector<std::pair<at::Tensor, Expr>> known_;
     bool shares_loads_ = false;
 };

@@ -27,10 +27,11 @@ pub fn run(target: &Target, args: &opdock_matmul_args) -> Result {
     }
     let nest = loops_over_rows(args);
     let outer_count = nest.shape[..nest.shape.len().saturating_sub(KERNEL_LOOPS)].iter().product();
+    let is_in_place = args.c.is_some_and(|c| c.start() == args.output.start());
     for outer in 0..outer_count {
         run_block(target, args, &nest, outer).map_err(|error| match error.status() {
-            // Earlier blocks are written, so the call must not be run again.
-            OPDOCK_UNSUPPORTED if outer > 0 => Error::new(OPDOCK_STEP_REFUSED, error.message()),
+            // Earlier blocks have overwritten the addend, so the call must not be run again.
+            OPDOCK_UNSUPPORTED if outer > 0 && is_in_place => Error::new(OPDOCK_STEP_REFUSED, error.message()),
             _ => error,
         })?;
     }

@@ -20,7 +20,8 @@ pub struct opdock_call {
 
 /// Runs an operator. `args` is a `uint64_t` size and then one 8-byte slot for each argument, already validated.
 /// Descriptors live for the call and data until the queued work completes.
-/// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out.
+/// A later library never passes it a constant, or a built-in operator's dtype or shape, that this header rules out,
+/// nor a count above one of its `OPDOCK_MAX_*`.
 /// Return `OPDOCK_UNSUPPORTED`, with nothing written, to decline; any other failure is final.
 /// With a group, declining is final too, and only kernels registered before the group was made are used.
 pub type opdock_kernel_fn =

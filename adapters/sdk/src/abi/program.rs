@@ -107,10 +107,10 @@ pub const OPDOCK_OPCODE_LGAMMA: i32 = 44;
 /// The result is words 0 and 1. In each pair the first word is the low half.
 pub const OPDOCK_OPCODE_PHILOX: i32 = 45;
 
-/// A set of opcodes has the bit `1 << opcode` for each. This one runs from `OPDOCK_OPCODE_LOAD` to `OPDOCK_OPCODE_COS`.
-/// The library can rewrite every other instruction with these.
+/// The set of the opcodes from `OPDOCK_OPCODE_LOAD` to `OPDOCK_OPCODE_COS`. The library can rewrite every other
+/// instruction with these.
 pub const OPDOCK_OPCODES_BASIC: u64 = 0x7FF_FFFE;
-/// The set of every opcode in this header.
+/// The set of every opcode of version 1.1. It never grows, so compiling a kernel again claims nothing new.
 pub const OPDOCK_OPCODES_ALL: u64 = 0x3FFF_FFFF_FFFE;
 
 /// One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
@@ -149,7 +149,7 @@ pub struct opdock_program {
     pub counters: i64,
     /// The set of opcodes that it uses.
     pub opcodes: u64,
-    /// `OPDOCK_PROGRAM_*` flags.
+    /// `OPDOCK_PROGRAM_*` flags. They only describe the instructions, so ignore any that you do not know.
     pub flags: u64,
     /// The library's own.
     pub reserved: *const c_void,

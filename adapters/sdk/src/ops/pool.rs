@@ -6,7 +6,7 @@ use crate::tensor::{Output, Tensor};
 pub const OPDOCK_POOL_CEIL: i64 = 1;
 /// Pool flag, for an average: the divisor counts the padding in a window, though not what reaches past the padding.
 pub const OPDOCK_POOL_COUNT_PADDING: i64 = 2;
-/// Pool flag, which stands alone: every list is NULL, and the output has any size. With `size` inputs and `count`
+/// Pool flag, which takes no other: every list is NULL, and the output has any size. With `size` inputs and `count`
 /// outputs, window `p` runs from `floor(p * size / count)` up to, but not including, `ceil((p + 1) * size / count)`.
 pub const OPDOCK_POOL_ADAPTIVE: i64 = 4;
 

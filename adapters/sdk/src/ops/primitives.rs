@@ -101,7 +101,8 @@ impl<'a> opdock_map_reduce_args<'a> {
 
 /// `matmul`: `output = alpha * a @ b + beta * c`, computed in the widened type and stored once. The dimensions before
 /// the last two are a batch, and are broadcast to the output's. With a `beta` of 0, `c` is not read. For integers and
-/// bool, `alpha` and `beta` must be whole numbers. The same call gives the same bits on every run.
+/// bool, `alpha` and `beta` must be whole numbers that fit i64, and are cast as an i64 is. The same call gives the same
+/// bits on every run.
 ///
 /// A kernel sees only floats, and exactly four dimensions in each tensor, with strides of 0 where one is broadcast.
 /// No size is 0. `c` is NULL if and only if `beta` is 0.
