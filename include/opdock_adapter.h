@@ -1882,7 +1882,8 @@ typedef struct opdock_group_norm_backward_args {
 // gradients, to that dtype before it multiplies by them.
 //
 // Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
-// bits of `OPDOCK_OPCODE_PHILOX` of `seed`, `offset` and the weight's row-major position in `[B, H, L, S]`.
+// bits of `OPDOCK_OPCODE_PHILOX` of `dropout_seed`, `dropout_offset` and the weight's row-major position in
+// `[B, H, L, S]`.
 typedef struct opdock_attention_args {
     uint64_t struct_size;
     // `[B, H, L, E]`.
@@ -1899,8 +1900,8 @@ typedef struct opdock_attention_args {
     int64_t flags;
     // A probability, from 0 to 1.
     double dropout;
-    int64_t seed;
-    int64_t offset;
+    int64_t dropout_seed;
+    int64_t dropout_offset;
     // Out, `[B, H, L, V]`.
     const opdock_tensor *output;
     // Optional, out, `[B, H, L]` in the widened type: the logarithm of each softmax's denominator.
@@ -1922,8 +1923,8 @@ typedef struct opdock_attention_backward_args {
     double scale;
     int64_t flags;
     double dropout;
-    int64_t seed;
-    int64_t offset;
+    int64_t dropout_seed;
+    int64_t dropout_offset;
     // Optional, out.
     const opdock_tensor *grad_query;
     // Optional, out.

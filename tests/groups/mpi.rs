@@ -204,6 +204,8 @@ fn two_hosts_hear_of_each_others_failures(mpi: &Mpi) {
 fn two_hosts_time_out_on_a_silent_rank(mpi: &Mpi) {
     let lines = mpi.fail_across("ab", "OPDOCK_TIMEOUT_SECONDS=3", "fault how=silent victim=1");
     assert_eq!(lines, ["OPDOCK_TIMEOUT: all_reduce: not every rank arrived within 3 s", "silent"]);
+    let lines = mpi.fail_across("ab", "", "fault how=silent victim=1 timeout=1");
+    assert_eq!(lines, ["OPDOCK_TIMEOUT: all_reduce: not every rank arrived within 1 s", "silent"]);
 }
 
 fn ranks_that_mpi_did_not_start_are_told_so(mpi: &Mpi) {

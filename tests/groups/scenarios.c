@@ -177,6 +177,7 @@ static void fault(opdock_group *group) {
                                LIST(1, &peer), NULL));
         array_free(note);
     }
+    if (number("timeout", 0)) OK(opdock_group_set_timeout(group, (double)number("timeout", 0)));
     if (victim && strcmp(how, "silent") == 0) {
         puts("silent");
         for (;;) pause();

@@ -130,9 +130,8 @@ def check_attention(case, shape, groups, depth, width, mask=None, flags=0, dropo
 
     dtypes = {"log_sum_exp": widened(case.dtype)}
     dtypes |= dict.fromkeys(["mask", "grad_mask"], case.random.choice([case.dtype, widened(case.dtype)]))
-    shared = dict(
-        query=q, key=k, value=v, mask=mask, scale=scale, flags=flags, dropout=dropout, seed=seed, offset=offset
-    )
+    shared = dict(query=q, key=k, value=v, mask=mask, scale=scale, flags=flags)
+    shared |= dict(dropout=dropout, dropout_seed=seed, dropout_offset=offset)
     case.check("attention", {"output": y, "log_sum_exp": case.maybe(log_sum_exp)}, dtypes, 2, **shared)
     dy = case.values(*y.shape)
     found = gradients(y, dy, q, k, v, mask if is_additive else None)

@@ -2,6 +2,7 @@
 
 use crate::support::root;
 use std::fs::read_to_string;
+use std::path::Path;
 
 #[test]
 fn each_snippet_comes_from_the_file_that_it_names() {
@@ -21,14 +22,23 @@ fn each_snippet_comes_from_the_file_that_it_names() {
     assert!(checked > 10);
 }
 
+fn has_heading(page: &Path, anchor: &str) -> bool {
+    let text = read_to_string(page).unwrap().to_lowercase().replace(' ', "-");
+    let mut headings =
+        text.lines().filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix('-'));
+    headings.any(|heading| heading.replace(|it: char| !it.is_alphanumeric() && it != '-' && it != '_', "") == anchor)
+}
+
 #[test]
 fn links_within_the_project_resolve() {
     let pages = root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     for page in pages.chain([root().join("README.md")]).filter(|page| page.extension().unwrap() == "md") {
         let prose: String = read_to_string(&page).unwrap().split("```").step_by(2).collect();
         for link in prose.split("](").skip(1).filter(|link| !link.starts_with("https:")) {
-            let target = link.split([')', '#']).next().unwrap();
-            assert!(page.parent().unwrap().join(target).exists(), "{page:?} links to {target}");
+            let link = link.split(')').next().unwrap();
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            assert!(target.exists() && (anchor.is_empty() || has_heading(&target, anchor)), "{page:?} links to {link}");
         }
     }
 }

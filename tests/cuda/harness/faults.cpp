@@ -56,8 +56,9 @@ void stand_by(const Pair &pair) {
 }  // namespace
 
 SCENARIO(an_absent_rank_times_out) {
-    const Pair pair(TIMEOUT);
+    const Pair pair(1000 * TIMEOUT);
     if (pair.self.rank == 1) return stand_by(pair);
+    check(API(group_set_timeout)(pair.self.group, TIMEOUT));
     const double start = seconds_now();
     const Tensor x(pair.self.context, OPDOCK_F32, {0, 1}), invstd(pair.self.context, OPDOCK_F32, {1});
     check(pair.reduce());

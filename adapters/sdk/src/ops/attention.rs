@@ -12,7 +12,8 @@ pub const OPDOCK_ATTENTION_CAUSAL_FROM_END: i64 = 2;
 /// gradients, to that dtype before it multiplies by them.
 ///
 /// Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
-/// bits of `OPDOCK_OPCODE_PHILOX` of `seed`, `offset` and the weight's row-major position in `[B, H, L, S]`.
+/// bits of `OPDOCK_OPCODE_PHILOX` of `dropout_seed`, `dropout_offset` and the weight's row-major position in
+/// `[B, H, L, S]`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_attention_args<'a> {
@@ -31,8 +32,8 @@ pub struct opdock_attention_args<'a> {
     pub flags: i64,
     /// A probability, from 0 to 1.
     pub dropout: f64,
-    pub seed: i64,
-    pub offset: i64,
+    pub dropout_seed: i64,
+    pub dropout_offset: i64,
     /// Out, `[B, H, L, V]`.
     pub output: &'a Output,
     /// Optional, out, `[B, H, L]` in the widened type: the logarithm of each softmax's denominator.
@@ -43,8 +44,8 @@ operator!(
     Attention,
     opdock_attention_args,
     "attention",
-    "tensor query, tensor key, tensor value, tensor? mask, f64 scale, i64 flags, f64 dropout, i64 seed, i64 offset, \
-     out tensor output, out tensor? log_sum_exp"
+    "tensor query, tensor key, tensor value, tensor? mask, f64 scale, i64 flags, f64 dropout, i64 dropout_seed, \
+     i64 dropout_offset, out tensor output, out tensor? log_sum_exp"
 );
 
 /// `attention_backward`: the gradients that are asked for, from the arguments and results of `attention`. Each has the
@@ -64,8 +65,8 @@ pub struct opdock_attention_backward_args<'a> {
     pub scale: f64,
     pub flags: i64,
     pub dropout: f64,
-    pub seed: i64,
-    pub offset: i64,
+    pub dropout_seed: i64,
+    pub dropout_offset: i64,
     /// Optional, out.
     pub grad_query: Option<&'a Output>,
     /// Optional, out.
@@ -81,6 +82,6 @@ operator!(
     opdock_attention_backward_args,
     "attention_backward",
     "tensor grad_output, tensor query, tensor key, tensor value, tensor? mask, tensor output, tensor log_sum_exp, \
-     f64 scale, i64 flags, f64 dropout, i64 seed, i64 offset, out tensor? grad_query, out tensor? grad_key, \
-     out tensor? grad_value, out tensor? grad_mask"
+     f64 scale, i64 flags, f64 dropout, i64 dropout_seed, i64 dropout_offset, out tensor? grad_query, \
+     out tensor? grad_key, out tensor? grad_value, out tensor? grad_mask"
 );

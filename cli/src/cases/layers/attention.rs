@@ -195,7 +195,7 @@ impl Layer for Attention {
             trial.input(name, array);
         }
         trial.optional_input("mask", &mask);
-        [("flags", self.flags), ("seed", SEED), ("offset", OFFSET)]
+        [("flags", self.flags), ("dropout_seed", SEED), ("dropout_offset", OFFSET)]
             .into_iter()
             .for_each(|(name, it)| trial.integer(name, it));
         trial.real("scale", self.scale);

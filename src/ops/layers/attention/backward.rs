@@ -41,8 +41,19 @@ pub fn run(call: &Call, args: &opdock_attention_backward_args) -> Result {
 }
 
 fn inputs<'a>(args: &opdock_attention_backward_args<'a>) -> Inputs<'a> {
-    let opdock_attention_backward_args { query, key, value, mask, scale, flags, dropout, seed, offset, .. } = *args;
-    Inputs { query, key, value, mask, scale, flags, dropout, seed, offset }
+    let opdock_attention_backward_args {
+        query,
+        key,
+        value,
+        mask,
+        scale,
+        flags,
+        dropout,
+        dropout_seed,
+        dropout_offset,
+        ..
+    } = *args;
+    Inputs { query, key, value, mask, scale, flags, dropout, dropout_seed, dropout_offset }
 }
 
 fn accumulator<'a>(

@@ -13,8 +13,9 @@ pub fn run(call: &Call, args: &opdock_attention_args) -> Result {
     }
     let widths = args.query.shape()[3].saturating_add(args.value.shape()[3]);
     let per_key = if is_wide(&Array::of(args.key)) { 0 } else { widths };
-    let opdock_attention_args { query, key, value, mask, scale, flags, dropout, seed, offset, .. } = *args;
-    let inputs = Inputs { query, key, value, mask, scale, flags, dropout, seed, offset };
+    let opdock_attention_args { query, key, value, mask, scale, flags, dropout, dropout_seed, dropout_offset, .. } =
+        *args;
+    let inputs = Inputs { query, key, value, mask, scale, flags, dropout, dropout_seed, dropout_offset };
     let scores = Scores::new(call, inputs, &Costs { query: widths.saturating_add(4), key: per_key, score: 1 })?;
     let mut forward = Forward {
         scores: &scores,

@@ -67,8 +67,8 @@ pub struct Inputs<'a> {
     pub scale: f64,
     pub flags: i64,
     pub dropout: f64,
-    pub seed: i64,
-    pub offset: i64,
+    pub dropout_seed: i64,
+    pub dropout_offset: i64,
 }
 
 pub struct Scores<'a> {
@@ -148,7 +148,7 @@ impl<'a> Scores<'a> {
 
     /// What dropout multiplies each of the block's weights by, if there is any dropout.
     pub fn dropout<'p>(&self, pass: &'p Pass<'a>, block: &Block) -> Option<Expr<'p>> {
-        let Inputs { dropout, seed, offset, .. } = self.inputs;
+        let Inputs { dropout, dropout_seed, dropout_offset, .. } = self.inputs;
         if dropout == 0.0 {
             return None;
         }
@@ -156,7 +156,7 @@ impl<'a> Scores<'a> {
         row_major_strides(&self.blocks.shape, &mut steps);
         let corner = [block.groups.start[0], block.groups.start[1], 0, block.queries.start, block.keys.start];
         let position = pass.counter(corner.iter().zip(steps).map(|(start, step)| start * step).sum(), &steps);
-        let bits = pass.integer(Number::I64, seed).philox(pass.integer(Number::I64, offset), position);
+        let bits = pass.integer(Number::I64, dropout_seed).philox(pass.integer(Number::I64, dropout_offset), position);
         let random = bits.cast(Number::I32) & ((1 << RANDOM_BITS) - 1);
         let threshold = pass.integer(Number::I32, (dropout * f64::from(1 << RANDOM_BITS)) as i64);
         let kept = pass.real(self.query.number(), if dropout == 1.0 { 0.0 } else { 1.0 / (1.0 - dropout) });
