@@ -1,7 +1,7 @@
 //! Holds the library to every release under `tests/compatibility`. Those folders never change; a release adds one.
 
-use crate::support::{built, compile, handles_adapter, link, listed_functions, releases, root, run, valgrind};
-use std::collections::BTreeMap;
+use crate::support::{built, compile, handles_adapter, link, listed_functions, make, releases, root, run, valgrind};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
@@ -90,6 +90,45 @@ fn a_released_cpp_program_still_builds_and_works() {
         let program = compile(release.join("wrapper.cpp").to_str().unwrap(), "wrapper", &[]);
         run(Command::new(&program).args(&arguments));
         run(valgrind(&program).args(&arguments));
+    }
+}
+
+/// Each macro that C text defines, with the number of its parameters.
+fn macros(text: &str) -> BTreeSet<String> {
+    let head = |line: &str| {
+        let definition = line.strip_prefix("#define ")?;
+        let (name, rest) = definition.split_at(definition.find(['(', ' '])?);
+        let parameters = rest.strip_prefix('(').map_or(0, |rest| rest.split(')').next().unwrap().split(',').count());
+        Some(format!("{name}/{parameters}"))
+    };
+    text.lines().filter_map(head).collect()
+}
+
+#[test]
+fn a_released_dialect_still_compiles_and_the_preludes_macros_stay() {
+    // Release 1.0 had no programs.
+    for release in &releases()[1..] {
+        let source = run(&mut Command::new(link(release.join("dialect.c").to_str().unwrap(), "dialect", &[])));
+        let file = tempfile::NamedTempFile::with_suffix(".c").unwrap();
+        std::fs::write(&file, &source).unwrap();
+        run(&mut Command::new(compile(file.path().to_str().unwrap(), "in_dialect", &[])));
+
+        let prelude = source.split_once("// The macros").unwrap().1;
+        let (defined, released) = (macros(prelude), std::fs::read_to_string(release.join("prelude.txt")).unwrap());
+        assert_eq!(released.split_whitespace().find(|name| !defined.contains(*name)), None, "against {release:?}");
+    }
+}
+
+#[test]
+fn released_make_targets_stay() {
+    let mut make = make(built("libopdock.so").parent().unwrap());
+    let database = String::from_utf8(make.args(["--print-data-base", "--question", "clean"]).output().unwrap().stdout);
+    let database = database.unwrap();
+    let targets = Vec::from_iter(database.lines().find(|line| line.starts_with(".PHONY:")).unwrap().split(' '));
+    // The list of 1.1 has the targets of 1.0 too.
+    for release in &releases()[1..] {
+        let released = std::fs::read_to_string(release.join("make_targets.txt")).unwrap();
+        assert_eq!(released.split_whitespace().find(|name| !targets.contains(name)), None, "against {release:?}");
     }
 }
 

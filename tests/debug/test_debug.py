@@ -90,6 +90,13 @@ def test_replay_shows_the_fault_until_it_is_mended(capture, wrong, folder, store
     assert "load the adapter that defines it" in replay(file, "").stderr
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_stored_capture_of_a_program_replays(device):
+    done = replay(ROOT / "tests/compatibility/1.1/capture.safetensors", "", "--device", device, "--json")
+    report = json.loads(done.stdout)
+    assert (report["operator"], report["route"], report["passed"]) == ("map", "native", True)
+
+
 def test_the_tolerance_decides_what_differs(capture, wrong, monkeypatch):
     """The worst element is off by 200, where the host has 38 and a root mean square of 35.2."""
     try:

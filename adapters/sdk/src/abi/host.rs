@@ -203,6 +203,7 @@ pub struct opdock_host {
     pub program_source: unsafe extern "C" fn(program: *const opdock_program, out: *mut *const c_char) -> opdock_status,
     /// Permanent C99 text that defines every other macro of a program's source, each unless you have defined it first.
     /// Its first section has all that a dialect needs to replace: types, and the names of functions.
-    /// Define `OPDOCK_NO_F64` for a compiler without f64.
+    /// Define `OPDOCK_NO_F64` for a compiler without f64. Its macros stay in later versions, and its functions may not.
+    /// A later prelude compiles under a dialect that was written for this one.
     pub source_prelude: unsafe extern "C" fn() -> *const c_char,
 }
