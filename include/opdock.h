@@ -257,7 +257,7 @@ typedef struct opdock_route_info {
     uint64_t struct_size;
     // The `OPDOCK_ROUTE_*` that a call tries first.
     int64_t route;
-    // Why.
+    // Why, for people to read. If the device's kernel has declined a call, this ends with its latest reason.
     const char *reason;
     // The adapter whose code that is; empty with `OPDOCK_ROUTE_NONE`.
     const char *adapter;

@@ -156,7 +156,8 @@ typedef struct opdock_device_desc {
     // `OPDOCK_DEVICE_*` flags.
     uint64_t flags;
     // Gives `bytes` (never 0) of an `OPDOCK_MEMORY_*` kind, for work queued on `stream` from now on.
-    // `alignment` is a power of two up to 4096. `*out` must not be NULL.
+    // `alignment` is a power of two up to 4096. `*out` must not be NULL. It may give `OPDOCK_OUT_OF_MEMORY` while
+    // frees are still queued, so a caller that needs that memory waits for their streams and asks again.
     opdock_status (*allocate)(void *user, uint64_t bytes, uint64_t alignment, int32_t memory, void *stream, void **out);
     // Frees an allocation once the work already queued on `stream` is done with it.
     opdock_status (*free)(void *user, void *base, int32_t memory, void *stream);
@@ -173,13 +174,16 @@ typedef struct opdock_device_desc {
     // Optional: the device's free and total memory in bytes.
     opdock_status (*memory_info)(void *user, uint64_t *free_bytes, uint64_t *total_bytes);
     // Optional: waits for the stream's work. A failure in queued work is returned once, by this wait for its stream
-    // or by any earlier wait on the device.
+    // or by any earlier wait on the device. No other callback has to report it.
     opdock_status (*stream_synchronize)(void *user, void *stream);
     // Optional, with `stream_destroy` and `stream_synchronize`. Without it all work goes to the default stream.
+    // A handle of NULL would name the default stream, so if your driver's handles count from 0, add 1.
     opdock_status (*stream_create)(void *user, void **out);
-    // Work still queued on the stream must complete.
+    // Work still queued on the stream must complete. A failure in that work may be returned here, or by a later wait
+    // on the device, or never: a caller that has to know waits for the stream first.
     opdock_status (*stream_destroy)(void *user, void *stream);
     // Optional, with the five callbacks that follow. Without them, recording an event waits for its stream.
+    // An event's handle may have any value, even NULL.
     opdock_status (*event_create)(void *user, void **out);
     // The event may still be pending.
     opdock_status (*event_destroy)(void *user, void *event);
@@ -187,7 +191,7 @@ typedef struct opdock_device_desc {
     opdock_status (*event_record)(void *user, void *event, void *stream);
     // Sets `*done` to 1 if that work is complete or the event was never recorded, and to 0 otherwise.
     opdock_status (*event_query)(void *user, void *event, int32_t *done);
-    // Waits for that work.
+    // Waits for that work. It may leave a failure in that work for `stream_synchronize` to report.
     opdock_status (*event_synchronize)(void *user, void *event);
     // Makes later work on `stream` wait for that work, without blocking the caller.
     opdock_status (*event_wait)(void *user, void *event, void *stream);
@@ -416,8 +420,8 @@ typedef opdock_status (*opdock_kernel_fn)(void *user, const struct opdock_call *
 //
 // For `map_reduce` it is a load and a store, of types that widen alike. The device's `map` computes the rest.
 //
-// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the whole
-// call is declined; but once an earlier step has overwritten an input, the call fails with `OPDOCK_STEP_REFUSED`.
+// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the host
+// runs the whole call; or only that step, once an output has been written.
 #define OPDOCK_KERNEL_SINGLE_STEPS 2
 
 // Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
@@ -431,7 +435,8 @@ typedef struct opdock_kernel_desc {
     // The name of an operator that is already defined.
     const char *op;
     // Such as `sim`. The kernel for `cpu` is also the fallback of every other device.
-    // NULL makes it the composite: it serves any device, by dispatching other operators.
+    // NULL makes it the composite: it serves any device, by dispatching other operators. The five primitives have no
+    // composite, so NULL is refused for them.
     const char *device_kind;
     opdock_kernel_fn run;
     // The size of the arguments that `run` knows, such as `sizeof(opdock_batch_norm_stats_args)`. Required.
@@ -1205,6 +1210,7 @@ typedef struct opdock_embedding_bags_backward_apply_args {
 // Integers wrap. Floats follow IEEE 754, rounding to nearest after each instruction: a multiplication is never fused
 // with an addition. Division, `sqrt` and C's other inexact functions may be a few units in the last place off, and a
 // device may take subnormal f32 for zero. A kernel declines a program with `OPDOCK_PROGRAM_USES_F64` if it has no f64.
+// i64 is not optional in that way: counters, positions and random numbers need it, so a 32-bit chip emulates it.
 
 // The most instructions that a program may have.
 #define OPDOCK_MAX_INSTRUCTIONS 4096
@@ -1224,7 +1230,8 @@ typedef struct opdock_embedding_bags_backward_apply_args {
 // This element of input `slot`, widened. `dtype` is the tensor's. A bool is true unless its byte is 0.
 #define OPDOCK_OPCODE_LOAD 1
 
-// Writes `a` to output `slot`, whose type is `dtype`. `a` has that type, widened. Floats round, and integers wrap.
+// Writes `a` to output `slot`, whose type is `dtype`. `a` has that type, widened. Floats round to nearest, with ties
+// to even, and integers wrap.
 #define OPDOCK_OPCODE_STORE 2
 
 // The call's `reals[slot]` for a float, or else its `integers[slot]`, cast to `dtype`.
@@ -1369,6 +1376,13 @@ typedef struct opdock_embedding_bags_backward_apply_args {
 #define OPDOCK_OPCODES_ALL 70368744177662
 
 // One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
+//
+// Since 0 is also a position, only the opcode says how many operands there are:
+// - None: `LOAD`, `SCALAR`, `CONSTANT`, `COUNTER`.
+// - Two: `ADD`, `SUBTRACT`, `MULTIPLY`, `DIVIDE`, `REMAINDER`, `LESS`, `EQUAL`, `AND`, `OR`, `XOR`, `SHIFT_LEFT`,
+//   `SHIFT_RIGHT`, `MINIMUM`, `MAXIMUM`, `LESS_EQUAL`, `POW`, `ATAN2`.
+// - Three: `SELECT`, `PHILOX`.
+// - One: all others.
 typedef struct opdock_instruction {
     // An `OPDOCK_OPCODE_*` value.
     int32_t opcode;
@@ -1411,10 +1425,15 @@ typedef struct opdock_program {
 //
 // Since 1.1. With kernels for these five, a device runs the operators of sections 7, 9, 12 and 13 too. They take the
 // element types of section 10, with any strides. The library broadcasts, merges dimensions and deals with empty
-// tensors, so each comment ends with the simpler form that a kernel sees.
+// tensors, so each comment ends with the simpler form that a kernel sees. Wherever one of the five stores a float, it
+// rounds as `OPDOCK_OPCODE_STORE` does: to nearest, with ties to even.
+//
+// A call that a kernel declines may come to it again in a simpler form, as any number of other valid calls of the five,
+// before the host runs it. So decide on each call by itself. This version tries a program again in the steps of
+// `OPDOCK_KERNEL_SINGLE_STEPS`, and `matmul` with row-major matrices. Later versions may try more.
 
 // `map`: runs a program once for each element of the outputs, which all have one shape. Inputs are broadcast to it
-// as in NumPy.
+// as in NumPy. All of an element's loads happen before any of its stores, since an output may be an input.
 //
 // A kernel sees one shape in all tensors, with at least one dimension, and strides of 0 where an input is broadcast.
 // No size is 0, and only a single element has a size of 1. Dimensions are merged where they can be, and ordered so
@@ -1446,6 +1465,7 @@ typedef struct opdock_map_args {
 //
 // A kernel sees one shape in all inputs, as for `map`: first the kept dimensions and then the reduced ones, with at
 // least one of each. No size is 0, and one is 1 only if it is alone of its kind. The lists are never NULL.
+// `dimensions` and the counters' steps are renumbered to suit that shape.
 typedef struct opdock_map_reduce_args {
     uint64_t struct_size;
     const opdock_program *program;

@@ -59,6 +59,7 @@ fn without_the_primitives_each_route_is_told_apart() {
     let mut check = opdock(&["check", "sim:1", "--json", "--case", patterns]);
     let report = run(check.env("OPDOCK_SIM_PRIMITIVES", "0"), 0).json();
     assert_eq!(report["device"]["name"], "sim:1");
+    let declined = "batch_norm_stats: the device has a kernel, which declined: sim computes only in f32";
     for (name, result, message) in [
         ("event/wait", "native", None),
         ("batch_norm_stats/f32/sliced", "native", None),
@@ -66,8 +67,8 @@ fn without_the_primitives_each_route_is_told_apart() {
         ("batch_norm_elemt/other_devices", "native", None),
         ("batch_norm_moments/f32/sliced", "composite", None),
         ("embedding_bags_apply/threads", "fallback", Some("embedding_bags_apply: the device has no kernel for it")),
-        ("batch_norm_stats/f16/sliced", "fallback", Some("batch_norm_stats: the kernel declined")),
-        ("batch_norm_moments/f16/sliced", "fallback", Some("batch_norm_stats: the kernel declined")),
+        ("batch_norm_stats/f16/sliced", "fallback", Some(declined)),
+        ("batch_norm_moments/f16/sliced", "fallback", Some(declined)),
         ("embedding_bags_apply/f32/sliced", "fallback", Some("embedding_bags_apply: the device has no kernel for it")),
         ("all_reduce/f32/sum", "fallback", Some("all_reduce: the device has no transport")),
         ("transport/times_out", "skipped", Some("the device has no transport")),
@@ -236,7 +237,8 @@ fn junit_has_failures_and_counts_fallback_as_skipped() {
     assert_eq!(["tests", "failures", "skipped"].map(|name| &elements[0].1[name]), ["4", "2", "1"]);
     let failure = &elements.iter().find(|element| element.0 == "failure").unwrap().1;
     assert!(failure["type"] == "R2" && failure["message"].contains("SIGSEGV"), "{failure:?}");
-    assert_eq!(elements.last().unwrap().1["message"], "fallback: batch_norm_elemt: the kernel declined");
+    let declined = "fallback: batch_norm_elemt: the device has a kernel, which declined: only f32";
+    assert_eq!(elements.last().unwrap().1["message"], declined);
 
     let elements = junit(&["check", &faulty("finds_no_device")]);
     assert!(elements.last().unwrap().1["message"].ends_with("the driver is <not> \"installed\" \u{fffd}& so on"));

@@ -222,6 +222,7 @@ mod primitives {
         counts_in_32_bits in "map/counters" => R46;
         takes_a_stride_of_0_for_1 in "map/broadcast" => R20;
         launches_once_for_each_output in "map/f32/contiguous" => R23;
+        loads_just_before_a_store in "map/f32/contiguous,map/swap" => R23;
         builds_scalars_into_its_code in "map/other_scalars" => R40;
 
         adds_bools_as_bytes in "map_reduce/bool/sum" => R15;
@@ -240,6 +241,7 @@ mod primitives {
         scales_the_old_output_by_0 in "matmul/f32/beta_zero" => R17;
         takes_b_for_row_major in "matmul/f32/transposes" => R20;
         accumulates_in_the_output in "matmul/f32/sizes,matmul/*16/wide_accumulation" => R47;
+        truncates_a_product in "matmul/bf16/rounding" => R47;
 
         takes_rows_for_dense in "gather/f32,scatter/f32" => R20;
         keeps_quiet_about_a_bad_index in "*/out_of_range" => R50;
@@ -250,6 +252,27 @@ mod primitives {
         lets_the_first_write_win in "scatter/f32" => R51;
         adds_with_atomics in "scatter/f32" => R51;
         takes_any_order_for_distinct_places in "scatter/f32" => R15;
+    }
+
+    #[test]
+    fn a_field_that_is_too_narrow_is_found_in_each() {
+        for (fault, pattern, requirement) in [
+            ("keeps_24_bits_of_an_offset", "*/far_offset", "R21"),
+            ("keeps_24_bits_of_a_stride", "*/long_strides", "R20"),
+        ] {
+            let adapter = faulty_with(Chip::WithPrimitives, fault);
+            let report = run(&mut opdock(&["check", &adapter, "--json", "--case", pattern]), 1).json();
+            assert_cites(&report, &[requirement]);
+            assert_eq!(cases(&report, "failed").len(), 5, "{report}");
+        }
+    }
+
+    #[test]
+    fn a_missing_basic_instruction_is_named() {
+        let adapter = faulty_with(Chip::WithPrimitives, "has_no_cosine");
+        assert!(run(&mut opdock(&["info", &adapter]), 0).stdout.contains("lacks the basic instructions cos\n"));
+        let report = run(&mut opdock(&["check", &adapter, "--case", "map/f32/trigonometry"]), 0).stdout;
+        assert!(report.contains("it lacks the instructions cos\n"), "{report}");
     }
 
     #[test]
@@ -269,8 +292,15 @@ mod primitives {
         let adapter = faulty_with(Chip::WithPrimitives, "has_no_f64");
         let report = run(&mut opdock(&["check", &adapter, "--json", "--case", patterns]), 0).json();
         let [declined] = cases(&report, "fallback")[..] else { panic!("{report}") };
-        assert_eq!([&declined["name"], &declined["message"]], ["map/f64/arithmetic", "map: the kernel declined"]);
+        let reason = "map: the device has a kernel, which declined: the chip has no f64";
+        assert_eq!([&declined["name"], &declined["message"]], ["map/f64/arithmetic", reason]);
     }
+}
+
+#[test]
+fn a_stream_whose_handle_is_null_is_pointed_out() {
+    let report = run(&mut opdock(&["check", &faulty("counts_streams_from_0"), "--case", "stream/handle"]), 0).stdout;
+    assert!(report.contains("stream_create gave NULL"), "{report}");
 }
 
 #[test]

@@ -111,7 +111,7 @@ pub unsafe extern "C" fn opdock_op_route_describe(
     })
 }
 
-fn route(op: &Op, device: &Device) -> opdock_route_info {
+fn route(op: &'static Op, device: &Device) -> opdock_route_info {
     let (choice, reason) = first_choice(op, device.kind);
     let counters = op.counters(device.kind);
     opdock_route_info {

@@ -6,6 +6,7 @@ pub mod fallback;
 mod kernel;
 mod on_device;
 mod prepare;
+mod reasons;
 pub mod redirect;
 mod route;
 #[cfg(test)]

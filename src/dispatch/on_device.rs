@@ -3,9 +3,11 @@
 use super::call::ValidCall;
 use super::kernel::invoke;
 use super::prepare;
+use super::reasons::record_decline;
 use crate::ffi::abi::{OPDOCK_ROUTE_COMPOSITE, OPDOCK_ROUTE_FALLBACK, OPDOCK_ROUTE_NATIVE};
 use crate::group::Group;
 use crate::registry::Kernel;
+use crate::runtime::scratch::name_limit;
 use opdock_sdk::abi::OPDOCK_UNSUPPORTED;
 use opdock_sdk::{Error, Result};
 use std::sync::atomic::Ordering::Relaxed;
@@ -91,13 +93,14 @@ pub fn attempt_after_failure(call: ValidCall, error: Error) -> Result<Attempt> {
         return Err(error);
     }
     call.op.counters(call.context.device.kind).declined.fetch_add(1, Relaxed);
+    record_decline(call, &error);
     attempt_composite(call, Reason::KernelDeclined(error))
 }
 
 /// `reason` says why the device's kernel did not run the call.
 fn attempt_composite(call: ValidCall, reason: Reason) -> Result<Attempt> {
     let Some(composite) = call.op.composite_for(call.context.device.kind) else { return Ok(Attempt::NotRun(reason)) };
-    match prepare_and_invoke(composite, call) {
+    match invoke(composite, call) {
         Err(error) if error.status() == OPDOCK_UNSUPPORTED => {
             // What happened to the device's own kernel, if it has one, tells the user more.
             let has_no_kernel = matches!(reason, Reason::NoKernel);
@@ -105,7 +108,8 @@ fn attempt_composite(call: ValidCall, reason: Reason) -> Result<Attempt> {
         }
         outcome => {
             call.op.counters(call.context.device.kind).composite.fetch_add(1, Relaxed);
-            outcome.map(|()| Attempt::Ran(Route::Composite))
+            let explain = |error| if composite.needs_primitives { name_limit(error) } else { error };
+            outcome.map(|()| Attempt::Ran(Route::Composite)).map_err(explain)
         }
     }
 }

@@ -4,6 +4,7 @@ use super::call::ValidCall;
 use super::fallback;
 use super::kernel::invoke_unchanged;
 use super::on_device::{self, Attempt, Route};
+use super::reasons::describe_kernel;
 use crate::registry::{Kernel, Op, Switch};
 use crate::runtime::Kind;
 use opdock_sdk::{Error, Result};
@@ -46,9 +47,9 @@ fn run_after_failure(call: ValidCall, error: Error) -> Result {
 }
 
 /// The route that a call tries first and the code that it runs, if there is any, and why.
-pub fn first_choice(op: &Op, kind: Kind) -> (Option<(Route, &'static Kernel)>, &'static CStr) {
+pub fn first_choice(op: &'static Op, kind: Kind) -> (Option<(Route, &'static Kernel)>, &'static CStr) {
     if let Some(kernel) = op.native_kernel(kind) {
-        return (Some((Route::Native, kernel)), c"the device has a kernel for it");
+        return (Some((Route::Native, kernel)), describe_kernel(op, kind, kernel));
     }
     let reason = match op.kernel(kind).get() {
         Some(_) => c"fallback is forced",

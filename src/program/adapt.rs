@@ -53,12 +53,20 @@ pub fn adapt(program: &Program, abilities: Abilities) -> Result<Adapted> {
 
 /// Declines unless a kernel has all of the `needed` opcodes.
 pub fn require(needed: Opcodes, available: Opcodes) -> Result {
+    match missing(needed, available) {
+        Some(names) => Err(Error::unsupported(format!("it lacks the instructions {names}"))),
+        None => Ok(()),
+    }
+}
+
+/// The names of the `needed` opcodes that are not available, if there are any.
+pub fn missing(needed: Opcodes, available: Opcodes) -> Option<String> {
     if available.has_all(needed) {
-        return Ok(());
+        return None;
     }
     let is_missing = |opcode: &&Opcode| needed.has(**opcode) && !available.has(**opcode);
     let names = Vec::from_iter(Opcode::ALL.iter().filter(is_missing).map(|opcode| opcode.name()));
-    Err(Error::unsupported(format!("it lacks the instructions {}", names.join(", "))))
+    Some(names.join(", "))
 }
 
 fn adapt_anew(program: &Program, abilities: Abilities) -> Result<(Adapted, Opcodes)> {

@@ -13,7 +13,7 @@ mod table;
 mod tests;
 mod validate;
 
-pub use adapt::{Adapted, adapt, require, suits};
+pub use adapt::{Adapted, adapt, missing, require, suits};
 pub use source::{prelude, source};
 pub use split::{Place, Step, Steps, conversion};
 pub use table::{CALLERS_LIMIT, KERNELS_LIMIT, check_handle, create, create_from_raw};

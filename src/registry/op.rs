@@ -92,7 +92,7 @@ pub enum Primitive {
 static PRIMITIVES: [OnceLock<&'static Op>; 5] = [const { OnceLock::new() }; 5];
 
 impl Primitive {
-    fn named(name: &str) -> Option<Self> {
+    pub(super) fn named(name: &str) -> Option<Self> {
         match name {
             "map" => Some(Self::Map),
             "map_reduce" => Some(Self::MapReduce),

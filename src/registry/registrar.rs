@@ -1,6 +1,6 @@
 //! Collects one adapter's registrations and publishes all of them, or none.
 
-use super::op::{Kernel, KernelFn};
+use super::op::{Kernel, KernelFn, Primitive};
 use super::table::{self, Adapter, Registry};
 use super::transport::Transport;
 use crate::ffi::{Tag, User, c_text, callback_result, read_table, text};
@@ -257,6 +257,10 @@ impl Registrar {
             Kind::check_name(name)?;
             kind = Some(name.into());
         }
+        ensure!(
+            kind.is_some() || Primitive::named(op).is_none(),
+            "{op}: desc.device_kind is NULL, but a primitive's kernel must name its kind of device"
+        );
         let run = desc.run.ok_or_else(|| Error::invalid(format!("{op}: desc.run is NULL")))?;
         let unknown_flags =
             desc.flags & !(OPDOCK_KERNEL_REPLACE | OPDOCK_KERNEL_SINGLE_STEPS | OPDOCK_KERNEL_NEEDS_PRIMITIVES);

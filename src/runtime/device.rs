@@ -7,6 +7,7 @@ use opdock_sdk::{Address, Direction, Error, MemoryKind, Native, Result, Transfer
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub const MAX_KINDS: usize = 32;
 const MAX_ALIGNMENT: u64 = 4096;
@@ -66,6 +67,8 @@ pub struct Device {
     pub adapter: CString,
     pub plain_context: opdock_context,
     pub fault_note: FaultNote,
+    /// 0 until `memory_info` has given it.
+    total_bytes: AtomicU64,
 }
 
 crate::ffi::handle_type!(Device: opdock_device);
@@ -107,6 +110,7 @@ impl Device {
             adapter: c_text(adapter),
             plain_context: opdock_context { struct_size: size_of::<opdock_context>() as u64, ..Default::default() },
             fault_note: FaultNote::default(),
+            total_bytes: AtomicU64::new(0),
         })
     }
 
@@ -262,6 +266,14 @@ impl Device {
         // SAFETY: both outputs are writable.
         self.result("memory_info", unsafe { memory_info(self.user.get(), &mut free, &mut total) })?;
         Ok((free, total))
+    }
+
+    /// The size of its memory, if the adapter reports that. Once it has, it is not asked again.
+    pub fn total_bytes(&self) -> Option<u64> {
+        if self.desc.memory_info.is_some() && self.total_bytes.load(Relaxed) == 0 {
+            self.total_bytes.store(self.memory_info().ok()?.1, Relaxed);
+        }
+        Some(self.total_bytes.load(Relaxed)).filter(|&total| total > 0)
     }
 }
 

@@ -11,6 +11,7 @@ pub mod launch;
 pub mod log;
 pub mod pattern;
 pub mod process;
+pub mod scratch;
 #[cfg(test)]
 pub mod strategies;
 mod stream;

@@ -80,7 +80,7 @@ static void slots_do_not_depend_on_the_order_of_evaluation(const opdock::Context
 }
 
 // Broadcasting leaves more loops than a kernel has, so the product reaches it in blocks.
-static void a_product_falls_back_if_a_later_block_is_declined() {
+static void a_later_block_that_is_declined_goes_to_the_host_alone() {
     const opdock::Context context{opdock::Device("sim")};
     const opdock::Op matmul("matmul");
     static int blocks = 0;
@@ -90,10 +90,22 @@ static void a_product_falls_back_if_a_later_block_is_declined() {
     matmul.register_kernel("sim", sizeof(opdock_matmul_args), accepts_one, OPDOCK_KERNEL_REPLACE);
     const opdock::Tensor a(context, OPDOCK_F32, {2, 1, 2, 1, 1, 1}, Floats{1, 2, 3, 4});
     const opdock::Tensor b(context, OPDOCK_F32, {1, 2, 1, 2, 1, 1}, Floats{1, 10, 100, 1000});
-    const opdock::Tensor product(context, OPDOCK_F32, {2, 2, 2, 2, 1, 1});
-    matmul(context, a, b, nullptr, 1, 0, product);
-    const Floats expected{1, 10, 2, 20, 100, 1000, 200, 2000, 3, 30, 4, 40, 300, 3000, 400, 4000};
-    CHECK(blocks == 2 && product.read<float>() == expected);
+    const opdock::Tensor product(context, OPDOCK_F32, {2, 2, 2, 2, 1, 1}, Floats(16, 1));
+    matmul(context, a, b, product, 1, 1, product);
+    // The kernel has left its block as it was, and the host has added to each of the others once.
+    const Floats expected{1, 1, 1, 1, 101, 1001, 201, 2001, 4, 31, 5, 41, 301, 3001, 401, 4001};
+    CHECK(product.read<float>() == expected);
+}
+
+static void a_primitive_has_no_composite() {
+    for (const char *name : {"map", "map_reduce", "matmul", "gather", "scatter"}) {
+        opdock_kernel_desc desc = opdock::sized<opdock_kernel_desc>();
+        desc.op = name;
+        desc.run = [](void *, const opdock_call *, const void *) -> opdock_status { return OPDOCK_OK; };
+        desc.args_size = sizeof(opdock_map_reduce_args);
+        CHECK(opdock::api().opdock_kernel_register(&desc) == OPDOCK_INVALID_ARGUMENT);
+        CHECK(std::string(LAST_ERROR()).find("device_kind is NULL") != std::string::npos);
+    }
 }
 
 static void a_kernel_gets_only_the_opcodes_that_it_names() {
@@ -133,8 +145,9 @@ int main(int, char **arguments) {
         integers_are_exact(context);
         slots_do_not_depend_on_the_order_of_evaluation(context);
     }
-    a_product_falls_back_if_a_later_block_is_declined();
+    a_later_block_that_is_declined_goes_to_the_host_alone();
     a_kernel_gets_only_the_opcodes_that_it_names();
+    a_primitive_has_no_composite();
     opdock::ProgramBuilder other;
     is_refused("its operands are (i32, f32)", [](auto &builder, auto x) { return x + builder.scalar(0, OPDOCK_F32); });
     is_refused("meets an integer", [](auto &, auto x) { return x * 0.5; });

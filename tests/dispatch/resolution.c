@@ -66,6 +66,7 @@ static void order_of_routes(void) {
     CHECK(strcmp(last_log, "test::step falls back to the host: the kernel of sim declined: as scripted") == 0);
     opdock_route_info route = route_of(op, &sim);
     CHECK(route.declined_calls == 3 && route.composite_calls == 1 && route.fallback_calls == 2);
+    CHECK(strcmp(route.reason, "the device has a kernel, which declined: as scripted") == 0);
 
     native.status = OPDOCK_OK;
     OK(opdock_debug_set(OPDOCK_DEBUG_FORCE_FALLBACK, "test::*"));

@@ -2,7 +2,8 @@
 // kernels do its arithmetic, once this file has found the call to be one that the header promises. Any other call fails
 // with OPDOCK_INTERNAL, and a tensor that leaves its allocation aborts.
 //
-// -DHAS_F64 and -DWHOLE_PROGRAMS each lift one of the limits.
+// -DHAS_F64 and -DWHOLE_PROGRAMS each lift one of the limits. With the latter, -DLIMITED adds limits of another kind:
+// it declines long programs, outputs at an odd element, and matrices that are not row-major.
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -16,6 +17,9 @@
 #endif
 #ifndef WHOLE_PROGRAMS
 #define WHOLE_PROGRAMS 0
+#endif
+#ifndef LIMITED
+#define LIMITED 0
 #endif
 
 // The device is the three-function one.
@@ -79,17 +83,36 @@ static int is_single_step(const opdock_program *program) {
     return program->inputs <= 3 && !is_narrow(last);
 }
 
-static opdock_status check(const opdock_program *program, int has_the_form) {
+// A single element may lie anywhere, as the temporaries that hold scalars do.
+static int starts_at_odd_element(const opdock_tensor *tensor) {
+    const int is_one_element = tensor->ndim == 1 && tensor->shape[0] == 1;
+    return !is_one_element && tensor->byte_offset / (tensor->dtype.bits / 8) % 2;
+}
+
+static int is_row_major(const opdock_tensor *matrices) {
+    return !matrices || (matrices->strides[2] == matrices->shape[3] && matrices->strides[3] == 1);
+}
+
+static opdock_status check_limits(const opdock_program *program, const opdock_list *outputs) {
+    // The longest single step is a select.
+    if (program->count > 5) return host->fail(OPDOCK_UNSUPPORTED, "out of registers");
+    for (int64_t index = 0; index < outputs->count; index++) {
+        if (starts_at_odd_element(tensor_at(outputs, index))) return host->fail(OPDOCK_UNSUPPORTED, "an odd output");
+    }
+    return OPDOCK_OK;
+}
+
+static opdock_status check(const opdock_program *program, const opdock_list *outputs, int has_the_form) {
     if (program->opcodes & ~(uint64_t)OPDOCK_OPCODES_BASIC) return host->fail(OPDOCK_INTERNAL, "given a later opcode");
     if (program->count > OPDOCK_MAX_INSTRUCTIONS) return host->fail(OPDOCK_INTERNAL, "given too long a program");
     if (!has_the_form && !WHOLE_PROGRAMS) return host->fail(OPDOCK_INTERNAL, "given more than a single step");
-    return OPDOCK_OK;
+    return LIMITED ? check_limits(program, outputs) : OPDOCK_OK;
 }
 
 static opdock_status map(void *user, const opdock_call *call, const void *slots) {
     (void)user;
     opdock_map_args args = *(const opdock_map_args *)slots;
-    opdock_status status = check(args.program, is_single_step(args.program));
+    opdock_status status = check(args.program, args.outputs, is_single_step(args.program));
     mapping tensors = {.has_f64 = (args.program->flags & OPDOCK_PROGRAM_USES_F64) != 0};
     args.inputs = all_mapped(&tensors, args.inputs);
     args.outputs = all_mapped(&tensors, args.outputs);
@@ -99,7 +122,7 @@ static opdock_status map(void *user, const opdock_call *call, const void *slots)
 static opdock_status map_reduce(void *user, const opdock_call *call, const void *slots) {
     (void)user;
     opdock_map_reduce_args args = *(const opdock_map_reduce_args *)slots;
-    opdock_status status = check(args.program, is_load_and_store(args.program));
+    opdock_status status = check(args.program, args.outputs, is_load_and_store(args.program));
     mapping tensors = {.has_f64 = (args.program->flags & OPDOCK_PROGRAM_USES_F64) != 0};
     args.positions = mapped(&tensors, args.positions);
     args.outputs = all_mapped(&tensors, args.outputs);
@@ -110,6 +133,9 @@ static opdock_status map_reduce(void *user, const opdock_call *call, const void 
 static opdock_status matmul(void *user, const opdock_call *call, const void *slots) {
     (void)user;
     opdock_matmul_args args = *(const opdock_matmul_args *)slots;
+    const int are_row_major =
+        is_row_major(args.a) && is_row_major(args.b) && is_row_major(args.c) && is_row_major(args.output);
+    if (LIMITED && !are_row_major) return host->fail(OPDOCK_UNSUPPORTED, "only row-major matrices");
     mapping tensors = {0};
     args.a = mapped(&tensors, args.a);
     args.b = mapped(&tensors, args.b);

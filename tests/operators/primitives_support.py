@@ -1,5 +1,7 @@
 """What the tests of the five primitives share: devices, values and layouts."""
 
+import contextlib
+import ctypes as c
 import functools
 import math
 import os
@@ -9,11 +11,12 @@ import bare_adapter
 import opdock_ctypes
 import pytest
 import torch
-from opdock_ctypes import Device, Flipped
+from opdock_ctypes import Device, Flipped, P, i32, lib, u64
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 ELEMENTS = [*FLOATS, *INTEGERS, torch.bool]
+OUT_OF_MEMORY = 5
 
 # `bare` has three functions and no kernel, so it falls back.
 KINDS = os.environ.get("OPDOCK_TEST_KINDS", "cpu sim fixed bare").split()
@@ -97,6 +100,34 @@ def read_output(flipped):
     view.fill_(1)
     assert (memory == 1).all(), "an element between the output's was written"
     return values
+
+
+@contextlib.contextmanager
+def measured_scratch(device, most=math.inf):
+    """Gives a list of the scratch memory in use, in bytes, after each allocation. There is no more than `most`."""
+    sizes, totals = {}, []
+    plain = type(device.context)(device.context.struct_size, device.handle)
+
+    @c.CFUNCTYPE(i32, P, u64, u64, c.POINTER(P))
+    def allocate(_user, size, alignment, out):
+        if sum(sizes.values()) + size > most:
+            return lib.opdock_fail(OUT_OF_MEMORY, b"no scratch is left")
+        status = lib.opdock_memory_allocate(c.byref(plain), u64(size), u64(alignment), 0, out)
+        sizes[out[0]] = size
+        totals.append(sum(sizes.values()))
+        return status
+
+    @c.CFUNCTYPE(i32, P, P)
+    def free(_user, base):
+        del sizes[base]
+        return lib.opdock_memory_free(c.byref(plain), P(base), 0)
+
+    device.context.scratch_allocate, device.context.scratch_free = c.cast(allocate, P), c.cast(free, P)
+    try:
+        yield totals
+    finally:
+        device.context.scratch_allocate = device.context.scratch_free = None
+    assert not sizes, "scratch memory was not freed"
 
 
 def assert_same(actual, expected, case=""):

@@ -1,14 +1,12 @@
 """Programs on `fixed`, whose kernels take only single steps of the basic instructions, and fail on anything else."""
 
-import contextlib
-import ctypes as c
 import random
 
 import pytest
 import torch
-from opdock_ctypes import P, i32, lib, u64
+from opdock_ctypes import OpdockError
 from opdock_programs import REDUCTIONS, Program, trace, widened
-from primitives_support import ELEMENTS, assert_same, edges, open_device, scrambled
+from primitives_support import ELEMENTS, assert_same, edges, measured_scratch, open_device, scrambled
 
 MIB = 1 << 20
 WITHOUT_F64 = [dtype for dtype in ELEMENTS if dtype != torch.float64]
@@ -34,29 +32,6 @@ def fixed():
     before = fallbacks()
     yield device
     assert fallbacks() == before
-
-
-@contextlib.contextmanager
-def measured_scratch(device):
-    """Gives a list of the scratch memory in use, in bytes, after each allocation."""
-    sizes, totals = {}, []
-    plain = type(device.context)(device.context.struct_size, device.handle)
-
-    @c.CFUNCTYPE(i32, P, u64, u64, c.POINTER(P))
-    def allocate(_user, size, alignment, out):
-        status = lib.opdock_memory_allocate(c.byref(plain), u64(size), u64(alignment), 0, out)
-        sizes[out[0]] = size
-        totals.append(sum(sizes.values()))
-        return status
-
-    @c.CFUNCTYPE(i32, P, P)
-    def free(_user, base):
-        del sizes[base]
-        return lib.opdock_memory_free(c.byref(plain), P(base), 0)
-
-    device.context.scratch_allocate, device.context.scratch_free = c.cast(allocate, P), c.cast(free, P)
-    yield totals
-    assert not sizes, "scratch memory was not freed"
 
 
 def random_step(values, generator):
@@ -135,10 +110,10 @@ def test_a_large_map_is_cut_into_pieces_with_bounded_scratch(fixed):
     program.store(torch.int64, sum(terms, addend) + program.counter())
     with measured_scratch(fixed) as totals:
         fixed.call("map", program=program, inputs=[x, bias], counters=[7, 410 * 333, 333, 1], outputs=[x])
-    assert torch.equal(x, expected) and max(totals) < 33 * MIB
+    assert torch.equal(x, expected) and max(totals) < 17 * MIB
 
 
-@pytest.mark.parametrize("shape", [(5, 150001), (2, 3, 200001)], ids=["several rows a piece", "several pieces a row"])
+@pytest.mark.parametrize("shape", [(5, 75001), (2, 3, 200001)], ids=["several rows a piece", "several pieces a row"])
 def test_a_large_reduction_is_cut_into_pieces_with_bounded_scratch(fixed, shape):
     x = torch.randint(-99, 99, shape)
     dims = list(range(1, x.dim()))
@@ -151,19 +126,19 @@ def test_a_large_reduction_is_cut_into_pieces_with_bounded_scratch(fixed, shape)
     with measured_scratch(fixed) as totals:
         fixed.call("map_reduce", program=program, inputs=[x], outputs=outputs, **numbers)
     expected = (x + torch.arange(x.numel()).view(shape)).sum(dims, keepdim=True)
-    assert all(torch.equal(output, expected) for output in outputs) and max(totals) < 65 * MIB
+    assert all(torch.equal(output, expected) for output in outputs) and max(totals) < 33 * MIB
 
 
 def test_the_first_position_is_found_across_the_pieces_of_a_row(fixed):
-    # A piece has 4 Mi values of i64. The first row has a tie between its two pieces.
-    x = torch.zeros(2, 4 * MIB + 1000, dtype=torch.int8)
-    x[0, [17, 4 * MIB + 5]] = 9
-    x[1, 3], x[1, [4 * MIB + 6, 4 * MIB + 7]] = 8, 9
+    # A piece has 2 Mi values of i64. The first row has a tie between its two pieces.
+    x = torch.zeros(2, 2 * MIB + 1000, dtype=torch.int8)
+    x[0, [17, 2 * MIB + 5]] = 9
+    x[1, 3], x[1, [2 * MIB + 6, 2 * MIB + 7]] = 8, 9
     most, positions = torch.empty(2, 1, dtype=torch.int64), torch.empty(2, 1, dtype=torch.int64)
     program = trace(lambda x: x.cast(torch.int64), [x], [most])
     results = {"outputs": [most], "positions": positions}
     fixed.call("map_reduce", program=program, inputs=[x], reduction=REDUCTIONS["max"], dimensions=2, **results)
-    assert (most.tolist(), positions.tolist()) == ([[9], [9]], [[17], [4 * MIB + 6]])
+    assert (most.tolist(), positions.tolist()) == ([[9], [9]], [[17], [2 * MIB + 6]])
 
 
 def test_a_declined_step_sends_the_whole_call_to_the_host_before_anything_is_written():
@@ -173,3 +148,9 @@ def test_a_declined_step_sends_the_whole_call_to_the_host_before_anything_is_wri
     before = device.route("map").fallback_calls
     device.call("map", program=program, inputs=[x], outputs=[x, y])
     assert (x.tolist(), y.tolist(), device.route("map").fallback_calls) == ([2, 3], [3, 6], before + 1)
+
+
+def test_a_split_program_that_runs_out_of_memory_names_the_variable(fixed):
+    x = torch.ones(10)
+    with measured_scratch(fixed, most=0), pytest.raises(OpdockError, match="OPDOCK_LAYER_SCRATCH_BYTES"):
+        fixed.call("map", program=trace(lambda x: x * x + x, [x], [x]), inputs=[x], outputs=[x])

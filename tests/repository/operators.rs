@@ -47,3 +47,15 @@ fn each_field_has_the_type_that_its_schema_calls_for() {
     }
     assert_eq!(checked, read_to_string(root().join("include/opdock_adapter.h")).unwrap().matches("_args;").count());
 }
+
+#[test]
+fn the_header_says_how_many_operands_each_opcode_has() {
+    let header = read_to_string(root().join("include/opdock_adapter.h")).unwrap();
+    let (_, table) = header.split_once("how many operands there are:").unwrap();
+    let rows = Vec::from_iter(table.split("// - ").skip(1).take(3));
+    for opcode in opdock_sdk::program::Opcode::ALL {
+        let name = format!("`{}`", opcode.name().to_uppercase());
+        let count = rows.iter().find(|row| row.contains(&name)).map_or("One", |row| row.split(':').next().unwrap());
+        assert_eq!(count, ["None", "One", "Two", "Three"][opcode.arity()], "{name}");
+    }
+}

@@ -70,6 +70,14 @@ static opdock_status copy(void *user, void *to, uint64_t to_offset, const void *
     return OPDOCK_OK;
 }
 
+#ifdef TOTAL_BYTES
+static opdock_status memory_info(void *user, uint64_t *free_bytes, uint64_t *total_bytes) {
+    (void)user;
+    *free_bytes = *total_bytes = TOTAL_BYTES;
+    return OPDOCK_OK;
+}
+#endif
+
 #ifdef MISNAMED_ENTRY
 #define opdock_adapter_init opdock_adapter_start
 #endif
@@ -89,6 +97,9 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
 #endif
     opdock_device_desc device = {
         .struct_size = sizeof device, .kind = NAME, .allocate = allocate, .free = release, .copy = copy};
+#ifdef TOTAL_BYTES
+    device.memory_info = memory_info;
+#endif
     opdock_status status = OPDOCK_OK;
     for (int index = 0; index < DEVICES && status == OPDOCK_OK; index++) {
         status = host->device_register(registrar, &device);

@@ -5,6 +5,7 @@ use crate::client::{Buffer, Context, Event, Feature, Result};
 use crate::harness::{Backlog, Requirement, Session, Stop, Suite, same_bytes};
 
 pub fn add(suite: &mut Suite) {
+    suite.add("stream/handle", handle);
     suite.add("stream/default_order", |session| {
         session.needs(Feature::Asynchronous)?;
         order(&CopyChain::new(session)?, &session.context)
@@ -21,6 +22,18 @@ pub fn add(suite: &mut Suite) {
         pinned_free_order(session, &session.context.with_new_stream()?)?;
         pinned_free_order(session, &session.context.clone())
     });
+}
+
+/// NULL fails nothing, since an adapter may mean it. If it does not, the note explains the failures of other cases.
+fn handle(session: &mut Session) -> Result<(), Stop> {
+    session.needs(Feature::Streams)?;
+    let stream = session.context.with_new_stream()?;
+    if !stream.has_null_handle()? {
+        return Ok(());
+    }
+    // Destroying the default stream might end the process before the note is sent.
+    std::mem::forget(stream);
+    Err(Stop::Skipped("stream_create gave NULL, which names the default stream".into()))
 }
 
 fn order(chain: &CopyChain, stream: &Context) -> Result<(), Stop> {

@@ -57,6 +57,13 @@ impl Context {
         to_result(unsafe { opdock_stream_destroy(ManuallyDrop::new(stream).0) })
     }
 
+    /// Whether the adapter's own handle for the stream is NULL, as that of the default stream is.
+    pub fn has_null_handle(&self) -> Result<bool> {
+        let Some(stream) = &self.stream else { return Ok(true) };
+        // SAFETY: the stream is live, and the call writes the handle.
+        Ok(unsafe { output(|out| opdock_stream_native(stream.0, out)) }?.is_null())
+    }
+
     pub fn device(&self) -> &Device {
         &self.device
     }

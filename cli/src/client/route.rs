@@ -129,7 +129,6 @@ impl RouteCounter {
             let after = op.route_info(&self.device)?;
             let fell_back = after.fallback_calls > before.fallback_calls;
             let used_composite = after.composite_calls > before.composite_calls;
-            let declined = after.declined_calls > before.declined_calls;
             let fallback = |reason: &str| Ok(RouteTaken::Fallback(format!("{}: {reason}", op.name)));
             if op.is_collective() {
                 if is_staged && (fell_back || used_composite) {
@@ -139,7 +138,7 @@ impl RouteCounter {
                     return fallback("the transport declined");
                 }
             } else if fell_back {
-                return fallback(if declined { "the kernel declined" } else { &after.reason });
+                return fallback(&after.reason);
             } else if used_composite {
                 taken = RouteTaken::Composite;
             }

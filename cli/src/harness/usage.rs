@@ -80,6 +80,13 @@ impl Suite {
         }
     }
 
+    /// Adds `OP/far_offset` and `OP/long_strides`, for a trial of a few f32 in which each dimension that matters has a
+    /// size of 2. They find a field of a command that is too narrow.
+    pub fn add_far(&mut self, op: &str, make: impl Fn(&mut Rng) -> Trial + Copy + 'static) {
+        self.add(format!("{op}/far_offset"), move |session| make(&mut session.random).run_at_far_offsets(session));
+        self.add(format!("{op}/long_strides"), move |session| make(&mut session.random).run_with_long_strides(session));
+    }
+
     /// Adds a case that runs `body` only if the device has a kernel for a small call in this placement. `body` takes
     /// that call's dtype.
     pub fn add_if_native(

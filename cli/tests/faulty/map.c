@@ -33,6 +33,9 @@ opdock_status faulty_map(void *kernel, const opdock_call *call, const void *slot
         return sim_host->fail(OPDOCK_UNSUPPORTED, "the chip has no f64");
     }
     if (has("launches_once_for_each_output")) return launch_for_each_output(kernel, call, &args);
+    // As a chip does that saves registers by loading a value only when it is needed.
+    const int only_moves = args.program->count == args.program->inputs + args.program->outputs;
+    if (has("loads_just_before_a_store") && only_moves) return launch_for_each_output(kernel, call, &args);
     if (has("builds_scalars_into_its_code")) args.reals = first_reals(&args);
     views inputs;
     args.inputs = copy_views(&inputs, args.inputs);

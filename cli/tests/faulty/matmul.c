@@ -31,6 +31,33 @@ static void run_product(void *payload) {
     }
 }
 
+typedef struct narrowing {
+    const uint32_t *wide;
+    uint16_t *output;
+    int64_t count;
+} narrowing;
+
+static void run_truncation(void *payload) {
+    const narrowing *job = payload;
+    for (int64_t at = 0; at < job->count; at++) job->output[at] = job->wide[at] >> 16;
+}
+
+// `a @ b` into one dense matrix of bf16, by way of f32, whose low bits it drops.
+static opdock_status multiply_and_truncate(void *kernel, const opdock_call *call, opdock_matmul_args args) {
+    const sim_tensor output = sim_tensor_from(args.output);
+    const int64_t count = sim_tensor_count(&output);
+    opdock_tensor wide = *args.output;
+    wide.dtype = OPDOCK_F32;
+    wide.byte_offset = 0;
+    opdock_status status = sim_host->scratch_allocate(call->context, count * sizeof(float), &wide.data);
+    if (status != OPDOCK_OK) return status;
+    args.output = &wide;
+    run_sound(kernel, call, &args);
+    narrowing job = {sim_address(wide.data, 0), output.data, count};
+    launch(call, run_truncation, &job, sizeof job);
+    return sim_host->scratch_free(call->context, wide.data);
+}
+
 // Adds the product of each slice of the depth to the output, and so rounds to its dtype each time.
 static opdock_status multiply_in_slices(void *kernel, const opdock_call *call, opdock_matmul_args args, view *a,
                                         view *b) {
@@ -57,6 +84,7 @@ opdock_status faulty_matmul(void *kernel, const opdock_call *call, const void *s
         product job = {sim_tensor_from(args.a), sim_tensor_from(args.b), sim_tensor_from(args.output)};
         return launch(call, run_product, &job, sizeof job);
     }
+    if (has("truncates_a_product") && !args.c) return multiply_and_truncate(kernel, call, args);
     if (has("accumulates_in_the_output")) return multiply_in_slices(kernel, call, args, &a, &b);
     if (has("scales_the_old_output_by_0") && !args.c) args.c = args.output;
     if (has("scales_the_bias_by_alpha")) args.beta *= args.alpha;

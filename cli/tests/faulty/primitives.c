@@ -20,6 +20,7 @@ static opdock_status register_in_front(opdock_registrar *registrar, const opdock
     kernels[at].sound = *desc;
     opdock_kernel_desc spoiled = *desc;
     spoiled.device_kind = "faulty";
+    if (has("has_no_cosine")) spoiled.opcodes &= ~OPDOCK_OPCODE_BIT(OPDOCK_OPCODE_COS);
     spoiled.run = kernels[at].faulty;
     spoiled.user = &kernels[at].sound;
     return real_host->kernel_register(registrar, &spoiled);
@@ -43,6 +44,8 @@ const opdock_tensor *copy_view(view *copy, const opdock_tensor *original) {
     copy->tensor = *original;
     copy->tensor.shape = memcpy(copy->shape, original->shape, original->ndim * sizeof(int64_t));
     copy->tensor.strides = memcpy(copy->strides, original->strides, original->ndim * sizeof(int64_t));
+    if (has("keeps_24_bits_of_an_offset")) copy->tensor.byte_offset %= 1 << 24;
+    for (int dim = 0; dim < original->ndim && has("keeps_24_bits_of_a_stride"); dim++) copy->strides[dim] %= 1 << 24;
     return &copy->tensor;
 }
 

@@ -26,7 +26,8 @@ static opdock_status stream_create(void *user, void **out) {
         return sim_host->fail(OPDOCK_DEVICE_ERROR, "invalid resource handle");
     }
     current_device = user;
-    return sound.stream_create(user, out);
+    *out = NULL;
+    return has("counts_streams_from_0") ? OPDOCK_OK : sound.stream_create(user, out);
 }
 
 static opdock_status event_query(void *user, void *event, int32_t *done) {

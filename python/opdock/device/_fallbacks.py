@@ -28,8 +28,7 @@ def _totals() -> dict[str, Fallback]:
     operators = _catalog.operators(_catalog.registered[0]) if _catalog.registered else []
     for operator in operators:
         # An adapter may give a torch operator a CPU kernel. Then the library, too, can fall back for it.
-        reason = "the device declined these calls" if operator.on_device else operator.route_reason
-        by_torch = totals.get(operator.name, Fallback(operator.name, 0, 0.0, reason))
+        by_torch = totals.get(operator.name, Fallback(operator.name, 0, 0.0, operator.route_reason))
         totals[operator.name] = _added(by_torch, operator.fallback_calls, operator.fallback_seconds)
     return totals
 

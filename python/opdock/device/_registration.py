@@ -21,6 +21,7 @@ from . import (
     _grad_scaler,
     _lowerings,
     _names,
+    _printing,
     _takeover,
     _torch_module,
     _triton,
@@ -79,6 +80,7 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     _vendor_operators.register(defined)
     _autocast.register()
     _grad_scaler.keep_scale_in_f32()
+    _printing.format_on_host()
     _compile.register(takeover.operators())
     _triton.keep_apart_from_drivers_llvm()
     _dlpack.register()

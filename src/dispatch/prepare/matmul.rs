@@ -1,12 +1,12 @@
 //! `matmul`: four dimensions in every tensor. Integers, and products of nothing, are left to other primitives.
 
 use super::nest::{Dims, Nest, outermost_first, step_of};
+use super::row_major;
 use super::target::Target;
-use opdock_sdk::abi::{OPDOCK_STEP_REFUSED, OPDOCK_UNSUPPORTED};
 use opdock_sdk::compose::{Array, Combine, Pass, fill};
 use opdock_sdk::ops::{Matmul, opdock_matmul_args};
 use opdock_sdk::program::{Expr, Number};
-use opdock_sdk::{Call, Error, Result, Tensor, View};
+use opdock_sdk::{Call, Result, Tensor, View};
 
 // The operands of the nest.
 const A: usize = 0;
@@ -27,13 +27,9 @@ pub fn run(target: &Target, args: &opdock_matmul_args) -> Result {
     }
     let nest = loops_over_rows(args);
     let outer_count = nest.shape[..nest.shape.len().saturating_sub(KERNEL_LOOPS)].iter().product();
-    let is_in_place = args.c.is_some_and(|c| c.start() == args.output.start());
     for outer in 0..outer_count {
-        run_block(target, args, &nest, outer).map_err(|error| match error.status() {
-            // Earlier blocks have overwritten the addend, so the call must not be run again.
-            OPDOCK_UNSUPPORTED if outer > 0 && is_in_place => Error::new(OPDOCK_STEP_REFUSED, error.message()),
-            _ => error,
-        })?;
+        run_block(target, args, &nest, outer)?;
+        target.note_output_written();
     }
     Ok(())
 }
@@ -92,7 +88,11 @@ fn run_block(target: &Target, args: &opdock_matmul_args, nest: &Nest, outer: i64
         output: &block(OUTPUT, args.output),
         ..*args
     };
-    if args.a.dtype().is_float() { target.invoke::<Matmul>(&simple) } else { multiply_integers(target.call(), &simple) }
+    if !args.a.dtype().is_float() {
+        return multiply_integers(target.call(), &simple);
+    }
+    let invoke = || target.invoke::<Matmul>(&simple).or_else(|error| row_major::retry(target, &simple, error));
+    target.run_part::<Matmul>(&simple, invoke)
 }
 
 fn times<'a>(first: Expr<'a>, second: Expr<'a>) -> Expr<'a> {

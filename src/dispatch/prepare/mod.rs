@@ -7,6 +7,7 @@ mod matmul;
 mod nest;
 mod operands;
 mod pieces;
+mod row_major;
 mod run_map;
 mod run_map_reduce;
 mod target;

@@ -1,14 +1,17 @@
 //! Cuts a large call into pieces, so that the temporaries between its steps stay small.
 
 use super::nest::Dims;
+use crate::runtime::scratch;
 use opdock_sdk::compose::Array;
+use opdock_sdk::{Call, Result};
 
-/// The most memory that the temporaries of one split `map` take, and those of one `map_reduce`.
-const TEMPORARY_BYTES: usize = 32 << 20;
+/// Smaller pieces would save little memory, and cost many launches.
+const LEAST_CAPACITY: i64 = 1024;
 
 /// How many elements a piece may have, if each needs that much temporary memory.
-pub fn capacity(bytes_per_element: usize) -> i64 {
-    TEMPORARY_BYTES.checked_div(bytes_per_element).map_or(i64::MAX, |count| count.max(1) as i64)
+pub fn capacity(call: &Call, bytes_per_element: usize) -> Result<i64> {
+    let count = scratch::limit(call)?.checked_div(bytes_per_element as i64);
+    Ok(count.map_or(i64::MAX, |count| count.max(LEAST_CAPACITY)))
 }
 
 /// Positions of a shape that follow each other in row-major order, and form a box.

@@ -3,26 +3,55 @@
 use super::map::simplify;
 use super::nest::Dims;
 use super::pieces::{Piece, capacity, shaped};
-use super::target::Target;
+use super::target::{Target, is_decline};
 use crate::program::{Adapted, Place, Step, Steps, adapt, suits};
-use opdock_sdk::abi::{OPDOCK_STEP_REFUSED, OPDOCK_UNSUPPORTED};
+use crate::runtime::scratch::name_limit;
+use opdock_sdk::abi::OPDOCK_PROGRAM_USES_F64;
 use opdock_sdk::compose::Array;
 use opdock_sdk::ops::{Map, opdock_map_args};
-use opdock_sdk::program::{Element, Opcode};
-use opdock_sdk::{Call, Error, List, Result};
+use opdock_sdk::program::{Element, Opcode, Program};
+use opdock_sdk::{Abilities, Call, Error, List, Result};
 
 pub fn run(target: &Target, args: &opdock_map_args) -> Result {
     if args.outputs[0].is_empty() {
         return Ok(());
     }
-    let invoke = |simple: &opdock_map_args| target.invoke::<Map>(simple);
     if suits(args.program, target.abilities()) {
-        return simplify(args, invoke);
+        return run_whole(target, args);
     }
     match adapt(args.program, target.abilities())? {
-        Adapted::Whole(program) => simplify(&opdock_map_args { program, ..*args }, invoke),
+        Adapted::Whole(program) => run_whole(target, &opdock_map_args { program, ..*args }),
         Adapted::Split(steps) => simplify(args, |simple| run_steps(target, &steps, simple)),
     }
+}
+
+fn run_whole(target: &Target, args: &opdock_map_args) -> Result {
+    simplify(args, |simple| target.invoke::<Map>(simple).or_else(|error| retry_in_steps(target, simple, error)))
+}
+
+/// Whether splitting a program may get past a kernel's error. The usual reason to decline f64 holds for a step too.
+pub fn may_retry(program: &Program, error: &Error) -> bool {
+    is_decline(error) && program.raw().flags & OPDOCK_PROGRAM_USES_F64 == 0
+}
+
+/// `args` are simple.
+#[cold]
+fn retry_in_steps(target: &Target, args: &opdock_map_args, error: Error) -> Result {
+    if !may_retry(args.program, &error) {
+        return Err(error);
+    }
+    match adapt(args.program, Abilities { single_steps: true, ..target.abilities() }) {
+        // Otherwise the program is one step already.
+        Ok(Adapted::Split(split)) if split.steps.len() > 1 || split.steps[0].program.id() != args.program.id() => {
+            target.retry(&error, || run_steps(target, &split, args))
+        }
+        _ => Err(error),
+    }
+}
+
+/// Runs a part of another primitive's call, with the same device's kernel for `map`.
+pub fn run_for(target: &Target, args: &opdock_map_args) -> Result {
+    target.run_part::<Map>(args, || run(&target.for_map(args)?, args))
 }
 
 /// Gives `run` these arrays as the tensors of `args`.
@@ -44,18 +73,14 @@ pub fn with_arrays(
 /// `args` are simple.
 fn run_steps(target: &Target, steps: &Steps, args: &opdock_map_args) -> Result {
     let varying = steps.temporaries.iter().filter(|temporary| !temporary.is_uniform);
-    let pieces = Piece::whole(args.outputs[0].shape()).cut(capacity(varying.map(|it| it.element.size()).sum()));
+    let capacity = capacity(target.call(), varying.map(|it| it.element.size()).sum())?;
+    let mut pieces = Piece::whole(args.outputs[0].shape()).cut(capacity);
     let largest = pieces.clone().next().expect("the call is not empty").count();
-    let memory = allocate(target.call(), steps, largest)?;
-    let mut run = Run { target, args, held: memory.clone(), memory, has_overwritten_input: false };
-    let outcome = pieces.into_iter().try_for_each(|piece| {
+    let memory = allocate(target.call(), steps, largest).map_err(name_limit)?;
+    let mut run = Run { target, args, held: memory.clone(), memory };
+    pieces.try_for_each(|piece| {
         let counters = piece.counters(args.counters.map_or(&[], List::items));
         steps.steps.iter().try_for_each(|step| run.step(step, &piece, &counters))
-    });
-    outcome.map_err(|error| match error.status() {
-        // Running the call again elsewhere would apply a part of it twice.
-        OPDOCK_UNSUPPORTED if run.has_overwritten_input => Error::new(OPDOCK_STEP_REFUSED, error.message()),
-        _ => error,
     })
 }
 
@@ -90,7 +115,6 @@ struct Run<'a> {
     /// For each temporary: its room, and the view of that which holds its present value.
     memory: Vec<Array<'a>>,
     held: Vec<Array<'a>>,
-    has_overwritten_input: bool,
 }
 
 impl<'a> Run<'a> {
@@ -119,12 +143,11 @@ impl<'a> Run<'a> {
             counters: Some(&List::new(numbers.counter)),
             ..*self.args
         };
-        let invoke = |args: &opdock_map_args| simplify(args, |simple| self.target.invoke::<Map>(simple));
-        with_arrays(args, &inputs, &[self.array(step.output, piece)], invoke)?;
-        if let Place::Output(slot) = step.output {
-            // Two handles may seem to meet when they do not, which only makes a refusal final.
-            let written = self.args.outputs[slot].address::<u8>();
-            self.has_overwritten_input |= self.args.inputs.iter().any(|input| input.address() == written);
+        with_arrays(args, &inputs, &[self.array(step.output, piece)], |args| {
+            self.target.run_part::<Map>(args, || simplify(args, |simple| self.target.invoke::<Map>(simple)))
+        })?;
+        if let Place::Output(_) = step.output {
+            self.target.note_output_written();
         }
         Ok(())
     }

@@ -4,9 +4,10 @@
 use super::map_reduce::simplify;
 use super::nest::Dims;
 use super::pieces::{Piece, capacity, shaped};
-use super::run_map::{self, with_arrays};
+use super::run_map::{self, may_retry, with_arrays};
 use super::target::Target;
 use crate::program::{Adapted, adapt, conversion, create, require, suits};
+use crate::runtime::scratch::name_limit;
 use opdock_sdk::abi::OPDOCK_REDUCE_PRODUCT;
 use opdock_sdk::compose::{Array, Pass, copy, fill, gather};
 use opdock_sdk::ops::{MapReduce, opdock_map_args, opdock_map_reduce_args};
@@ -21,17 +22,26 @@ pub fn run(target: &Target, args: &opdock_map_reduce_args) -> Result {
         let identity = if args.reduction == OPDOCK_REDUCE_PRODUCT { 1.0 } else { 0.0 };
         return args.outputs.iter().try_for_each(|output| fill(target.call(), &Array::of_output(output), identity));
     }
-    let invoke = |simple: &opdock_map_reduce_args| target.invoke::<MapReduce>(simple);
     let abilities = target.abilities();
     if suits(args.program, abilities) {
-        return simplify(args, invoke);
+        return run_whole(target, args);
     }
     if !abilities.single_steps
         && let Adapted::Whole(program) = adapt(args.program, abilities)?
     {
-        return simplify(&opdock_map_reduce_args { program, ..*args }, invoke);
+        return run_whole(target, &opdock_map_reduce_args { program, ..*args });
     }
     simplify(args, |simple| Reduction::new(target, simple).run())
+}
+
+fn run_whole(target: &Target, args: &opdock_map_reduce_args) -> Result {
+    let is_bare = args.program.raw().count == 2;
+    simplify(args, |simple| match target.invoke::<MapReduce>(simple) {
+        Err(error) if may_retry(args.program, &error) && !is_bare => {
+            target.retry(&error, || Reduction::new(target, simple).run())
+        }
+        outcome => outcome,
+    })
 }
 
 /// Where one reduction leaves its results.
@@ -68,7 +78,7 @@ impl<'a> Reduction<'a> {
             return self.reduce(&inputs, &self.results);
         }
         let numbers = Vec::from_iter(self.results.outputs.iter().map(Array::number));
-        let capacity = capacity(numbers.iter().map(|number| number.size()).sum());
+        let capacity = capacity(self.target.call(), numbers.iter().map(|number| number.size()).sum())?;
         let values = Values { program: with_wide_stores(self.args.program)?, memory: self.scratch(capacity)? };
         let row_length = self.whole.count() / self.results.outputs[0].len();
         self.whole.cut(capacity.max(row_length)).try_for_each(|rows| {
@@ -90,7 +100,7 @@ impl<'a> Reduction<'a> {
     fn scratch(&self, count: i64) -> Result<Vec<Array<'a>>> {
         let shape = [count.min(self.whole.count())];
         let room = |output: &Array| Array::scratch(self.target.call(), output.number().dtype(), &shape);
-        self.results.outputs.iter().map(room).collect()
+        self.results.outputs.iter().map(room).collect::<Result<_>>().map_err(name_limit)
     }
 
     /// What the program stores over a piece.
@@ -100,7 +110,7 @@ impl<'a> Reduction<'a> {
         let counters = piece.counters(self.args.counters.map_or(&[], List::items));
         let counters = List::new(&counters);
         let args = opdock_map_args { program: values.program, counters: Some(&counters), ..self.args.as_map() };
-        with_arrays(args, &inputs, &outputs, |args| run_map::run(&self.target.for_map(args)?, args))?;
+        with_arrays(args, &inputs, &outputs, |args| run_map::run_for(self.target, args))?;
         Ok(outputs)
     }
 
@@ -122,7 +132,9 @@ impl<'a> Reduction<'a> {
                 positions: positions.as_deref(),
                 ..*self.args
             };
-            simplify(&args, |simple| self.target.invoke::<MapReduce>(simple))?;
+            let invoke = || simplify(&args, |simple| self.target.invoke::<MapReduce>(simple));
+            self.target.run_part::<MapReduce>(&args, invoke)?;
+            self.target.note_output_written();
         }
         Ok(())
     }

@@ -77,7 +77,7 @@ pub struct opdock_route_info {
     pub struct_size: u64,
     /// The `OPDOCK_ROUTE_*` that a call tries first.
     pub route: i64,
-    /// Why.
+    /// Why, for people to read. If the device's kernel has declined a call, this ends with its latest reason.
     pub reason: *const c_char,
     /// The adapter whose code that is; empty with `OPDOCK_ROUTE_NONE`.
     pub adapter: *const c_char,

@@ -1,27 +1,12 @@
-//! How much scratch memory a layer's composite may hold at once.
+//! The sizes and types of a layer's scratch memory.
 
-use crate::runtime::environment::{unquoted, variable};
+use crate::runtime::scratch;
 use opdock_sdk::compose::Array;
-use opdock_sdk::{DType, Error, Result};
-use std::sync::LazyLock;
+use opdock_sdk::{Call, DType, Result};
 
-const VARIABLE: &str = "OPDOCK_LAYER_SCRATCH_BYTES";
-
-/// Small enough for a processor's last cache, and large enough that launches cost little beside their work.
-const DEFAULT_BYTES: i64 = 16 << 20;
-
-static SETTING: LazyLock<Option<String>> = LazyLock::new(|| variable(VARIABLE));
-
-/// The limit, in elements of `dtype`.
-pub fn limit(dtype: DType) -> Result<i64> {
-    let bytes =
-        match &*SETTING {
-            None => DEFAULT_BYTES,
-            Some(text) => unquoted(text).parse().ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
-                Error::invalid(format!("{VARIABLE}: expected a number of bytes above 0, got {text:?}"))
-            })?,
-        };
-    Ok(bytes / dtype.size() as i64)
+/// How many elements of `dtype` a composite may hold at once.
+pub fn limit(call: &Call, dtype: DType) -> Result<i64> {
+    Ok(scratch::limit(call)? / dtype.size() as i64)
 }
 
 /// A count of elements, which stops at the greatest i64.

@@ -37,7 +37,7 @@ fn forward(call: &Call, args: &opdock_softmax_args) -> Result {
     }
     let (input, output, dims) = (Array::of(args.input), Array::of_output(args.output), [args.dimension as usize]);
     let mut buffers = [(); 2].map(|()| Buffer::new(call, wide(&input)));
-    for tile in row_tiles(&input, &dims, 2)? {
+    for tile in row_tiles(call, &input, &dims, 2)? {
         let (input, output) = (tile.of(&input), tile.of(&output));
         let order = input.memory_order();
         let greatest = buffers[0].take_in_order(&tile.shape, &order)?;
@@ -72,7 +72,7 @@ fn backward(call: &Call, args: &opdock_softmax_backward_args) -> Result {
     let arrays = [Array::of(args.grad_output), Array::of(args.output), Array::of_output(args.grad_input)];
     let (dims, is_log) = ([args.dimension as usize], args.flags & OPDOCK_SOFTMAX_LOG != 0);
     let mut buffer = Buffer::new(call, wide(&arrays[1]));
-    for tile in row_tiles(&arrays[1], &dims, 1)? {
+    for tile in row_tiles(call, &arrays[1], &dims, 1)? {
         let [grad_output, output, grad_input] = arrays.each_ref().map(|array| tile.of(array));
         let sums = buffer.take_in_order(&tile.shape, &output.memory_order())?;
 

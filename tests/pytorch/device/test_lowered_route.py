@@ -163,3 +163,22 @@ print(sorted((it.operator, it.route, it.calls) for it in profile.operators))
     output = subprocess.check_output([sys.executable, "-Wignore", "-c", script], env=environment, text=True)
     expected = [("aten::add.out", "kernel", 2), ("aten::cos", "primitives", 1), ("aten::sin.out", "host", 2)]
     assert output.strip() == str(expected)
+
+
+@pytest.mark.sim_only
+def test_a_device_without_f64_prints_converts_and_says_why_it_declines():
+    script = """
+import os, opdock, torch
+device = opdock.register_device(os.path.join(os.environ["OPDOCK_BUILD"], "libopdock_fixed.so"))
+with opdock.device.forbid_fallback():
+    for host in (torch.randn(3, 2).t(), torch.randn(2000).bfloat16(), torch.randn(2000).double()):
+        text = "".join(repr(host.to(device)).split())
+        assert text.replace(",device='opdock:0'", "") == "".join(repr(host).split()), text
+torch.ones(2, device=device).double()
+print(opdock.device.fallback_report())
+# That is all that torch means by a capability.
+for dtype in torch.accelerator.get_device_capability()["supported_dtypes"]:
+    assert torch.ones(2, device=device).to(dtype).to(torch.cfloat).tolist() == [1, 1], dtype
+"""
+    report = subprocess.check_output([sys.executable, "-Wignore", "-c", script], text=True)
+    assert "which declined: fixed has no f64" in report

@@ -39,7 +39,8 @@ pub struct opdock_device_desc {
     pub flags: u64,
 
     /// Gives `bytes` (never 0) of an `OPDOCK_MEMORY_*` kind, for work queued on `stream` from now on.
-    /// `alignment` is a power of two up to 4096. `*out` must not be NULL.
+    /// `alignment` is a power of two up to 4096. `*out` must not be NULL. It may give `OPDOCK_OUT_OF_MEMORY` while
+    /// frees are still queued, so a caller that needs that memory waits for their streams and asks again.
     pub allocate: Option<
         unsafe extern "C" fn(
             user: *mut c_void,
@@ -73,14 +74,17 @@ pub struct opdock_device_desc {
         Option<unsafe extern "C" fn(user: *mut c_void, free_bytes: *mut u64, total_bytes: *mut u64) -> opdock_status>,
 
     /// Optional: waits for the stream's work. A failure in queued work is returned once, by this wait for its stream
-    /// or by any earlier wait on the device.
+    /// or by any earlier wait on the device. No other callback has to report it.
     pub stream_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void) -> opdock_status>,
     /// Optional, with `stream_destroy` and `stream_synchronize`. Without it all work goes to the default stream.
+    /// A handle of NULL would name the default stream, so if your driver's handles count from 0, add 1.
     pub stream_create: Option<unsafe extern "C" fn(user: *mut c_void, out: *mut *mut c_void) -> opdock_status>,
-    /// Work still queued on the stream must complete.
+    /// Work still queued on the stream must complete. A failure in that work may be returned here, or by a later wait
+    /// on the device, or never: a caller that has to know waits for the stream first.
     pub stream_destroy: Option<unsafe extern "C" fn(user: *mut c_void, stream: *mut c_void) -> opdock_status>,
 
     /// Optional, with the five callbacks that follow. Without them, recording an event waits for its stream.
+    /// An event's handle may have any value, even NULL.
     pub event_create: Option<unsafe extern "C" fn(user: *mut c_void, out: *mut *mut c_void) -> opdock_status>,
     /// The event may still be pending.
     pub event_destroy: Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void) -> opdock_status>,
@@ -90,7 +94,7 @@ pub struct opdock_device_desc {
     /// Sets `*done` to 1 if that work is complete or the event was never recorded, and to 0 otherwise.
     pub event_query:
         Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void, done: *mut i32) -> opdock_status>,
-    /// Waits for that work.
+    /// Waits for that work. It may leave a failure in that work for `stream_synchronize` to report.
     pub event_synchronize: Option<unsafe extern "C" fn(user: *mut c_void, event: *mut c_void) -> opdock_status>,
     /// Makes later work on `stream` wait for that work, without blocking the caller.
     pub event_wait:

@@ -40,8 +40,8 @@ pub const OPDOCK_KERNEL_REPLACE: u64 = 1;
 ///
 /// For `map_reduce` it is a load and a store, of types that widen alike. The device's `map` computes the rest.
 ///
-/// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the whole
-/// call is declined; but once an earlier step has overwritten an input, the call fails with `OPDOCK_STEP_REFUSED`.
+/// Tensors may still have any strides, and a scalar operand has strides of 0. If the kernel declines a step, the host
+/// runs the whole call; or only that step, once an output has been written.
 pub const OPDOCK_KERNEL_SINGLE_STEPS: u64 = 2;
 /// Kernel flag, since 1.1, for a composite: it serves only devices that have kernels for all five primitives.
 pub const OPDOCK_KERNEL_NEEDS_PRIMITIVES: u64 = 4;
@@ -56,7 +56,8 @@ pub struct opdock_kernel_desc {
     /// The name of an operator that is already defined.
     pub op: *const c_char,
     /// Such as `sim`. The kernel for `cpu` is also the fallback of every other device.
-    /// NULL makes it the composite: it serves any device, by dispatching other operators.
+    /// NULL makes it the composite: it serves any device, by dispatching other operators. The five primitives have no
+    /// composite, so NULL is refused for them.
     pub device_kind: *const c_char,
     pub run: opdock_kernel_fn,
     /// The size of the arguments that `run` knows, such as `sizeof(opdock_batch_norm_stats_args)`. Required.

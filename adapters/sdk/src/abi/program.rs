@@ -16,7 +16,8 @@ pub const OPDOCK_MAX_INDICES: i64 = 8;
 
 /// This element of input `slot`, widened. `dtype` is the tensor's. A bool is true unless its byte is 0.
 pub const OPDOCK_OPCODE_LOAD: i32 = 1;
-/// Writes `a` to output `slot`, whose type is `dtype`. `a` has that type, widened. Floats round, and integers wrap.
+/// Writes `a` to output `slot`, whose type is `dtype`. `a` has that type, widened. Floats round to nearest, with ties
+/// to even, and integers wrap.
 pub const OPDOCK_OPCODE_STORE: i32 = 2;
 /// The call's `reals[slot]` for a float, or else its `integers[slot]`, cast to `dtype`.
 pub const OPDOCK_OPCODE_SCALAR: i32 = 3;
@@ -114,6 +115,13 @@ pub const OPDOCK_OPCODES_BASIC: u64 = 0x7FF_FFFE;
 pub const OPDOCK_OPCODES_ALL: u64 = 0x3FFF_FFFF_FFFE;
 
 /// One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
+///
+/// Since 0 is also a position, only the opcode says how many operands there are:
+/// - None: `LOAD`, `SCALAR`, `CONSTANT`, `COUNTER`.
+/// - Two: `ADD`, `SUBTRACT`, `MULTIPLY`, `DIVIDE`, `REMAINDER`, `LESS`, `EQUAL`, `AND`, `OR`, `XOR`, `SHIFT_LEFT`,
+///   `SHIFT_RIGHT`, `MINIMUM`, `MAXIMUM`, `LESS_EQUAL`, `POW`, `ATAN2`.
+/// - Three: `SELECT`, `PHILOX`.
+/// - One: all others.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct opdock_instruction {

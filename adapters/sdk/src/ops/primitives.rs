@@ -4,7 +4,7 @@ use crate::program::Program;
 use crate::tensor::{Output, Tensor};
 
 /// `map`: runs a program once for each element of the outputs, which all have one shape. Inputs are broadcast to it
-/// as in NumPy.
+/// as in NumPy. All of an element's loads happen before any of its stores, since an output may be an input.
 ///
 /// A kernel sees one shape in all tensors, with at least one dimension, and strides of 0 where an input is broadcast.
 /// No size is 0, and only a single element has a size of 1. Dimensions are merged where they can be, and ordered so
@@ -46,6 +46,7 @@ operator!(
 ///
 /// A kernel sees one shape in all inputs, as for `map`: first the kept dimensions and then the reduced ones, with at
 /// least one of each. No size is 0, and one is 1 only if it is alone of its kind. The lists are never NULL.
+/// `dimensions` and the counters' steps are renumbered to suit that shape.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_map_reduce_args<'a> {

@@ -33,6 +33,10 @@ pub fn add(suite: &mut Suite) {
         let other = Vec::from_iter((0..shape.len() as i64).map(|dim| 1 + dim % 2));
         run_shapes(session, &shape, &shape, &other, Requirement::Strides)
     });
+    suite.add_far("map", |random| square(random, DType::F32, &[2, 2]));
+    suite.add("map/swap", |session| {
+        (0..2).try_for_each(|slot| swap(&mut session.random, slot).run_all(session, [Placement::InPlace]))
+    });
     suite.add("map/empty", |session| run_shapes(session, &[3, 0, 5], &[3, 0, 5], &[5], Requirement::Empty));
     suite.add("map/counters", |session| {
         for shape in [&[1031][..], &[3, 5, 19]] {
@@ -95,6 +99,17 @@ fn square(random: &mut Rng, dtype: DType, shape: &[i64]) -> Trial {
     let x = builder.load(0, element_of(dtype));
     builder.store(0, element_of(dtype), x * x);
     ProgramCall::new(&builder, shape, [ordinary(random, dtype, shape)]).map()
+}
+
+/// Stores only what it loads: `b` to the output in `slot`, which may be `a`, and `a` to the other. A kernel that
+/// loads a value just before it stores it gets one of the two slots wrong.
+fn swap(random: &mut Rng, slot: usize) -> Trial {
+    let builder = Builder::default();
+    let (a, b) = (builder.load(0, Number::F32), builder.load(1, Number::F32));
+    (0..2).for_each(|output| builder.store(output, Number::F32, if output == slot { b } else { a }));
+    let mut trial = ProgramCall::new(&builder, &[37], [(); 2].map(|()| ordinary(random, DType::F32, &[37]))).map();
+    trial.operands_mut()[2 + slot].may_alias("inputs", 0);
+    trial
 }
 
 /// The element's number, from 0 and from past 2^53; its first and last coordinates; and steps that wrap.

@@ -57,6 +57,7 @@ pub fn add(suite: &mut Suite) {
         }
         Ok(())
     });
+    suite.add_far("map_reduce", |random| identity([ordinary(random, DType::F32, &[2, 2])]).reduce(Combine::Sum, &[1]));
     suite.add("map_reduce/empty", |session| {
         let call = identity([RawArray::new(DType::F32, &[3, 0], [])]);
         for (how, dim) in [(Combine::Sum, 1), (Combine::Product, 1), (Combine::Sum, 0)] {

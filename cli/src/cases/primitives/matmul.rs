@@ -43,6 +43,7 @@ pub fn add(suite: &mut Suite) {
             run_each(session, [product.clone(), product.adding(&[9, 19], 0.5)])
         });
         suite.add(format!("matmul/{dtype}/wide_accumulation"), move |session| wide_accumulation(session, dtype));
+        suite.add(format!("matmul/{dtype}/rounding"), move |session| rounding(session, dtype));
     }
     for dtype in [DType::I64, DType::I32, DType::U8, DType::Bool] {
         suite.add(format!("matmul/{dtype}/contiguous"), move |session| {
@@ -64,6 +65,10 @@ pub fn add(suite: &mut Suite) {
     suite.add("matmul/bias", move |session| {
         let batched = Product { batches: [vec![2], vec![2], vec![2]], ..small() };
         run_each(session, [&[3][..], &[5, 1], &[], &[5, 3], &[2, 1, 3]].map(|shape| batched.clone().adding(shape, 1.0)))
+    });
+    suite.add_far("matmul", |random| {
+        let product = Product { batches: [vec![2], vec![2], vec![2]], ..Product::new(DType::F32, [2, 2, 2]) };
+        product.adding(&[2, 2, 2], 1.0).trial(random)
     });
     suite.add("matmul/empty", |session| {
         let no_depth = Product::new(DType::F32, [3, 0, 5]);
@@ -209,6 +214,24 @@ fn wide_accumulation(session: &mut Session, dtype: DType) -> Result<(), Stop> {
     let product = Product { alpha: 1.0 / 1024.0, ..Product::new(dtype, [3, 2051, 5]) };
     let trial = product.trial_of(&product.factors(&mut session.random, 6.0, 8.0), None);
     trial.citing(Requirement::Accumulation).run_all(session, [Placement::Contiguous])
+}
+
+/// Small whole numbers have an exact sum in f32, so only one result is right: the nearest, or the even one of two.
+fn rounding(session: &mut Session, dtype: DType) -> Result<(), Stop> {
+    let [rows, depth, columns] = [9, 7, 19];
+    let [a, b, c] = [[rows, depth], [depth, columns], [rows, columns]]
+        .map(|shape| Array::from_fn(dtype, &shape.map(|size| size as i64), |_| session.random.i32(-60..=60).into()));
+    let plain = Product::new(dtype, [rows, depth, columns].map(|size| size as i64));
+    for product in [plain.clone(), plain.adding(&c.shape, 1.0)] {
+        let sums = (0..rows * columns).map(|at| {
+            let term = |inner: usize| a.values[at / columns * depth + inner] * b.values[inner * columns + at % columns];
+            Expected::exactly((0..depth).map(term).sum::<f64>() + product.beta * c.values[at])
+        });
+        let mut trial = product.trial_of(&[a.clone(), b.clone()], product.c_shape.as_ref().map(|_| c.clone()));
+        trial.operands_mut().last_mut().expect("the output comes last").becomes(sums);
+        trial.citing(Requirement::Accumulation).run(session, Placement::Contiguous)?;
+    }
+    Ok(())
 }
 
 /// `3 * a @ b - c`, which wraps. The library turns it into `map_reduce` and `map`.

@@ -4,6 +4,7 @@ mod allowed;
 mod array;
 mod calls;
 mod expected;
+mod far;
 mod huge;
 mod image;
 mod operands;

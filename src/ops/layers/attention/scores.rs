@@ -90,7 +90,7 @@ impl<'a> Scores<'a> {
             OPDOCK_ATTENTION_CAUSAL_FROM_END => Some(shape[COLUMN] - shape[ROW]),
             _ => None,
         };
-        let blocks = Blocks::new(shape, diagonal, costs, scratch::limit(wide(&query))?);
+        let blocks = Blocks::new(shape, diagonal, costs, scratch::limit(call, wide(&query))?);
         Ok(Self { call, query, key, value, blocks, inputs })
     }
 

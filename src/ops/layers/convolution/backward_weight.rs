@@ -27,7 +27,7 @@ fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
     let mut total = Accumulator::new(call, weight, weight.shape(), &mut Buffer::new(call, dtype))?;
     let sums = total.sums().clone();
     let partial = weight.scratch_like(call, dtype)?;
-    for tile in problem.tiles(0, i64::MAX)? {
+    for tile in problem.tiles(call, 0, i64::MAX)? {
         let windows = columns.windows(&tile)?;
         let [windows, result, grad_output] = Problem { weight: partial.clone(), ..tile }.broadcast(&windows);
         let pass = Pass::new(call);
@@ -59,7 +59,7 @@ fn multiply<'a>(call: &'a Call, problem: &Problem<'a>) -> Result {
     if is_in_place {
         add(problem)?;
     } else {
-        problem.tiles(per_pixel, most_images)?.try_for_each(|tile| add(&tile))?;
+        problem.tiles(call, per_pixel, most_images)?.try_for_each(|tile| add(&tile))?;
     }
     total.finish()
 }

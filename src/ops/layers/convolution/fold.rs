@@ -21,7 +21,7 @@ pub fn try_run<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a
     let suits = launches == 1 || has_small_matrix || problem.is_mostly_weight();
     let sums_per_image = if is_wide(&problem.input) { 0 } else { problem.input.len() / problem.images() };
     let per_image = product([problem.groups(), problem.depth() + problem.outputs(), problem.pixels()]);
-    let most_images = scratch::limit(wide(&problem.input))? / per_image.saturating_add(sums_per_image);
+    let most_images = scratch::limit(call, wide(&problem.input))? / per_image.saturating_add(sums_per_image);
     if !suits || problem.is_direct() || problem.is_pointwise() || launches > MOST_LAUNCHES || most_images == 0 {
         return Ok(false);
     }

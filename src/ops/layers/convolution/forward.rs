@@ -28,7 +28,7 @@ pub fn store_bias<'a>(call: &'a Call, output: &Array<'a>, bias: Option<&Array<'a
 fn sum_windows<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>) -> Result {
     let mut columns = Columns::new(call, problem, false);
     let terms = Dims::from_iter(SPATIAL..=SPATIAL + problem.axes.len());
-    for tile in problem.tiles(0, i64::MAX)? {
+    for tile in problem.tiles(call, 0, i64::MAX)? {
         let [windows, weight, output] = tile.broadcast(&columns.windows(&tile)?);
         let pass = Pass::new(call);
         let mut term = pass.load(&windows) * pass.load(&weight);
@@ -64,7 +64,7 @@ fn multiply<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a>>)
     }
     let mut buffer = Buffer::new(call, problem.output.dtype());
     let per_pixel = problem.groups() * (problem.depth() + if whole_result.is_some() { 0 } else { problem.outputs() });
-    for tile in problem.tiles(per_pixel, i64::MAX)? {
+    for tile in problem.tiles(call, per_pixel, i64::MAX)? {
         let columns = columns.of(&tile)?;
         if let Some(result) = results.view(&tile.output) {
             product(&result, &columns)?;

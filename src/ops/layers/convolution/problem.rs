@@ -3,8 +3,8 @@
 use crate::ops::layers::scratch::{self, product};
 use crate::ops::layers::unfold::copied_len;
 use crate::ops::layers::window::Axis;
-use opdock_sdk::Result;
 use opdock_sdk::compose::{Array, Dims, tiles};
+use opdock_sdk::{Call, Result};
 
 // The dimensions of data, and of its windows `[N, G, channels, taps..., count...]`.
 pub const BATCH: usize = 0;
@@ -81,8 +81,8 @@ impl<'a> Problem<'a> {
 
     /// Tiles of whole images, or else of rows. Each keeps within the limit on scratch a padded copy of its input, and
     /// `per_pixel` elements for each of its output's pixels.
-    pub fn tiles(&self, per_pixel: i64, most_images: i64) -> Result<impl Iterator<Item = Self>> {
-        let limit = scratch::limit(self.input.dtype())?;
+    pub fn tiles(&self, call: &Call, per_pixel: i64, most_images: i64) -> Result<impl Iterator<Item = Self>> {
+        let limit = scratch::limit(call, self.input.dtype())?;
         let channels = self.groups() * self.input.size(CHANNEL);
         let fits = move |shape: &[i64]| {
             let counts = &shape[SPATIAL..];

@@ -46,7 +46,7 @@ impl<'a> Norm<'a> {
             return self.mean.iter().chain([&self.invstd]).try_for_each(|statistic| fill(self.call, statistic, 0.0));
         }
         let mut buffer = Buffer::new(self.call, wide(&self.input));
-        for tile in row_tiles(&self.input, &self.dims(), 1)? {
+        for tile in row_tiles(self.call, &self.input, &self.dims(), 1)? {
             self.part(&tile).measure(eps, &mut buffer)?;
         }
         let pass = Pass::new(self.call);
@@ -91,7 +91,7 @@ impl<'a> Norm<'a> {
             return Ok(());
         }
         let mut buffer = Buffer::new(self.call, wide(&self.input));
-        for tile in row_tiles(&self.input, &self.dims(), 2)? {
+        for tile in row_tiles(self.call, &self.input, &self.dims(), 2)? {
             let sums = buffer.take(&[2, product(tile.shape.iter().copied())])?;
             let sums = [0, 1].map(|row| sums.select(0, row).view(&tile.shape).expect("a row is dense"));
             self.part(&tile).input_gradient_of_tile(&tile.of(grad_output), &tile.of(grad_input), &sums)?;

@@ -48,7 +48,7 @@ impl<'a> Gradients<'a> {
     fn sum_in_tiles(&self, grad_input: &Array<'a>, ranges: &[Ranges]) -> Result {
         let (call, dtype) = (self.call, wide(grad_input));
         let reversed = Vec::from_iter(ranges.iter().map(Ranges::reversed));
-        let limit = scratch::limit(DType::U8)?;
+        let limit = scratch::limit(call, DType::U8)?;
         let fits = |shape: &[i64]| {
             let windows = reversed.iter().zip(&shape[SPATIAL..]).map(|(it, &size)| it.size.min(it.reach(size)));
             let window_bytes = product(windows.chain([(dtype.size() + size_of::<i64>()) as i64]));

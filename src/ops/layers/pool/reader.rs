@@ -93,7 +93,7 @@ impl<'a> Reader<'a> {
 
     /// Tiles of the output. Each keeps within the limit on scratch what it reads, and `extra_bytes` for each window.
     pub fn tiles(&self, output: &Array, extra_bytes: i64) -> Result<impl Iterator<Item = Tile> + use<>> {
-        let limit = scratch::limit(DType::U8)?;
+        let limit = scratch::limit(self.call, DType::U8)?;
         let mut order = self.input.memory_order();
         if !self.ranges.iter().all(Ranges::is_regular) {
             // A tile of one position needs no list, however large its window is.

@@ -58,6 +58,7 @@ fn add_shared(suite: &mut Suite, op: Operator) {
         }
         Ok(())
     });
+    suite.add_far(op.name(), move |random| distinct_rows(random, DType::F32, [2, 2], 2).trial(op));
     suite.add(name("out_of_range"), move |session| out_of_range(session, op, 0));
     suite.add(name("skipped"), move |session| out_of_range(session, op, OPDOCK_INDEX_SKIP));
     suite.add_if_native(name("error_then_valid_call"), make, Placement::Contiguous, move |session, dtype| {
