@@ -47,7 +47,7 @@ pub fn split(instructions: &[Instruction]) -> Result<Steps> {
             _ if is_first_direct && position == first_value => Place::Output(0),
             _ => splitter.compute(instruction, None)?,
         };
-        splitter.values.push(Value { place, element: instruction.element, widened: None });
+        splitter.values.push(Located { place, element: instruction.element, widened: None });
     }
     for store in &stores[1..] {
         splitter.save_if_input(store.operands[0])?;
@@ -71,7 +71,7 @@ fn can_be_stored_directly(instructions: &[Instruction], store: &Instruction) -> 
 
 /// Where the result of an instruction is, and its type there, which may be narrow.
 #[derive(Clone, Copy)]
-struct Value {
+struct Located {
     place: Place,
     element: Element,
     /// Its copy in the widened type, once a step has needed that.
@@ -81,7 +81,7 @@ struct Value {
 /// Gives each result a temporary of its own.
 #[derive(Default)]
 struct Splitter {
-    values: Vec<Value>,
+    values: Vec<Located>,
     result: Steps,
 }
 
@@ -110,12 +110,12 @@ impl Splitter {
     }
 
     fn convert(&mut self, position: usize, to: Element, output: Option<Place>) -> Result<Place> {
-        let Value { place, element, .. } = self.values[position];
+        let Located { place, element, .. } = self.values[position];
         Ok(self.add(conversion(element, to)?, vec![place], None, output))
     }
 
     fn widened(&mut self, position: usize) -> Result<Place> {
-        let Value { place, element, widened } = self.values[position];
+        let Located { place, element, widened } = self.values[position];
         let wide = element.widened().into();
         let place = match widened {
             Some(copy) => copy,
@@ -128,7 +128,7 @@ impl Splitter {
 
     /// Moves a value out of an input, which an earlier store may overwrite.
     fn save_if_input(&mut self, position: usize) -> Result {
-        if let Value { place: Place::Input(_), element, .. } = self.values[position] {
+        if let Located { place: Place::Input(_), element, .. } = self.values[position] {
             self.values[position].place = self.convert(position, element, None)?;
         }
         Ok(())

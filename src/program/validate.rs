@@ -42,9 +42,9 @@ impl Bank {
 
 /// The type with which each slot of each bank has been used.
 #[derive(Default)]
-struct Slots([Vec<Option<Element>>; Bank::ALL.len()]);
+struct SlotTypes([Vec<Option<Element>>; Bank::ALL.len()]);
 
-impl Slots {
+impl SlotTypes {
     fn add(&mut self, instruction: &Instruction) -> Result {
         let slot = instruction.slot;
         let Some(bank) = Bank::of(instruction) else {
@@ -82,7 +82,7 @@ pub fn check_length(count: i64) -> Result {
 
 pub fn validate(raw: &[opdock_instruction]) -> Result<Vec<Instruction>> {
     let mut instructions = Vec::with_capacity(raw.len());
-    let mut slots = Slots::default();
+    let mut slots = SlotTypes::default();
     for (position, raw) in raw.iter().enumerate() {
         let instruction = decode(raw).map_err(|error| error.context(format_args!("instruction {position}")))?;
         let checked = check(&instruction, &instructions).and_then(|()| slots.add(&instruction));

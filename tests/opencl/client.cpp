@@ -68,9 +68,9 @@ static std::vector<float> numbers(int64_t count) {
 
 static void add_ones(const opdock::Context &context, int64_t count, int ones) {
     opdock::ProgramBuilder builder;
-    opdock::Expr x = builder.load(OPDOCK_F32);
+    opdock::Expr x = builder.load(0, OPDOCK_F32);
     for (int done = 0; done < ones; done++) x = x + 1;
-    builder.store(OPDOCK_F32, x);
+    builder.store(0, OPDOCK_F32, x);
     std::vector<float> expected = numbers(count);
     const opdock::Tensor values(context, OPDOCK_F32, {count}, expected);
     builder.finish().map(context, {values.get()}, {values.get()});
@@ -81,8 +81,8 @@ static void add_ones(const opdock::Context &context, int64_t count, int ones) {
 // Sums each row of a column times a row.
 static void sum_rows(const opdock::Context &context, int64_t rows, int64_t columns) {
     opdock::ProgramBuilder builder;
-    const opdock::Expr x = builder.load(OPDOCK_F32), y = builder.load(OPDOCK_F32);
-    builder.store(OPDOCK_F32, x * y);
+    const opdock::Expr x = builder.load(0, OPDOCK_F32), y = builder.load(1, OPDOCK_F32);
+    builder.store(0, OPDOCK_F32, x * y);
     std::vector<float> expected = numbers(rows);
     const std::vector<float> terms = numbers(columns);
     const opdock::Tensor column(context, OPDOCK_F32, {rows, 1}, expected), row(context, OPDOCK_F32, {columns}, terms);
@@ -141,8 +141,8 @@ static void long_calls() {
 
 static void divide() {
     opdock::ProgramBuilder builder;
-    const opdock::Expr x = builder.load(OPDOCK_F32), y = builder.load(OPDOCK_F32);
-    builder.store(OPDOCK_F32, x / y);
+    const opdock::Expr x = builder.load(0, OPDOCK_F32), y = builder.load(1, OPDOCK_F32);
+    builder.store(0, OPDOCK_F32, x / y);
     const opdock::Context context = on_opencl();
     const opdock::Tensor value(context, OPDOCK_F32, {1}, std::vector<float>{41});
     builder.finish().map(context, {value.get(), value.get()}, {value.get()});

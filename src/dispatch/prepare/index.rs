@@ -30,7 +30,7 @@ pub fn gather(target: &Target, args: &opdock_gather_args) -> Result {
     let order = outermost_first(0..args.output.shape().len(), |dim| args.output.strides()[dim]);
     let mut nest = indexing.nest();
     indexing.append(&mut nest, &order);
-    nest.have_more_than(0);
+    nest.add_loop_if_only(0);
     indexing.over(&nest, 0, |table, values, indices| {
         // SAFETY: the values of a gather are its output.
         let output = unsafe { values.output() };
@@ -54,7 +54,7 @@ pub fn scatter(target: &Target, args: &opdock_scatter_args) -> Result {
     let meeting_loops = nest.shape.len();
     let parallel = outermost_first(dims.filter(|dim| !can_meet(dim)), |dim| indexing.step(TABLE, dim));
     indexing.append(&mut nest, &parallel);
-    nest.have_more_than(0);
+    nest.add_loop_if_only(0);
     indexing.over(&nest, meeting_loops, |table, values, indices| {
         // SAFETY: the table of a scatter is its output.
         let output = unsafe { table.output() };

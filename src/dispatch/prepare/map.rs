@@ -12,7 +12,7 @@ pub fn simplify(args: &opdock_map_args, run: impl FnOnce(&opdock_map_args) -> Re
     let order = outermost_first(0..first.shape().len(), |dim| first.strides()[dim]);
     let mut nest = Nest::new(operands.count());
     nest.append(first.shape(), &order, |operand, dim| operands.step(operand, dim));
-    nest.have_more_than(0);
+    nest.add_loop_if_only(0);
     // SAFETY: the nest covers the outputs' shape, to which the inputs are broadcast.
     unsafe { operands.over(&nest, &nest.shape, run) }
 }

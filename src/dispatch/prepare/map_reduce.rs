@@ -52,9 +52,9 @@ fn loops(args: &opdock_map_reduce_args, shape: &[i64], operands: &Operands) -> (
     let step = |operand, dim| operands.step(operand, dim);
     let mut nest = Nest::new(operands.count());
     nest.append(shape, &kept_dims, step);
-    nest.have_more_than(0);
+    nest.add_loop_if_only(0);
     let kept = nest.shape.len();
     nest.append(shape, &reduced_dims, step);
-    nest.have_more_than(kept);
+    nest.add_loop_if_only(kept);
     (nest, kept)
 }

@@ -57,7 +57,7 @@ impl Nest {
     }
 
     /// Adds a loop of size 1 if there are only `count`.
-    pub fn have_more_than(&mut self, count: usize) {
+    pub fn add_loop_if_only(&mut self, count: usize) {
         if self.shape.len() == count {
             self.append_single();
         }

@@ -35,7 +35,8 @@ fn forward(call: &Call, args: &opdock_softmax_args) -> Result {
     if args.input.is_empty() {
         return Ok(());
     }
-    let (input, output, dims) = (Array::of(args.input), Array::of_output(args.output), [args.dimension as usize]);
+    let (input, output) = (Array::of(args.input), Array::of_output(args.output));
+    let dims = [args.dimension as usize];
     let mut buffers = [(); 2].map(|()| Buffer::new(call, wide(&input)));
     for tile in row_tiles(call, &input, &dims, 2)? {
         let (input, output) = (tile.of(&input), tile.of(&output));
@@ -70,7 +71,8 @@ fn backward(call: &Call, args: &opdock_softmax_backward_args) -> Result {
         return Ok(());
     }
     let arrays = [Array::of(args.grad_output), Array::of(args.output), Array::of_output(args.grad_input)];
-    let (dims, is_log) = ([args.dimension as usize], args.flags & OPDOCK_SOFTMAX_LOG != 0);
+    let dims = [args.dimension as usize];
+    let is_log = args.flags & OPDOCK_SOFTMAX_LOG != 0;
     let mut buffer = Buffer::new(call, wide(&arrays[1]));
     for tile in row_tiles(call, &arrays[1], &dims, 1)? {
         let [grad_output, output, grad_input] = arrays.each_ref().map(|array| tile.of(array));

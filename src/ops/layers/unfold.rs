@@ -3,7 +3,7 @@
 //! An input `[lead..., size...]` has the windows `[lead..., taps..., count...]`.
 
 use super::scratch::product;
-use super::window::{Axis, Piece, combinations};
+use super::window::{Axis, TapRectangle, combinations};
 use opdock_sdk::compose::{Array, Buffer, Dims, copy, fill};
 use opdock_sdk::{Call, DType, Result};
 
@@ -20,7 +20,7 @@ pub fn view<'a>(input: &Array<'a>, axes: &[Axis]) -> Option<Array<'a>> {
 }
 
 /// With a piece of each axis: that part of some windows, and the input's elements that it stands for.
-pub fn pieces_of<'a>(windows: &Array<'a>, input: &Array<'a>, pieces: &[Piece]) -> [Array<'a>; 2] {
+pub fn pieces_of<'a>(windows: &Array<'a>, input: &Array<'a>, pieces: &[TapRectangle]) -> [Array<'a>; 2] {
     let first_tap = input.ndim() - pieces.len();
     let part = (first_tap..).zip(pieces).fold(windows.clone(), |part, (dim, piece)| {
         let taps = part.narrow(dim, piece.first_tap, piece.axis.taps);

@@ -49,8 +49,8 @@ impl Axis {
     }
 
     /// Every tap of every window that reads the input rather than padding, in a few rectangles.
-    pub fn inside_pieces(&self) -> Vec<Piece> {
-        let mut pieces = Vec::<Piece>::new();
+    pub fn inside_pieces(&self) -> Vec<TapRectangle> {
+        let mut pieces = Vec::<TapRectangle>::new();
         for tap in 0..self.taps {
             let padding = self.padding - tap * self.dilation;
             let first_window = parts(padding.max(0), self.stride);
@@ -60,7 +60,7 @@ impl Axis {
                 Some(last) if (last.first_window, last.axis.count) == (first_window, count) => last.axis.taps += 1,
                 _ => {
                     let axis = Self { taps: 1, padding, ..*self }.part(first_window, count);
-                    pieces.push(Piece { first_tap: tap, first_window, axis });
+                    pieces.push(TapRectangle { first_tap: tap, first_window, axis });
                 }
             }
         }
@@ -70,7 +70,7 @@ impl Axis {
 
 /// Some of the taps of some of the windows.
 #[derive(Clone, Copy)]
-pub struct Piece {
+pub struct TapRectangle {
     pub first_tap: i64,
     pub first_window: i64,
     pub axis: Axis,
@@ -131,7 +131,7 @@ pub mod tests {
         #[test]
         fn the_pieces_are_inside_and_read_all_that_the_axis_does(axis in axes()) {
             let mut found = Vec::new();
-            for Piece { first_tap, first_window, axis } in axis.inside_pieces() {
+            for TapRectangle { first_tap, first_window, axis } in axis.inside_pieces() {
                 prop_assert!(axis.is_inside());
                 found.extend(reads(&axis).iter().map(|[tap, window, at]| [first_tap + tap, first_window + window, *at]));
             }

@@ -43,7 +43,9 @@ static void computes_with_floats(const opdock::Context &context) {
 }
 
 static void computes_with_integers(const opdock::Context &context) {
-    const auto formula = [](auto count, auto step) { return (((count * step) % 7 ^ (count << 3)) & ~(count >> 1)) | 1; };
+    const auto formula = [](auto count, auto step) {
+        return (((count * step) % 7 ^ (count << 3)) & ~(count >> 1)) | 1;
+    };
     const opdock::Tensor mixed(context, OPDOCK_I64, {2}), tests(context, OPDOCK_I64, {2});
     const opdock::Tensor random(context, OPDOCK_I64, {2});
     opdock::ProgramBuilder builder;

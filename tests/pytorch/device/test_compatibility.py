@@ -71,7 +71,7 @@ def test_names_parameters_and_defaults_stay(device, release):
             named(name)
 
 
-def make_model():
+def make_model(release):
     bags = functools.partial(opdock.nn.TableBatchedEmbeddingBags, [(5, 2), (4, 3)], lr=0.25)
     adagrad = {"optimizer": "rowwise_adagrad"}
     layers = {
@@ -82,6 +82,9 @@ def make_model():
         "converted": opdock.nn.convert_sync_batchnorm(nn.BatchNorm1d(5, momentum=None)),
         "reverted": opdock.nn.revert_sync_batchnorm(opdock.nn.SyncBatchNorm(5)),
     }
+    if release.name != "1.0":
+        layers["rectified"] = opdock.nn.BatchNormReLU(5)
+        layers["fused"] = opdock.nn.fuse_batchnorm_relu(nn.Sequential(nn.BatchNorm1d(5), nn.ReLU()))
     return nn.ModuleDict(layers)
 
 
@@ -91,9 +94,10 @@ def make_optimizer(model):
 
 def step(model, optimizer):
     indices, offsets = torch.tensor([0, 4, 4, 2, 1, 3, 0, 3]), torch.tensor([0, 2, 3, 4, 5, 6, 8])
-    pooled = sum(model[name](indices, offsets) for name in ("sgd", "adagrad", "unfused"))
+    layers = list(model.values())
+    pooled = sum(bags(indices, offsets) for bags in layers[:3])
     optimizer.zero_grad()
-    sum(model[name](pooled).add(pooled).sin().sum() for name in ("made", "converted", "reverted")).backward()
+    sum(norm(pooled).add(pooled).sin().sum() for norm in layers[3:]).backward()
     optimizer.step()
     model["unfused"].step()
 
@@ -103,7 +107,7 @@ def step(model, optimizer):
 def test_training_resumes_from_a_checkpoint(release, stored):
     checkpoint = torch.load(release / "checkpoint.pt")
     if stored == "state_dict":
-        model = make_model()
+        model = make_model(release)
         model.load_state_dict(checkpoint["model"])
     else:
         model = torch.load(release / "modules.pt", weights_only=False)
@@ -139,7 +143,7 @@ def write_release(folder):
     (folder / "python_api.txt").write_text("\n".join(lines) + "\n")
 
     torch.manual_seed(0)
-    optimizer = make_optimizer(model := make_model())
+    optimizer = make_optimizer(model := make_model(folder))
     step(model, optimizer)
     torch.save(model, folder / "modules.pt")
     checkpoint = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})

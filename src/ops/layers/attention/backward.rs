@@ -83,10 +83,14 @@ struct Backward<'s, 'a> {
     grad_output: Array<'a>,
     output: Array<'a>,
     log_sum_exp: Array<'a>,
-    /// For the query, key, value and the output's gradient.
-    inputs: [Buffer<'a>; 4],
-    /// For the gradients of the query, key, value and mask.
-    sums: [Buffer<'a>; 4],
+    query: Buffer<'a>,
+    key: Buffer<'a>,
+    value: Buffer<'a>,
+    stacked_grad_output: Buffer<'a>,
+    query_sums: Buffer<'a>,
+    key_sums: Buffer<'a>,
+    value_sums: Buffer<'a>,
+    mask_terms: Buffer<'a>,
     weights: Buffer<'a>,
     grad_scores: Buffer<'a>,
     means: Buffer<'a>,
@@ -99,8 +103,14 @@ impl<'s, 'a> Backward<'s, 'a> {
             grad_output: scores.by_group(Array::of(args.grad_output)),
             output: scores.by_group(Array::of(args.output)),
             log_sum_exp: scores.by_group(Array::of(args.log_sum_exp).unsqueeze(3)),
-            inputs: [(); 4].map(|()| scores.buffer()),
-            sums: [(); 4].map(|()| scores.buffer()),
+            query: scores.buffer(),
+            key: scores.buffer(),
+            value: scores.buffer(),
+            stacked_grad_output: scores.buffer(),
+            query_sums: scores.buffer(),
+            key_sums: scores.buffer(),
+            value_sums: scores.buffer(),
+            mask_terms: scores.buffer(),
             weights: scores.buffer(),
             grad_scores: scores.buffer(),
             means: scores.buffer(),
@@ -117,8 +127,8 @@ impl<'s, 'a> Backward<'s, 'a> {
     ) -> Result {
         let Scores { call, blocks, inputs, .. } = self.scores;
         let of_keys = |gradient: &Option<Array<'a>>| gradient.as_ref().map(|it| keys.of(&groups.of(it), ROW));
-        let mut key_sums = accumulator(call, of_keys(grad_key), &mut self.sums[1])?;
-        let mut value_sums = accumulator(call, of_keys(grad_value), &mut self.sums[2])?;
+        let mut key_sums = accumulator(call, of_keys(grad_key), &mut self.key_sums)?;
+        let mut value_sums = accumulator(call, of_keys(grad_value), &mut self.value_sums)?;
         for queries in blocks.queries() {
             let block = Block { groups, queries, keys };
             let query_part = grad_query.as_ref().map(|gradient| block.of_queries(gradient));
@@ -141,13 +151,13 @@ impl<'s, 'a> Backward<'s, 'a> {
                     by_query,
                 )?;
             }
-            if let Some(sums) = accumulator(call, query_part, &mut self.sums[0])? {
+            if let Some(sums) = accumulator(call, query_part, &mut self.query_sums)? {
                 let mut sums = if keys.start > 0 { sums.resumed() } else { sums };
                 sums.add_product(&sums.sums().clone(), inputs.scale, &grad_scores, &key)?;
                 sums.finish()?;
             }
             if let Some(sums) = mask_sums {
-                sums.add_terms(&block.of_scores(sums.sums()), &grad_scores, &mut self.sums[3])?;
+                sums.add_terms(&block.of_scores(sums.sums()), &grad_scores, &mut self.mask_terms)?;
             }
         }
         finish(key_sums)?;
@@ -158,7 +168,7 @@ impl<'s, 'a> Backward<'s, 'a> {
     fn sweep_keys(&mut self, groups: Tile, queries: Span, grad_query: &Array<'a>) -> Result {
         let Scores { call, blocks, inputs, .. } = self.scores;
         let part = queries.of(&groups.of(grad_query), ROW);
-        let mut sums = Accumulator::new(call, &part, part.shape(), &mut self.sums[0])?;
+        let mut sums = Accumulator::new(call, &part, part.shape(), &mut self.query_sums)?;
         for keys in blocks.keys_seen_by(queries) {
             let factors = self.factors(&Block { groups, queries, keys })?;
             sums.add_product(&sums.sums().clone(), inputs.scale, &factors.grad_scores, &factors.key)?;
@@ -168,10 +178,10 @@ impl<'s, 'a> Backward<'s, 'a> {
 
     fn factors(&mut self, block: &Block) -> Result<Factors<'a>> {
         let (scores, call) = (self.scores, self.scores.call);
-        let query = stack(&block.of_queries(&scores.query), &mut self.inputs[0])?;
-        let key = stack(&block.of_keys(&scores.key), &mut self.inputs[1])?;
-        let value = stack(&block.of_keys(&scores.value), &mut self.inputs[2])?;
-        let grad_output = stack(&block.of_queries(&self.grad_output), &mut self.inputs[3])?;
+        let query = stack(&block.of_queries(&scores.query), &mut self.query)?;
+        let key = stack(&block.of_keys(&scores.key), &mut self.key)?;
+        let value = stack(&block.of_keys(&scores.value), &mut self.value)?;
+        let grad_output = stack(&block.of_queries(&self.grad_output), &mut self.stacked_grad_output)?;
 
         // The mean of the weights' gradients under the softmax, which needs no pass over the keys.
         let means = scores.take(block, 1, &mut self.means)?;

@@ -25,8 +25,11 @@ pub fn run(call: &Call, args: &opdock_attention_args) -> Result {
         key: scores.buffer(),
         value: scores.buffer(),
         weights: scores.buffer(),
-        running: [(); 3].map(|()| scores.buffer()),
-        latest: [(); 2].map(|()| scores.buffer()),
+        greatest: scores.buffer(),
+        total: scores.buffer(),
+        weighted: scores.buffer(),
+        latest_greatest: scores.buffer(),
+        latest_total: scores.buffer(),
     };
     for groups in scores.blocks.groups() {
         scores.blocks.queries().try_for_each(|queries| forward.attend(groups, queries))?;
@@ -50,9 +53,13 @@ struct Forward<'s, 'a> {
     key: Buffer<'a>,
     value: Buffer<'a>,
     weights: Buffer<'a>,
-    running: [Buffer<'a>; 3],
-    /// For a later block of keys: its greatest score and its total.
-    latest: [Buffer<'a>; 2],
+    // These three hold the `Running` values.
+    greatest: Buffer<'a>,
+    total: Buffer<'a>,
+    weighted: Buffer<'a>,
+    // These two are for a block of keys after the first.
+    latest_greatest: Buffer<'a>,
+    latest_total: Buffer<'a>,
 }
 
 impl<'a> Forward<'_, 'a> {
@@ -66,9 +73,9 @@ impl<'a> Forward<'_, 'a> {
             return log_sum_exp.map_or(Ok(()), |it| fill(scores.call, &it, f64::NEG_INFINITY));
         }
         let running = Running {
-            greatest: scores.take(&block, 1, &mut self.running[0])?,
-            total: scores.take(&block, 1, &mut self.running[1])?,
-            weighted: scores.take(&block, output.size(COLUMN), &mut self.running[2])?,
+            greatest: scores.take(&block, 1, &mut self.greatest)?,
+            total: scores.take(&block, 1, &mut self.total)?,
+            weighted: scores.take(&block, output.size(COLUMN), &mut self.weighted)?,
         };
         let query = stack(&block.of_queries(&scores.query), &mut self.query)?;
         for keys in scores.blocks.keys_seen_by(queries) {
@@ -90,9 +97,10 @@ impl<'a> Forward<'_, 'a> {
         let is_first = block.keys.start == 0;
         let key = stack(&block.of_keys(&scores.key), &mut self.key)?;
         let weights = scores.compute(block, query, &key, &mut self.weights)?;
-        let (greatest, total) = match is_first {
-            true => (running.greatest.clone(), running.total.clone()),
-            false => (scores.take(block, 1, &mut self.latest[0])?, scores.take(block, 1, &mut self.latest[1])?),
+        let (greatest, total) = if is_first {
+            (running.greatest.clone(), running.total.clone())
+        } else {
+            (scores.take(block, 1, &mut self.latest_greatest)?, scores.take(block, 1, &mut self.latest_total)?)
         };
         reduce_rows(call, &greatest, &weights, Combine::Max)?;
         if !is_first {

@@ -6,7 +6,7 @@ use super::problem::{BATCH, CHANNEL, Problem, SPATIAL};
 use crate::ops::layers::accumulator::Accumulator;
 use crate::ops::layers::scratch::{self, is_wide, product, wide};
 use crate::ops::layers::unfold;
-use crate::ops::layers::window::{Axis, Piece, combinations};
+use crate::ops::layers::window::{Axis, TapRectangle, combinations};
 use opdock_sdk::compose::{Array, Buffer, Dims, matmul, tiles};
 use opdock_sdk::{Call, Result};
 
@@ -56,11 +56,11 @@ pub fn try_run<'a>(call: &'a Call, problem: &Problem<'a>, bias: Option<&Array<'a
 }
 
 /// Pieces within each of which no position is read twice.
-fn disjoint_pieces(axis: &Axis) -> Vec<Piece> {
-    let split = |piece: Piece| {
+fn disjoint_pieces(axis: &Axis) -> Vec<TapRectangle> {
+    let split = |piece: TapRectangle| {
         let Axis { taps, count, stride, dilation, padding, .. } = piece.axis;
         let at_once = if count == 1 { taps } else { (stride - 1) / dilation + 1 };
-        (0..taps).step_by(at_once as usize).map(move |tap| Piece {
+        (0..taps).step_by(at_once as usize).map(move |tap| TapRectangle {
             first_tap: piece.first_tap + tap,
             axis: Axis { taps: at_once.min(taps - tap), padding: padding - tap * dilation, ..piece.axis },
             ..piece

@@ -53,6 +53,7 @@ impl<'a> Problem<'a> {
     }
 
     /// Without the first and last taps that read nothing but padding, as most do in a very small image.
+    /// Unlike `Axis::trimmed`, it finds them exactly, with a loop over the taps.
     pub fn without_idle_taps(&self) -> Self {
         let mut problem = self.clone();
         for (dim, axis) in (SPATIAL..).zip(&mut problem.axes) {

@@ -17,7 +17,7 @@ pub struct Ranges {
     low: i64,
     high: i64,
     denominator: i64,
-    /// 1 unless the denominator is.
+    /// It is 1 in an adaptive pool.
     dilation: i64,
 }
 
