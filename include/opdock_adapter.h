@@ -763,7 +763,7 @@ typedef struct opdock_host {
     // Where the tensors of the context's device are, for a composite that describes its scratch memory.
     opdock_status (*context_location)(const struct opdock_context *context, struct opdock_location *out);
     // A program as permanent C-like source, for a chip with a compiler. Each instruction is a statement on one line,
-    // such as `const OPDOCK_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
+    // such as `const OPDOCK_VALUE_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
     //
     // Put it in your kernel's loop, after `source_prelude` and these five macros of your own. `TYPE` is a name such as
     // `F32`, `BF16` or `BOOL`, and all values have that type widened.
@@ -774,7 +774,8 @@ typedef struct opdock_host {
     opdock_status (*program_source)(const struct opdock_program *program, const char **out);
     // Permanent C99 text that defines every other macro of a program's source, each unless you have defined it first.
     // Its first section has all that a dialect needs to replace: types, and the names of functions.
-    // Define `OPDOCK_NO_F64` for a compiler without f64.
+    // Define `OPDOCK_NO_F64` for a compiler without f64. Its macros stay in later versions, and its functions may not.
+    // A later prelude compiles under a dialect that was written for this one.
     const char *(*source_prelude)(void);
 } opdock_host;
 
@@ -1373,7 +1374,7 @@ typedef struct opdock_embedding_bags_backward_apply_args {
 #define OPDOCK_OPCODES_BASIC 134217726
 
 // The set of every opcode of version 1.1. It never grows, so compiling a kernel again claims nothing new.
-#define OPDOCK_OPCODES_ALL 70368744177662
+#define OPDOCK_OPCODES_1_1 70368744177662
 
 // One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
 //
@@ -1507,7 +1508,7 @@ typedef struct opdock_matmul_args {
 } opdock_matmul_args;
 
 // The most index tensors of a `gather` or `scatter`.
-#define OPDOCK_MAX_INDICES 8
+#define OPDOCK_MAX_INDEX_TENSORS 8
 
 // Index flag: an index from `-size` to -1 counts from the end.
 #define OPDOCK_INDEX_FROM_END 1
@@ -1519,8 +1520,8 @@ typedef struct opdock_matmul_args {
 // to one place any may win, and a sum may differ between runs. Set it when no place is named twice.
 #define OPDOCK_INDEX_ANY_ORDER 4
 
-// `gather`: with `K` index tensors, `output[p] = input[indices[0][p], ..., indices[K - 1][p], p]` at each position `p`.
-// So rows of a table `[R, W]` are read with the input `[R, 1, W]`, one index `[N, 1]` and the output `[N, W]`.
+// `gather`: with `K` index tensors, `output[p] = input[indices[0][p], ..., indices[K - 1][p], p]` at each position
+// `p`. So rows of a table `[R, W]` are read with the input `[R, 1, W]`, one index `[N, 1]` and the output `[N, W]`.
 //
 // An index out of range reads nothing and gives 0. Without `OPDOCK_INDEX_SKIP` it is also `OPDOCK_OUT_OF_RANGE`, from
 // the call or from the next wait for its stream. An empty output checks no index.
@@ -1691,9 +1692,9 @@ typedef struct opdock_convolution_backward_weight_args {
 
 // `max_pool`: the greatest element of each window, or NaN if it has one. Padding is never chosen.
 //
-// In every pool operator the input is `[N, C, size...]`, with 1 to 3 spatial dimensions, none of them empty. The output
-// has its dtype. The lists place the windows as for `convolution`, with the same padding on both sides, which is at
-// most half a window. A window that dilation keeps from touching the input gives -infinity, and the position -1.
+// In every pool operator the input is `[N, C, size...]`, with 1 to 3 spatial dimensions, none of them empty. The
+// output has its dtype. The lists place the windows as for `convolution`, with the same padding on both sides, which
+// is at most half a window. A window that dilation keeps from touching the input gives -infinity, and the position -1.
 typedef struct opdock_max_pool_args {
     uint64_t struct_size;
     const opdock_tensor *input;
@@ -1759,8 +1760,8 @@ typedef struct opdock_average_pool_backward_args {
 // Softmax flag: the output is the logarithm of the softmax.
 #define OPDOCK_SOFTMAX_LOG 1
 
-// `softmax`: `output = exp(input) / sum(exp(input))` along one dimension, without overflow on the way. A row is all NaN
-// if it has a NaN or +infinity, or nothing but -infinity.
+// `softmax`: `output = exp(input) / sum(exp(input))` along one dimension, without overflow on the way. A row is all
+// NaN if it has a NaN or +infinity, or nothing but -infinity.
 typedef struct opdock_softmax_args {
     uint64_t struct_size;
     // With 1 to 15 dimensions.
@@ -1773,8 +1774,8 @@ typedef struct opdock_softmax_args {
     const opdock_tensor *output;
 } opdock_softmax_args;
 
-// `softmax_backward`: `grad_input = output * (grad_output - sum(grad_output * output))`. With `OPDOCK_SOFTMAX_LOG`, it is
-// `grad_output - exp(output) * sum(grad_output)`.
+// `softmax_backward`: `grad_input = output * (grad_output - sum(grad_output * output))`. With `OPDOCK_SOFTMAX_LOG`, it
+// is `grad_output - exp(output) * sum(grad_output)`.
 typedef struct opdock_softmax_backward_args {
     uint64_t struct_size;
     // With the dtype of `output`.
@@ -1786,8 +1787,8 @@ typedef struct opdock_softmax_backward_args {
     const opdock_tensor *grad_input;
 } opdock_softmax_backward_args;
 
-// `layer_norm`: `output = (input - mean) * invstd * weight + bias`, where `invstd = 1 / sqrt(variance + eps)`, with the
-// mean and the biased variance of each row of the last dimension. A large mean costs the variance no accuracy.
+// `layer_norm`: `output = (input - mean) * invstd * weight + bias`, where `invstd = 1 / sqrt(variance + eps)`, with
+// the mean and the biased variance of each row of the last dimension. A large mean costs the variance no accuracy.
 //
 // In every operator for layer, RMS and group norm, the output and the gradients of data have the input's dtype and
 // shape. Statistics have its widened type, and are 0 for an empty row. Parameters and their gradients are each of any
@@ -1893,13 +1894,14 @@ typedef struct opdock_group_norm_backward_args {
 // Attention flag: query `i` sees only the keys `j <= i`.
 #define OPDOCK_ATTENTION_CAUSAL 1
 
-// Attention flag, in place of that one: query `i` sees only the keys `j <= i + S - L`, so the last query sees them all.
+// Attention flag, in place of that one: query `i` sees only the keys `j <= i + S - L`, so the last query sees them
+// all.
 #define OPDOCK_ATTENTION_CAUSAL_FROM_END 2
 
-// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and output
-// have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that is not
-// finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the scores'
-// gradients, to that dtype before it multiplies by them.
+// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and
+// output have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that
+// is not finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the
+// scores' gradients, to that dtype before it multiplies by them.
 //
 // Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
 // bits of `OPDOCK_OPCODE_PHILOX` of `dropout_seed`, `dropout_offset` and the weight's row-major position in
@@ -1912,8 +1914,8 @@ typedef struct opdock_attention_args {
     const opdock_tensor *key;
     // `[B, G, S, V]`.
     const opdock_tensor *value;
-    // Optional, broadcast to `[B, H, L, S]`: floats to add, with the query's dtype or that type widened; or bool, which
-    // is true where the key is seen. It may be combined with a causal flag.
+    // Optional, broadcast to `[B, H, L, S]`: floats to add, with the query's dtype or that type widened; or bool,
+    // which is true where the key is seen. It may be combined with a causal flag.
     const opdock_tensor *mask;
     double scale;
     // `OPDOCK_ATTENTION_*` flags.

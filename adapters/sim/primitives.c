@@ -135,7 +135,7 @@ opdock_status sim_register_primitives(opdock_registrar *registrar) {
                                    .device_kind = "sim",
                                    .run = queue_launch,
                                    .args_size = primitives[i].args_size,
-                                   .opcodes = takes_programs ? OPDOCK_OPCODES_ALL : 0};
+                                   .opcodes = takes_programs ? OPDOCK_OPCODES_1_1 : 0};
         status = sim_host->kernel_register(registrar, &desc);
     }
     return status;

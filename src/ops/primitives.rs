@@ -163,7 +163,7 @@ fn indexing(table_name: &str, table: &Tensor, values: &Tensor, indices: &[&Tenso
     element(table_name, table)?;
     ensure!(table.dtype() == values.dtype(), "the input and the output must have one dtype, got {table} and {values}");
     let count = indices.len();
-    let most = OPDOCK_MAX_INDICES as usize;
+    let most = OPDOCK_MAX_INDEX_TENSORS as usize;
     ensure!((1..=most).contains(&count), "argument 'indices': expected 1 to {most} tensors, got {count}");
     for (item, index) in indices.iter().enumerate() {
         let is_index = matches!(index.dtype(), DType::I32 | DType::I64);

@@ -1,4 +1,5 @@
-//! Which operators each debug switch applies to. Matching happens when a switch or an operator changes, never in a call.
+//! Which operators each debug switch applies to. Matching happens when a switch or an operator changes, never in a
+//! call.
 
 use crate::ffi::abi::*;
 use crate::runtime::environment::on_or_off;

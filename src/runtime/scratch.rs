@@ -6,7 +6,7 @@ use opdock_sdk::abi::OPDOCK_OUT_OF_MEMORY;
 use opdock_sdk::{Call, Error, Result};
 use std::sync::LazyLock;
 
-const VARIABLE: &str = "OPDOCK_LAYER_SCRATCH_BYTES";
+const VARIABLE: &str = "OPDOCK_SCRATCH_BYTES";
 
 /// Small enough for a processor's last cache, and large enough that launches cost little beside their work.
 const DEFAULT_BYTES: u64 = 16 << 20;

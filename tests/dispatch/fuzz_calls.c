@@ -76,7 +76,7 @@ static const opdock_program *any_program(opdock_dtype dtype) {
     for (int32_t slot = below(3) == 0; slot >= 0; slot--) append(&program, OPDOCK_OPCODE_LOAD, dtype, 0, slot);
     if (below(4) == 0) append(&program, OPDOCK_OPCODE_SCALAR, widened(any_element_type()), 0, 0);
     if (below(4) == 0) append(&program, OPDOCK_OPCODE_COUNTER, OPDOCK_I64, 0, 0);
-    grow(&program, (int)below(4), OPDOCK_OPCODES_ALL);
+    grow(&program, (int)below(4), OPDOCK_OPCODES_1_1);
     const int32_t result = program.count - 1;
     for (int32_t slot = below(3) == 0; slot >= 0; slot--) append_store(&program, result, dtype, slot);
     const opdock_program *made = NULL;

@@ -19,7 +19,7 @@ static draft valid_program(void) {
     append(&program, OPDOCK_OPCODE_COUNTER, OPDOCK_I64, 0, 0);
     program.steps[append(&program, OPDOCK_OPCODE_CONSTANT, OPDOCK_I32, 0, 0)].integer = -3;
     program.steps[append(&program, OPDOCK_OPCODE_CONSTANT, OPDOCK_F32, 0, 0)].real = 0.75;
-    grow(&program, 10, below(4) ? ~inexact : OPDOCK_OPCODES_ALL);
+    grow(&program, 10, below(4) ? ~inexact : OPDOCK_OPCODES_1_1);
     const int32_t last = program.count - 1;
     for (int32_t at = last; at > last - 6; at--) append_store(&program, at, program.steps[at].dtype, last - at);
     return program;

@@ -283,8 +283,8 @@ static void call_with_indices(void) {
 
 int main(void) {
     sim = context_on("sim");
-    REGISTER(map, OPDOCK_OPCODES_ALL);
-    REGISTER(map_reduce, OPDOCK_OPCODES_ALL);
+    REGISTER(map, OPDOCK_OPCODES_1_1);
+    REGISTER(map_reduce, OPDOCK_OPCODES_1_1);
     REGISTER(matmul, 0);
     REGISTER(gather, 0);
     REGISTER(scatter, 0);

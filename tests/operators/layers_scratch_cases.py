@@ -8,7 +8,7 @@ from layers_calls import CALLS
 from layers_support import Meter, on
 from layers_support import device as device
 
-LIMIT = int(os.environ["OPDOCK_LAYER_SCRATCH_BYTES"])
+LIMIT = int(os.environ["OPDOCK_SCRATCH_BYTES"])
 
 
 @on("host")

@@ -9,7 +9,7 @@ from layers_row_cases import *  # noqa: F403
 from layers_support import device as device
 from layers_window_cases import *  # noqa: F403
 
-LIMIT = "OPDOCK_LAYER_SCRATCH_BYTES"
+LIMIT = "OPDOCK_SCRATCH_BYTES"
 
 
 def test_all_again_with_little_scratch():

@@ -123,5 +123,5 @@ def test_a_layer_keeps_to_a_share_of_the_memory_and_names_the_variable_if_that_i
     # The layer, a reduction inside it and that one's map may each take a share.
     with measured_scratch(device, most=3 * SCRATCH_BYTES):
         device.call(operator, **arguments)
-    with measured_scratch(device, most=0), pytest.raises(OpdockError, match="OPDOCK_LAYER_SCRATCH_BYTES"):
+    with measured_scratch(device, most=0), pytest.raises(OpdockError, match="OPDOCK_SCRATCH_BYTES"):
         device.call(operator, **arguments)

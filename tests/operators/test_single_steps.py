@@ -152,5 +152,5 @@ def test_a_declined_step_sends_the_whole_call_to_the_host_before_anything_is_wri
 
 def test_a_split_program_that_runs_out_of_memory_names_the_variable(fixed):
     x = torch.ones(10)
-    with measured_scratch(fixed, most=0), pytest.raises(OpdockError, match="OPDOCK_LAYER_SCRATCH_BYTES"):
+    with measured_scratch(fixed, most=0), pytest.raises(OpdockError, match="OPDOCK_SCRATCH_BYTES"):
         fixed.call("map", program=trace(lambda x: x * x + x, [x], [x]), inputs=[x], outputs=[x])

@@ -24,9 +24,8 @@ static const char COMPILE[] =
 static const char KERNEL[] =
     "#define OPDOCK_LOAD(slot, TYPE) OPDOCK_WIDEN_##TYPE(*(OPDOCK_STORED_##TYPE *)inputs[slot])\n"
     "#define OPDOCK_STORE(slot, TYPE, value) *(OPDOCK_STORED_##TYPE *)outputs[slot] = OPDOCK_NARROW_##TYPE(value)\n"
-    "#define OPDOCK_CAST_I64_I64(a) (a)\n"
     "#define OPDOCK_INTEGER(slot, TYPE) OPDOCK_CAST_I64_##TYPE(integers[slot])\n"
-    "#define OPDOCK_REAL(slot, TYPE) (OPDOCK_##TYPE)reals[slot]\n"
+    "#define OPDOCK_REAL(slot, TYPE) (OPDOCK_VALUE_##TYPE)reals[slot]\n"
     "#define OPDOCK_COUNTER(slot) counters[slot]\n"
     "%s"
     "void element(char **inputs, char **outputs, const int64_t *integers, const double *reals,\n"
@@ -127,7 +126,7 @@ opdock_status opdock_adapter_init(const opdock_host *library, opdock_registrar *
                                        .device_kind = "compiled",
                                        .run = map,
                                        .args_size = sizeof(opdock_map_args),
-                                       .opcodes = OPDOCK_OPCODES_ALL};
+                                       .opcodes = OPDOCK_OPCODES_1_1};
     // A refused registration fails the whole adapter, whatever this returns.
     host->adapter_declare(registrar, OPDOCK_ABI_MAJOR, OPDOCK_ABI_MINOR, "compiled");
     host->device_register(registrar, &device);

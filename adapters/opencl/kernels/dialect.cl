@@ -39,30 +39,30 @@
 #endif
 #endif
 
-#define OPDOCK_F32 VECTOR(float)
-#define OPDOCK_F64 VECTOR(double)
-#define OPDOCK_I8 VECTOR(char)
-#define OPDOCK_I16 VECTOR(short)
-#define OPDOCK_I32 VECTOR(int)
-#define OPDOCK_I64 VECTOR(long)
-#define OPDOCK_U8 VECTOR(uchar)
-#define OPDOCK_U16 VECTOR(ushort)
-#define OPDOCK_U32 VECTOR(uint)
-#define OPDOCK_U64 VECTOR(ulong)
+#define OPDOCK_VALUE_F32 VECTOR(float)
+#define OPDOCK_VALUE_F64 VECTOR(double)
+#define OPDOCK_VALUE_I8 VECTOR(char)
+#define OPDOCK_VALUE_I16 VECTOR(short)
+#define OPDOCK_VALUE_I32 VECTOR(int)
+#define OPDOCK_VALUE_I64 VECTOR(long)
+#define OPDOCK_VALUE_U8 VECTOR(uchar)
+#define OPDOCK_VALUE_U16 VECTOR(ushort)
+#define OPDOCK_VALUE_U32 VECTOR(uint)
+#define OPDOCK_VALUE_U64 VECTOR(ulong)
 #define OPDOCK_MATH_F32(name) name
 #define OPDOCK_MATH_F64(name) name
 
 // Every driver has these conversions, even without f16 arithmetic, and most chips have an instruction for each.
 // Only bytes may alias halves: a compiler may move an access to any other type past the conversion.
 typedef union {
-    OPDOCK_U16 bits;
+    OPDOCK_VALUE_U16 bits;
     uchar bytes[2 * LANES];
 } Halves;
-static inline OPDOCK_F32 widen_half(OPDOCK_U16 bits) {
+static inline OPDOCK_VALUE_F32 widen_half(OPDOCK_VALUE_U16 bits) {
     const Halves halves = {bits};
     return VECTOR(vload_half)(0, (const half *)halves.bytes);
 }
-static inline OPDOCK_U16 narrow_half(OPDOCK_F32 value) {
+static inline OPDOCK_VALUE_U16 narrow_half(OPDOCK_VALUE_F32 value) {
 #if LANES == 16 && defined(__F16C__)
     // PoCL's own works lane by lane.
     const ushort8 low = __builtin_astype(__builtin_ia32_vcvtps2ph256(value.lo, 0), ushort8);

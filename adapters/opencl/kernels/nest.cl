@@ -64,5 +64,6 @@ static inline long moved(long offset, long step, long distance) { return (ulong)
 #define OPDOCK_INTEGER(slot, TYPE) OPDOCK_CONSTANT_##TYPE(P.nest.scalars[slot])
 #define OPDOCK_REAL(slot, TYPE) OPDOCK_CONSTANT_##TYPE(P.nest.scalars[INTEGERS + slot])
 #define COUNTER(operand) \
-    OPDOCK_CONVERT(OPDOCK_I64, (ulong)at[operand] + (ulong)STEP(operand, ALONG) * OPDOCK_UNSIGNED_I64(LANE_NUMBERS))
+    OPDOCK_CONVERT(OPDOCK_VALUE_I64, \
+                   (ulong)at[operand] + (ulong)STEP(operand, ALONG) * OPDOCK_UNSIGNED_I64(LANE_NUMBERS))
 #define OPDOCK_COUNTER(slot) COUNTER(INPUTS + OUTPUTS + slot)

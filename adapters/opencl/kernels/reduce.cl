@@ -21,11 +21,11 @@ typedef struct {
 // A sum has three levels, of which the lower two are passed up after this many additions. So its error grows slowly.
 #define RUN 64
 
-#define DECLARE(slot, TYPE, WIDE, COMBINE, IDENTITY) OPDOCK_##WIDE value##slot;
+#define DECLARE(slot, TYPE, WIDE, COMBINE, IDENTITY) OPDOCK_VALUE_##WIDE value##slot;
 typedef struct {
     EACH_RESULT(DECLARE)
 #if POSITIONS
-    OPDOCK_I64 position;
+    OPDOCK_VALUE_I64 position;
 #endif
 } Totals;
 
@@ -34,7 +34,7 @@ static inline Totals identity(void) {
 #define RESET(slot, TYPE, WIDE, COMBINE, IDENTITY) totals.value##slot = OPDOCK_CONSTANT_##WIDE(IDENTITY);
     EACH_RESULT(RESET)
 #if POSITIONS
-    totals.position = (OPDOCK_I64)(LONG_MAX);
+    totals.position = (OPDOCK_VALUE_I64)(LONG_MAX);
 #endif
     return totals;
 }
@@ -49,11 +49,11 @@ static inline Totals identity(void) {
 #endif
 // NaN beats every number, and of equals the first wins.
 #define MERGE(slot, TYPE, WIDE, COMBINE, IDENTITY)                                                               \
-    const OPDOCK_BOOL a_is_nan = !OPDOCK_EQUAL_##WIDE(a.value0, a.value0);                                       \
-    const OPDOCK_BOOL b_is_nan = !OPDOCK_EQUAL_##WIDE(b.value0, b.value0);                                       \
-    const OPDOCK_BOOL is_tie = OPDOCK_EQUAL_##WIDE(a.value0, b.value0) | (a_is_nan & b_is_nan);                  \
-    const OPDOCK_BOOL b_is_better = BEATS(WIDE, b.value0, a.value0) | b_is_nan;                                  \
-    const OPDOCK_BOOL b_wins = OPDOCK_SELECT_BOOL(is_tie, OPDOCK_LESS_I64(b.position, a.position), b_is_better); \
+    const OPDOCK_VALUE_BOOL a_is_nan = !OPDOCK_EQUAL_##WIDE(a.value0, a.value0);                                       \
+    const OPDOCK_VALUE_BOOL b_is_nan = !OPDOCK_EQUAL_##WIDE(b.value0, b.value0);                                       \
+    const OPDOCK_VALUE_BOOL is_tie = OPDOCK_EQUAL_##WIDE(a.value0, b.value0) | (a_is_nan & b_is_nan);                  \
+    const OPDOCK_VALUE_BOOL b_is_better = BEATS(WIDE, b.value0, a.value0) | b_is_nan;                                  \
+    const OPDOCK_VALUE_BOOL b_wins = OPDOCK_SELECT_BOOL(is_tie, OPDOCK_LESS_I64(b.position, a.position), b_is_better); \
     a.value0 = OPDOCK_SELECT_##WIDE(b_wins, b.value0, a.value0);                                                 \
     a.position = OPDOCK_SELECT_I64(b_wins, b.position, a.position);
 #define WITH_POSITIONS(statement) statement

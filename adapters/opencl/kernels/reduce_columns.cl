@@ -31,7 +31,7 @@ KERNEL(reduce_columns) {
                 Totals band = identity();
                 COPY(at, corner);
                 NO_UNROLL for (long y = first; y < end; y++) {
-                    COMPUTE((OPDOCK_I64)(outer_position + y))
+                    COMPUTE((OPDOCK_VALUE_I64)(outer_position + y))
                     band = merge(band, values);
                     MOVE(at, 1, 1);
                 }

@@ -5,7 +5,7 @@
 #define PIECE (RUN * LANES)
 
 static inline Totals first_lanes(Totals totals, int count) {
-    const OPDOCK_BOOL is_element = LANE_NUMBERS < count;
+    const OPDOCK_VALUE_BOOL is_element = LANE_NUMBERS < count;
     const Totals nothing = identity();
 #define KEEP(slot, TYPE, WIDE, COMBINE, IDENTITY) \
     totals.value##slot = OPDOCK_SELECT_##WIDE(is_element, totals.value##slot, nothing.value##slot);
@@ -56,7 +56,7 @@ KERNEL(reduce_rows) {
             Totals run = identity();
             NO_UNROLL for (long y = first; y < end; y += LANES) {
                 const int count = AT_MOST(end - y, LANES);
-                COMPUTE(row_position + y + OPDOCK_CONVERT(OPDOCK_I64, LANE_NUMBERS))
+                COMPUTE(row_position + y + OPDOCK_CONVERT(OPDOCK_VALUE_I64, LANE_NUMBERS))
                 run = merge(run, count == LANES ? values : first_lanes(values, count));
                 MOVE(at, 1, LANES);
             }

@@ -75,7 +75,7 @@ static opdock_status register_kernels(opdock_registrar *registrar) {
     // A library of version 1.0 does not know the primitives, and runs everything on the host.
     const opdock_op *known;
     if (host->op_find("map", &known) != OPDOCK_OK) return OPDOCK_OK;
-    const uint64_t all = OPDOCK_OPCODES_ALL;
+    const uint64_t all = OPDOCK_OPCODES_1_1;
     opdock_kernel_desc kernels[] = {
         {.op = "map", .run = reference_map, .args_size = sizeof(opdock_map_args), .opcodes = all},
         {.op = "map_reduce", .run = reference_map_reduce, .args_size = sizeof(opdock_map_reduce_args), .opcodes = all},

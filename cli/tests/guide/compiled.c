@@ -19,9 +19,8 @@ static void *acme_compile(const char *const *parts, int count) {
 static const char OPENING[] =
     "#define OPDOCK_LOAD(slot, TYPE) OPDOCK_WIDEN_##TYPE(*(OPDOCK_STORED_##TYPE *)in[slot])\n"
     "#define OPDOCK_STORE(slot, TYPE, value) *(OPDOCK_STORED_##TYPE *)out[slot] = OPDOCK_NARROW_##TYPE(value)\n"
-    "#define OPDOCK_CAST_I64_I64(value) (value)\n"
     "#define OPDOCK_INTEGER(slot, TYPE) OPDOCK_CAST_I64_##TYPE(integers[slot])\n"
-    "#define OPDOCK_REAL(slot, TYPE) (OPDOCK_##TYPE)reals[slot]\n"
+    "#define OPDOCK_REAL(slot, TYPE) (OPDOCK_VALUE_##TYPE)reals[slot]\n"
     "#define OPDOCK_COUNTER(slot) counts[slot]\n"
     "void element(char **in, char **out, const int64_t *integers, const double *reals, int64_t *counts) {\n";
 

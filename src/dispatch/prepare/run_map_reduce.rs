@@ -148,7 +148,8 @@ impl<'a> Reduction<'a> {
     ) -> Result {
         let call = self.target.call();
         let count = pieces.len() as i64;
-        let positions = if results.positions.is_some() { Some(Array::scratch(call, DType::I64, &[count])?) } else { None };
+        let positions =
+            if results.positions.is_some() { Some(Array::scratch(call, DType::I64, &[count])?) } else { None };
         let partial = Results { outputs: self.scratch(count)?, positions };
         let mut shape = Dims::from_iter(self.whole.sizes.iter().map(|_| 1));
         let mut earlier = 0;

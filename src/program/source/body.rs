@@ -18,7 +18,7 @@ fn statements(instructions: &[Instruction]) -> String {
         let expression = expression(instruction, instructions);
         match instruction.opcode {
             Opcode::Store => format!("{expression};\n"),
-            _ => format!("const OPDOCK_{} v{position} = {expression};\n", name(instruction.number())),
+            _ => format!("const OPDOCK_VALUE_{} v{position} = {expression};\n", name(instruction.number())),
         }
     };
     instructions.iter().enumerate().map(statement).collect()
@@ -81,10 +81,10 @@ mod tests {
             of(Opcode::Cast, Element::I8, 2, 0),
             of(Opcode::Store, Element::I16, 3, 0),
         ];
-        let expected = "const OPDOCK_F32 v0 = OPDOCK_LOAD(0, F16);\n\
-                        const OPDOCK_F32 v1 = OPDOCK_CONSTANT_F32(0xc0000000u);\n\
-                        const OPDOCK_BOOL v2 = OPDOCK_LESS_F32(v0, v1);\n\
-                        const OPDOCK_I32 v3 = OPDOCK_WIDEN_I8(OPDOCK_NARROW_I8(OPDOCK_CAST_BOOL_I32(v2)));\n\
+        let expected = "const OPDOCK_VALUE_F32 v0 = OPDOCK_LOAD(0, F16);\n\
+                        const OPDOCK_VALUE_F32 v1 = OPDOCK_CONSTANT_F32(0xc0000000u);\n\
+                        const OPDOCK_VALUE_BOOL v2 = OPDOCK_LESS_F32(v0, v1);\n\
+                        const OPDOCK_VALUE_I32 v3 = OPDOCK_WIDEN_I8(OPDOCK_NARROW_I8(OPDOCK_CAST_BOOL_I32(v2)));\n\
                         OPDOCK_STORE(0, I16, v3);\n";
         assert_eq!(statements(&instructions), expected);
     }

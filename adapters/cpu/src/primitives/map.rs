@@ -7,7 +7,8 @@ use crate::threads::Threads;
 use opdock_sdk::ops::opdock_map_args;
 use opdock_sdk::{Call, Result, Tensor};
 
-/// The columns of a tile of a transposed tensor. With 16 rows or more, that uses whole cache lines of f32 on both sides.
+/// The columns of a tile of a transposed tensor. With 16 rows or more, that uses whole cache lines of f32 on both
+/// sides.
 const TRANSPOSED_COLUMNS: usize = 32;
 /// A tile with fewer elements does not repay its setup.
 const SMALL_TILE: i64 = 128;

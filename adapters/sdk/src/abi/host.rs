@@ -193,7 +193,7 @@ pub struct opdock_host {
     pub context_location:
         unsafe extern "C" fn(context: *const opdock_context, out: *mut opdock_location) -> opdock_status,
     /// A program as permanent C-like source, for a chip with a compiler. Each instruction is a statement on one line,
-    /// such as `const OPDOCK_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
+    /// such as `const OPDOCK_VALUE_F32 v2 = OPDOCK_ADD_F32(v0, v1);`. It holds no text that a caller supplied.
     ///
     /// Put it in your kernel's loop, after `source_prelude` and these five macros of your own. `TYPE` is a name such as
     /// `F32`, `BF16` or `BOOL`, and all values have that type widened.

@@ -12,7 +12,7 @@ pub const OPDOCK_MAX_SCALARS: i64 = 32;
 /// The most counters that a program may read.
 pub const OPDOCK_MAX_COUNTERS: i64 = 8;
 /// The most index tensors of a `gather` or `scatter`.
-pub const OPDOCK_MAX_INDICES: i64 = 8;
+pub const OPDOCK_MAX_INDEX_TENSORS: i64 = 8;
 
 /// This element of input `slot`, widened. `dtype` is the tensor's. A bool is true unless its byte is 0.
 pub const OPDOCK_OPCODE_LOAD: i32 = 1;
@@ -112,7 +112,7 @@ pub const OPDOCK_OPCODE_PHILOX: i32 = 45;
 /// instruction with these.
 pub const OPDOCK_OPCODES_BASIC: u64 = 0x7FF_FFFE;
 /// The set of every opcode of version 1.1. It never grows, so compiling a kernel again claims nothing new.
-pub const OPDOCK_OPCODES_ALL: u64 = 0x3FFF_FFFF_FFFE;
+pub const OPDOCK_OPCODES_1_1: u64 = 0x3FFF_FFFF_FFFE;
 
 /// One instruction, and the value that it computes. Fields that its opcode does not use are 0. Frozen.
 ///

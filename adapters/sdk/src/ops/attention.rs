@@ -3,13 +3,14 @@ use crate::tensor::{Output, Tensor};
 
 /// Attention flag: query `i` sees only the keys `j <= i`.
 pub const OPDOCK_ATTENTION_CAUSAL: i64 = 1;
-/// Attention flag, in place of that one: query `i` sees only the keys `j <= i + S - L`, so the last query sees them all.
+/// Attention flag, in place of that one: query `i` sees only the keys `j <= i + S - L`, so the last query sees them
+/// all.
 pub const OPDOCK_ATTENTION_CAUSAL_FROM_END: i64 = 2;
 
-/// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and output
-/// have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that is not
-/// finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the scores'
-/// gradients, to that dtype before it multiplies by them.
+/// `attention`: `output = dropout(softmax(scale * query @ transpose(key) + mask)) @ value`. Query, key, value and
+/// output have one dtype. A query that sees no key gives zeros, and a `log_sum_exp` of -infinity. A key or value that
+/// is not finite may spoil the results even of queries that do not see it. A kernel may round the weights, and the
+/// scores' gradients, to that dtype before it multiplies by them.
 ///
 /// Dropout zeroes a weight if `r < floor(dropout * 2^24)`, and divides it by `1 - dropout` otherwise. `r` is the low 24
 /// bits of `OPDOCK_OPCODE_PHILOX` of `dropout_seed`, `dropout_offset` and the weight's row-major position in
@@ -24,8 +25,8 @@ pub struct opdock_attention_args<'a> {
     pub key: &'a Tensor,
     /// `[B, G, S, V]`.
     pub value: &'a Tensor,
-    /// Optional, broadcast to `[B, H, L, S]`: floats to add, with the query's dtype or that type widened; or bool, which
-    /// is true where the key is seen. It may be combined with a causal flag.
+    /// Optional, broadcast to `[B, H, L, S]`: floats to add, with the query's dtype or that type widened; or bool,
+    /// which is true where the key is seen. It may be combined with a causal flag.
     pub mask: Option<&'a Tensor>,
     pub scale: f64,
     /// `OPDOCK_ATTENTION_*` flags.

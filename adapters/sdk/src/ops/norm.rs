@@ -1,8 +1,8 @@
 use super::operator::operator;
 use crate::tensor::{Output, Tensor};
 
-/// `layer_norm`: `output = (input - mean) * invstd * weight + bias`, where `invstd = 1 / sqrt(variance + eps)`, with the
-/// mean and the biased variance of each row of the last dimension. A large mean costs the variance no accuracy.
+/// `layer_norm`: `output = (input - mean) * invstd * weight + bias`, where `invstd = 1 / sqrt(variance + eps)`, with
+/// the mean and the biased variance of each row of the last dimension. A large mean costs the variance no accuracy.
 ///
 /// In every operator for layer, RMS and group norm, the output and the gradients of data have the input's dtype and
 /// shape. Statistics have its widened type, and are 0 for an empty row. Parameters and their gradients are each of any

@@ -12,9 +12,9 @@ pub const OPDOCK_POOL_ADAPTIVE: i64 = 4;
 
 /// `max_pool`: the greatest element of each window, or NaN if it has one. Padding is never chosen.
 ///
-/// In every pool operator the input is `[N, C, size...]`, with 1 to 3 spatial dimensions, none of them empty. The output
-/// has its dtype. The lists place the windows as for `convolution`, with the same padding on both sides, which is at
-/// most half a window. A window that dilation keeps from touching the input gives -infinity, and the position -1.
+/// In every pool operator the input is `[N, C, size...]`, with 1 to 3 spatial dimensions, none of them empty. The
+/// output has its dtype. The lists place the windows as for `convolution`, with the same padding on both sides, which
+/// is at most half a window. A window that dilation keeps from touching the input gives -infinity, and the position -1.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_max_pool_args<'a> {

@@ -138,8 +138,8 @@ pub const OPDOCK_INDEX_SKIP: i64 = 2;
 /// to one place any may win, and a sum may differ between runs. Set it when no place is named twice.
 pub const OPDOCK_INDEX_ANY_ORDER: i64 = 4;
 
-/// `gather`: with `K` index tensors, `output[p] = input[indices[0][p], ..., indices[K - 1][p], p]` at each position `p`.
-/// So rows of a table `[R, W]` are read with the input `[R, 1, W]`, one index `[N, 1]` and the output `[N, W]`.
+/// `gather`: with `K` index tensors, `output[p] = input[indices[0][p], ..., indices[K - 1][p], p]` at each position
+/// `p`. So rows of a table `[R, W]` are read with the input `[R, 1, W]`, one index `[N, 1]` and the output `[N, W]`.
 ///
 /// An index out of range reads nothing and gives 0. Without `OPDOCK_INDEX_SKIP` it is also `OPDOCK_OUT_OF_RANGE`, from
 /// the call or from the next wait for its stream. An empty output checks no index.

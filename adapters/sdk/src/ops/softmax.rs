@@ -4,8 +4,8 @@ use crate::tensor::{Output, Tensor};
 /// Softmax flag: the output is the logarithm of the softmax.
 pub const OPDOCK_SOFTMAX_LOG: i64 = 1;
 
-/// `softmax`: `output = exp(input) / sum(exp(input))` along one dimension, without overflow on the way. A row is all NaN
-/// if it has a NaN or +infinity, or nothing but -infinity.
+/// `softmax`: `output = exp(input) / sum(exp(input))` along one dimension, without overflow on the way. A row is all
+/// NaN if it has a NaN or +infinity, or nothing but -infinity.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_softmax_args<'a> {
@@ -27,8 +27,8 @@ operator!(
     "tensor input, i64 dimension, i64 flags, out tensor output aliases input"
 );
 
-/// `softmax_backward`: `grad_input = output * (grad_output - sum(grad_output * output))`. With `OPDOCK_SOFTMAX_LOG`, it is
-/// `grad_output - exp(output) * sum(grad_output)`.
+/// `softmax_backward`: `grad_input = output * (grad_output - sum(grad_output * output))`. With `OPDOCK_SOFTMAX_LOG`, it
+/// is `grad_output - exp(output) * sum(grad_output)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct opdock_softmax_backward_args<'a> {

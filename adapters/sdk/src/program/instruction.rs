@@ -140,7 +140,7 @@ pub struct Opcodes(pub u64);
 
 impl Opcodes {
     pub const BASIC: Self = Self(OPDOCK_OPCODES_BASIC);
-    pub const ALL: Self = Self(OPDOCK_OPCODES_ALL);
+    pub const ALL: Self = Self(OPDOCK_OPCODES_1_1);
 
     pub const fn has(self, opcode: Opcode) -> bool {
         self.0 >> opcode as i32 & 1 == 1

@@ -1,4 +1,5 @@
-//! Layer, RMS and group norm. Each normalizes runs of consecutive elements, and they differ in their parameters' places.
+//! Layer, RMS and group norm. Each normalizes runs of consecutive elements, and they differ in their parameters'
+//! places.
 
 use super::shared::{Layer, add_family, count, data, sums};
 use crate::client::DType;

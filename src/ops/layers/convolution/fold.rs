@@ -1,5 +1,6 @@
-//! The input's gradient as `transpose(weight) @ grad_output`, whose columns are then added to the windows that they stand
-//! for. Unlike the phases, this needs no copy of the weight, and its matrix grows with the channels, not the outputs.
+//! The input's gradient as `transpose(weight) @ grad_output`, whose columns are then added to the windows that they
+//! stand for. Unlike the phases, this needs no copy of the weight, and its matrix grows with the channels, not the
+//! outputs.
 
 use super::columns::{Layout, Matrices, arrange_weight};
 use super::problem::{BATCH, CHANNEL, Problem, SPATIAL};
