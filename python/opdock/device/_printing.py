@@ -16,4 +16,4 @@ def format_on_host() -> None:
     def format_copy(tensor: torch.Tensor, indent: int) -> Any:
         return format_values(tensor.cpu() if tensor.device.type == _catalog.device_type() else tensor, indent)
 
-    torch._tensor_str._tensor_str = format_copy  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = format_copy
