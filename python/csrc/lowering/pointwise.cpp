@@ -10,12 +10,19 @@ namespace {
 
 using Role = Terms::Role;
 
+// The releases of torch that have named tensors pass their names too.
+#if __has_include(<ATen/core/Dimname.h>)
+#define NAMES_OF_DIMENSIONS , at::DimnameList
+#else
+#define NAMES_OF_DIMENSIONS
+#endif
+
 // Torch's broadcasting, overlap checks and choice of strides, with an allocation that skips the dispatcher.
 struct ResultIterator final : at::TensorIteratorBase {
     const at::Tensor &maybe_get_output(int64_t index) override { return output(index); }
 
     void set_output_raw_strided(int64_t index, at::IntArrayRef sizes, at::IntArrayRef strides,
-                                at::TensorOptions options) override {
+                                at::TensorOptions options NAMES_OF_DIMENSIONS) override {
         at::OperandInfo &result = operands_[index];
         std::vector<int64_t> of_format;
         if (options.memory_format_opt() == c10::MemoryFormat::ChannelsLast) {

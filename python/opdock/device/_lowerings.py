@@ -19,8 +19,8 @@ def register(defined: list[Operator], taken_over: Collection[str]) -> list[str]:
     """Gives the operators that are lowered from now on, but for those that already had a route."""
     on_device = {operator.name for operator in defined if operator.on_device}
     if on_device.issuperset(PRIMITIVES):
-        # These are tried after the rows of csrc/lowering.
-        _C.lowering.add(_tail.KERNELS)
+        # These are tried after the rows of csrc/lowering. An older torch lacks a few of the operators.
+        _C.lowering.add({name: kernel for name, kernel in _tail.KERNELS.items() if _operators.exists(name)})
     elif on_device & {"attention", "rms_norm"}:
         # Torch has no operator that an adapter could take over for these.
         _C.lowering.add_named("attention" in on_device, "rms_norm" in on_device)

@@ -42,8 +42,12 @@ def _families() -> dict[str, list[str]]:
     return dict(families)
 
 
+def exists(operator: str) -> bool:
+    return operator in _families().get(family(operator), [])
+
+
 def find(operator: str) -> OpOverload:
-    if operator not in _families().get(family(operator), []):
+    if not exists(operator):
         known = [name for names in _families().values() for name in names]
         similar = difflib.get_close_matches(operator, known) or difflib.get_close_matches(f"aten::{operator}", known)
         raise ValueError(f"torch {torch.__version__} has no operator {operator!r}; similar names are {similar}")
