@@ -117,6 +117,7 @@ fn todays_transports_load_on_version_1_0() {
     let mut make = Command::new("make");
     make.current_dir(root()).env_remove("MAKEFLAGS").env("MPICH_CC", "cc").arg(&mpi);
     make.arg(format!("OUT={}", folder.path().display()));
+    make.arg(format!("LDFLAGS=-Wl,-rpath,{}", deps.join("mpich/lib").display()));
     run(make.arg(format!("MPICC={}", deps.join("mpich/bin/mpicc").display())), 0);
     assert_eq!(on_version_1_0(&[], &mpi), "transport mpi\n");
 }

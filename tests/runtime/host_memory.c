@@ -85,13 +85,13 @@ int main(int count, char **arguments) {
     long on_cpu = fail_each_large_allocation(step, &cpu) + fail_each_large_allocation(step_in_group, &cpu);
     CHECK(on_cpu > 0 && fail_each_large_allocation(step, &sim) > 5);
 
-    // With many rows, tasks share a table of the channels' values.
+    // With many rows, each task keeps only its own block of channels, so nothing large is allocated.
     static float rows[768][4096];
     layer tall = cpu;
     tall.input = f32_on(&cpu.context, rows, 2, DIMS(768, 4096));
     tall.output = f32_on(&cpu.context, calloc(1, sizeof rows), 2, tall.input.shape);
     tall.mean.shape = tall.invstd.shape = DIMS(4096);
-    CHECK(fail_each_large_allocation(step, &tall) > 0);
+    CHECK(fail_each_large_allocation(step, &tall) == 0);
 
     define("test::clear(inout tensor values)");
     const opdock_kernel_desc kernels[] = {kernel("test::clear", "cpu", clears, 1),

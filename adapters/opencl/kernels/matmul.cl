@@ -10,7 +10,7 @@
 #define TERMS 256
 
 typedef JOIN(ITEM_, REAL) Real;
-typedef JOIN(OPDOCK_, REAL) Lanes;
+typedef JOIN(OPDOCK_VALUE_, REAL) Lanes;
 
 // `Operand` in src/kernels/matmul/product.rs.
 typedef struct {

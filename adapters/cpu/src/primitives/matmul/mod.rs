@@ -59,8 +59,8 @@ fn blocks(shape: &[i64], threads: usize) -> Tiling {
 
 struct Worker<'a> {
     args: &'a opdock_matmul_args<'a>,
-    /// A block's sums, and parts of `a` and `b`, where the tensors themselves will not do.
-    memory: Option<Buffer>,
+    /// A block's sums, and parts of `a` and `b`, where the tensors themselves will not do. It may have no slots.
+    memory: Buffer,
     widens: bool,
     sums_in_output: bool,
 }
@@ -71,15 +71,10 @@ impl<'a> Worker<'a> {
         let widens = args.a.dtype() != number.dtype();
         let holds_c = args.c.is_none_or(|c| c.address::<u8>() == args.output.address());
         let sums_in_output = holds_c && args.output.dtype() == number.dtype();
-        let memory = (widens || !sums_in_output).then(|| {
-            let operand = if widens { WIDENED_DEPTH * largest.rows.max(largest.columns) } else { 0 };
-            Buffer::new(if widens { 3 } else { 1 }, largest.len().max(operand) * number.size())
-        });
+        let operand = if widens { WIDENED_DEPTH * largest.rows.max(largest.columns) } else { 0 };
+        let slots = if widens { 3 } else { usize::from(!sums_in_output) };
+        let memory = Buffer::new(slots, largest.len().max(operand) * number.size());
         Self { args, memory, widens, sums_in_output }
-    }
-
-    fn slot(&self, index: usize) -> *mut u8 {
-        self.memory.as_ref().expect("a worker that needs memory has it").slot(index)
     }
 
     /// # Safety
@@ -87,7 +82,8 @@ impl<'a> Worker<'a> {
     unsafe fn multiply(&self, block: &Tile) {
         let opdock_matmul_args { a, b, c, alpha, beta, output, .. } = *self.args;
         let elements = block.of(output);
-        let sums = if self.sums_in_output { elements } else { Matrix::dense(self.slot(0), block.rows, block.columns) };
+        let sums =
+            if self.sums_in_output { elements } else { Matrix::dense(self.memory.slot(0), block.rows, block.columns) };
         let depth = a.shape()[3] as usize;
         let step = if self.widens { WIDENED_DEPTH } else { depth };
         let [first, second, row, column, ..] = block.corner;
@@ -124,8 +120,8 @@ impl<'a> Worker<'a> {
         let by_columns = part.row_step == 1 && part.column_step != 1;
         let source = if by_columns { part.transposed() } else { part };
         // SAFETY: the part lies in the tensor, and fits the slot, which is this worker's.
-        unsafe { transfer::load(Element::of(tensor), source, self.slot(slot)) };
-        let copy = Matrix::dense(self.slot(slot), source.rows, source.columns);
+        unsafe { transfer::load(Element::of(tensor), source, self.memory.slot(slot)) };
+        let copy = Matrix::dense(self.memory.slot(slot), source.rows, source.columns);
         if by_columns { copy.transposed() } else { copy }
     }
 }
