@@ -62,7 +62,7 @@ $(OUT)/gpu-kit.tar: all python-package $(OUT)/cuda-harness
 	ln -sfn $(dir $(POCL)) $(OUT)/opencl-loader
 	tar --create --dereference --file $@ --exclude __pycache__ --transform 's,^$(OUT)/,target/release/,' \
 		$(addprefix $(OUT)/,libopdock.so opdock cuda-harness python opencl-loader) \
-		$(ADAPTERS)/libopdock_cuda.so $(ADAPTERS)/on-demand pytest.ini benches/cuda benches/torch_device \
+		$(ADAPTERS)/libopdock_cuda.so $(ADAPTERS)/on-demand pytest.ini $(HEADERS) benches/cuda benches/torch_device \
 		$(addprefix tests/,cuda/on_gpu cuda/cases opencl operators pytorch)
 
 # Not part of `make bench`, because it needs a GPU.

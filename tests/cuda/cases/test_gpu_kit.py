@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,11 @@ def test_the_kit_is_whole_and_within_its_limits(on_gpu):
     # The first look at the GPU may take 28 s, and each of the six parts 2 s more to kill.
     assert 28 + 6 * 2 + sum(map(int, limits.values())) - overlap < 10 * 60
     assert KIT.stat().st_size < 64 << 20
+
+
+def test_the_kit_has_what_its_tests_import(on_gpu, tmp_path):
+    command = [sys.executable, "-m", "pytest", "--collect-only", "tests/opencl/test_opencl_kernels.py"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"OPDOCK_BUILD": "target/release"}, check=True)
 
 
 def test_one_failure_fails_the_script_but_stops_nothing(on_gpu):
