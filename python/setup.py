@@ -86,6 +86,21 @@ def build_libraries() -> Path:
     return Path(metadata["target_directory"]) / PROFILE
 
 
+def copy_crate_licences(folder: Path) -> None:
+    """The crates are linked into the libraries, and their licences ask that a copy go with them."""
+    # After `build_libraries` this compiles nothing, and only lists what was built.
+    command = ["cargo", "build", "--locked", "--lib", "--quiet", "--message-format=json"]
+    command += ["--release"] if PROFILE == "release" else []
+    for message in map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines()):
+        if message["reason"] != "compiler-artifact" or message["package_id"].startswith("path+"):
+            continue
+        crate = Path(message["manifest_path"]).parent
+        (folder / crate.name).mkdir(parents=True, exist_ok=True)
+        for file in crate.iterdir():
+            if file.is_file() and file.name.upper().startswith(("COPYRIGHT", "LICENSE", "NOTICE")):
+                shutil.copyfile(file, folder / crate.name / file.name)
+
+
 def translation_units() -> list[str]:
     """One for each folder of csrc, since parsing torch's headers is most of a file's cost."""
     units = []
@@ -121,6 +136,7 @@ def build_settings() -> dict[str, Any]:
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(build / "opdock-adapters", folder / "opdock-adapters")
             shutil.copy(build / "libopdock.so", folder / "libopdock.so.1")
+            copy_crate_licences(folder / "licenses")
 
     # As system headers, torch's are exempt from our warnings.
     flags = [f"-isystem{path}" for path in include_paths()]
