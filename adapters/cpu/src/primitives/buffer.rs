@@ -18,7 +18,8 @@ impl Buffer {
         // An odd number of lines keeps the slots from sharing sets of the cache.
         let slot_bytes = (slot_bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
         // Aligning by hand is several times cheaper than asking the allocator to.
-        Self { memory: Box::new_uninit_slice(slots * slot_bytes + CACHE_LINE), slot_bytes }
+        let bytes = if slots == 0 { 0 } else { slots * slot_bytes + CACHE_LINE };
+        Self { memory: Box::new_uninit_slice(bytes), slot_bytes }
     }
 
     pub fn slot(&self, index: usize) -> *mut u8 {
