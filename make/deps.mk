@@ -1,6 +1,7 @@
 # What the tests and benchmarks compare against, fetched into an ignored folder. The library needs none of it.
 export DEPS ?= $(CURDIR)/.deps
-VENV := $(DEPS)/venv
+# TORCH_RELEASE=2.16 takes that torch in place of the pinned one, in a virtual environment of its own.
+VENV := $(DEPS)/venv$(addprefix -torch-,$(TORCH_RELEASE))
 PYTHON := $(VENV)/bin/python
 
 # Keyed by content, so that a fresh checkout does not count as a change.
@@ -9,8 +10,9 @@ REQUIREMENTS_STAMP := $(VENV)/.requirements-$(firstword $(shell cat tests/requir
 $(REQUIREMENTS_STAMP):
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet uv
+	sed '$(if $(TORCH_RELEASE),s/^torch==.*/torch==$(TORCH_RELEASE).*/)' tests/requirements.txt >$(VENV)/requirements.txt
 	$(PYTHON) -m uv pip install --quiet --compile-bytecode --python $(PYTHON) \
-		-r tests/requirements.txt --overrides tests/overrides.txt
+		-r $(VENV)/requirements.txt --overrides tests/overrides.txt
 	touch $@
 
 $(VENV)/.ready: $(REQUIREMENTS_STAMP)

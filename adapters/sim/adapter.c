@@ -25,10 +25,13 @@ static opdock_status register_device(opdock_registrar *registrar, sim_device *de
     return sim_host->device_register(registrar, &desc);
 }
 
-// A library of version 1.0 does not know the primitives. With OPDOCK_SIM_PRIMITIVES=0, sim goes without them too.
-static int offers_primitives(void) {
+static opdock_status register_primitives_if_wanted(opdock_registrar *registrar) {
     const char *setting = getenv("OPDOCK_SIM_PRIMITIVES");
-    return sim_host->abi_minor >= 1 && !(setting && strcmp(setting, "0") == 0);
+    if (!setting || !*setting) setting = "on";
+    // A library of version 1.0 does not know them.
+    if (sim_host->abi_minor < 1 || strcmp(setting, "off") == 0 || strcmp(setting, "0") == 0) return OPDOCK_OK;
+    if (strcmp(setting, "on") == 0 || strcmp(setting, "1") == 0) return sim_register_primitives(registrar);
+    return sim_host->fail(OPDOCK_INVALID_ARGUMENT, "OPDOCK_SIM_PRIMITIVES must be on or off");
 }
 
 opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *registrar) {
@@ -39,6 +42,6 @@ opdock_status opdock_adapter_init(const opdock_host *host, opdock_registrar *reg
     }
     if (status == OPDOCK_OK) status = sim_register_batch_norm(registrar);
     if (status == OPDOCK_OK) status = sim_register_aten(registrar);
-    if (status == OPDOCK_OK && offers_primitives()) status = sim_register_primitives(registrar);
+    if (status == OPDOCK_OK) status = register_primitives_if_wanted(registrar);
     return status;
 }

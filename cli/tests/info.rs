@@ -30,9 +30,13 @@ fn it_shows_which_primitives_a_device_has() {
     let shown = |variable, value| run(opdock(&["info", "sim"]).env(variable, value), 0).stdout;
     assert!(shown("OPDOCK_FORCE_FALLBACK", "").contains("  all five  "));
     assert!(shown("OPDOCK_FORCE_FALLBACK", "matmul").contains("  map, map_reduce, gather, scatter  "));
-    let info = run(opdock(&["info", "--json"]).env("OPDOCK_SIM_PRIMITIVES", "0"), 0).json();
-    let count = |device| named(&info["devices"], device)[0]["primitives"].as_array().unwrap().len();
-    assert_eq!(["cpu:0", "sim:0"].map(count), [5, 0]);
+    for (setting, on_sim) in [("0", 0), ("off", 0), ("on", 5), ("", 5)] {
+        let info = run(opdock(&["info", "--json"]).env("OPDOCK_SIM_PRIMITIVES", setting), 0).json();
+        let count = |device| named(&info["devices"], device)[0]["primitives"].as_array().unwrap().len();
+        assert_eq!(["cpu:0", "sim:0"].map(count), [5, on_sim]);
+    }
+    let refused = run(opdock(&["info", "sim"]).env("OPDOCK_SIM_PRIMITIVES", "false"), 2);
+    assert!(refused.stderr.contains("OPDOCK_SIM_PRIMITIVES must be on or off"), "{}", refused.stderr);
 }
 
 #[test]

@@ -132,6 +132,24 @@ fn released_make_targets_stay() {
     }
 }
 
+/// Other tests say what each does. This one keeps them from following a new name.
+#[test]
+fn released_variables_are_still_read() {
+    // The list of 1.1 has the variables of 1.0 too.
+    for release in &releases()[1..] {
+        for name in std::fs::read_to_string(release.join("variables.txt")).unwrap().split_whitespace() {
+            let (text, places) = if name.starts_with("OPDOCK_") {
+                (format!("\"{name}\""), "src adapters python/csrc python/opdock python/setup.py")
+            } else {
+                (format!("$({name})"), "Makefile make")
+            };
+            let mut grep = Command::new("grep");
+            grep.current_dir(root()).args(["--quiet", "--recursive", "--fixed-strings", "-I", &text]);
+            assert!(grep.args(places.split(' ')).status().unwrap().success(), "{name}, of {release:?}");
+        }
+    }
+}
+
 #[test]
 fn released_operators_keep_their_schemas() {
     let listing = run(&mut Command::new(link("tests/loader/load.c", "list", &[])));

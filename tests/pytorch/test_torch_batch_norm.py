@@ -10,6 +10,7 @@ from opdock.nn import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchno
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch_release import needs_torchscript
 
 
 @pytest.fixture(autouse=True)
@@ -113,8 +114,9 @@ def test_a_changed_input_is_noticed():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", [lambda layer, input: make_fx(layer)(input), torch.jit.trace])
-def test_tracers_see_the_layer(trace):
+@pytest.mark.parametrize("tracer", ["fx", pytest.param("jit", marks=needs_torchscript)])
+def test_tracers_see_the_layer(tracer):
+    trace = torch.jit.trace if tracer == "jit" else lambda layer, input: make_fx(layer)(input)
     traced, input = trace(SyncBatchNorm(3), torch.randn(4, 3)), torch.randn(4, 3)
     assert_close(traced(input), nn.BatchNorm1d(3)(input))
 

@@ -14,6 +14,7 @@ import pytest
 from launch import SCRIPTS, TIMEOUT_SECONDS, torchrun
 
 FOLDER = Path(__file__).parent / "device"
+RELEASES = Path(__file__).parents[1] / "compatibility"
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,36 @@ def python(*arguments, **variables):
     done = subprocess.run([sys.executable, *arguments], env=environment, timeout=TIMEOUT_SECONDS, **streams)
     assert done.returncode == 0, done.stdout
     return done.stdout
+
+
+def test_each_releases_program_still_works():
+    programs = sorted(RELEASES.glob("*/program.py"))
+    assert programs
+    for program in programs:
+        python(program)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "opdock.register_device(path); torch.library.define('frozen::repeat', '(Tensor x) -> Tensor')",
+        "opdock.register_device(path, name='frozen'); assert torch.ops.frozen.repeat(2.5, 2).tolist() == [2.5, 2.5]",
+    ],
+    ids=["left to the program", "offered with a name"],
+)
+def test_the_own_operators_of_an_adapter_of_release_1_0(tmp_path, rest):
+    adapter = tmp_path / "frozen.so"
+    subprocess.run(["cc", "-shared", "-fPIC", RELEASES / "1.0/adapter.c", "-o", adapter], check=True)
+    python("-c", f"import opdock, sys, torch; path = sys.argv[1]; {rest}", adapter)
+
+
+def test_an_adapter_without_a_device_gives_its_reason(tmp_path):
+    program = """if True:
+        import opdock, pytest
+        with pytest.raises(ValueError, match="'opencl' offers no device: OpenCL's loader"):
+            opdock.register_device("opencl")
+    """
+    python("-c", program, OCL_ICD_VENDORS=str(tmp_path))
 
 
 def test_the_variable_forbids_torchs_operators_too():

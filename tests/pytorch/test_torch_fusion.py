@@ -14,6 +14,7 @@ from opdock.nn import convert_sync_batchnorm, fuse_batchnorm_relu, unfuse_batchn
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch_release import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("error:opdock")
 
@@ -262,12 +263,16 @@ def test_it_compiles_as_one_graph(convert):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_other_tracers_see_the_original():
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, _: torch.fx.symbolic_trace(model),
+        pytest.param(lambda model, input: torch.jit.trace(model, input), marks=needs_torchscript),
+        lambda model, input: torch.export.export(model, (input,)).module(),
+    ],
+    ids=["fx", "jit", "export"],
+)
+def test_other_tracers_see_the_original(trace):
     model, original = fused_and_original(Block().eval())
     input = torch.randn(5, 3)
-    for traced in (
-        torch.fx.symbolic_trace(model),
-        torch.jit.trace(model, input),
-        torch.export.export(model, (input,)).module(),
-    ):
-        assert_close(traced(input), original(input))
+    assert_close(trace(model, input)(input), original(input))

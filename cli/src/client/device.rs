@@ -90,7 +90,8 @@ impl Device {
         }
         let adapter = Adapter::load(Path::new(name_or_path))?;
         Self::all()?.into_iter().find(|device| device.adapter == adapter.name).ok_or_else(|| {
-            let note = if adapter.note.is_empty() { String::new() } else { format!(": {}", adapter.note) };
+            let reason = adapter.note.trim_start_matches("no device: ");
+            let note = if reason.is_empty() { String::new() } else { format!(": {reason}") };
             Error::new(OPDOCK_NOT_FOUND, format!("adapter {} offers no device{note}", adapter.name))
         })
     }

@@ -38,7 +38,7 @@ py::list list_adapters() {
     for (int64_t index = 0; index < count_from(api().opdock_adapter_count); ++index) {
         auto info = sized<opdock_adapter_info>();
         check(api().opdock_adapter_describe(index, &info));
-        adapters.append(py::make_tuple(info.name, info.note));
+        adapters.append(py::make_tuple(info.name, info.note, info.abi_minor));
     }
     return adapters;
 }

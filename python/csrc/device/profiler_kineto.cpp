@@ -1,10 +1,10 @@
 // Hands the trace to Kineto, the library behind `torch.profiler`.
 #include "device/profilers.h"
 
-#include <torch/version.h>
+#include "core/torch_release.h"
 
 // Kineto's interface for plugins differs in each earlier version.
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+#if TORCH_IS_AT_LEAST(2, 14)
 
 #include "core/devices.h"
 #include "device/runtime.h"

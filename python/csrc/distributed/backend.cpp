@@ -1,12 +1,12 @@
 // Torch's interface of a backend. Where a method has two names, torch 2.14 forwards the newer to the older.
 #include "distributed/backend.h"
 
+#include "core/torch_release.h"
 #include "distributed/interrupts.h"
 #include "distributed/monitored_barrier.h"
 #include "distributed/subgroups.h"
 
 #include <torch/csrc/utils/pybind.h>
-#include <torch/version.h>
 
 namespace opdock_torch {
 namespace {
@@ -190,7 +190,7 @@ class Backend final : public c10d::Backend {
                       [=](const Collectives &on) { on.gather(sole(inputs), parts, options.rootRank); });
     }
 
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+#if TORCH_IS_AT_LEAST(2, 14)
     AnyWork gather_single(at::Tensor &output, at::Tensor &input, const c10d::GatherOptions &options) override {
         const Tensors outputs = rank_ == options.rootRank ? Tensors{output} : Tensors{};
         return submit(OpType::GATHER, {input}, outputs, options, [=, size = size_](const Collectives &on) {

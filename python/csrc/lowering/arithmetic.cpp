@@ -1,4 +1,5 @@
 // Rows for arithmetic, comparisons, bits and elementary functions.
+#include "core/torch_release.h"
 #include "lowering/formulas.h"
 #include "lowering/pointwise.h"
 #include "lowering/rows.h"
@@ -10,6 +11,12 @@ namespace {
 using namespace formulas;
 
 int bits_in(c10::ScalarType type) { return 8 * static_cast<int>(c10::elementSize(type)); }
+
+Expr angle_of_real(Expr x) {
+    // The releases differ at -0.
+    const Expr is_negative = TORCH_IS_AT_LEAST(2, 16) ? sign_bit(x) : x < 0;
+    return where(is_nan(x), x, where(is_negative, PI, x.like(0)));
+}
 
 // An operand of `add` or `sub`, times their `alpha`.
 Expr times_alpha(Terms &t, size_t operand) {
@@ -193,7 +200,7 @@ const PointwiseRow ROWS[] = {
     {"sign", ANY_TYPE | SAME_TYPE, sign},
     {"sgn", ANY_TYPE | SAME_TYPE, sign},
     {"conj_physical", ANY_TYPE | SAME_TYPE, [](Expr x) { return x; }},
-    {"angle", TO_FLOAT, [](Expr x) { return where(is_nan(x), x, where(x < 0, PI, x.like(0))); }},
+    {"angle", TO_FLOAT, angle_of_real},
     {"ceil", NUMBERS | SAME_TYPE, [](Expr x) { return x.is_float() ? ceil(x) : x; }},
     {"floor", NUMBERS | SAME_TYPE, [](Expr x) { return x.is_float() ? floor(x) : x; }},
     {"trunc", NUMBERS | SAME_TYPE, [](Expr x) { return x.is_float() ? trunc(x) : x; }},

@@ -9,6 +9,11 @@ import torch
 from .. import _C
 
 
+class Adapter(NamedTuple):
+    note: str
+    abi_minor: int
+
+
 class Device(NamedTuple):
     name: str
     kind: str
@@ -62,6 +67,10 @@ def when_registered(action: Callable[[], None]) -> None:
         after_registration.append(action)
 
 
+def adapters() -> dict[str, Adapter]:
+    return {name: Adapter(*fields) for name, *fields in _C.device.adapters()}
+
+
 def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:
     """The devices of one kind, given that kind, their adapter's name, or the path of an adapter to load."""
     name = os.fspath(adapter)
@@ -76,9 +85,10 @@ def find_devices(adapter: str | os.PathLike[str]) -> list[Device]:
     if len(kinds) > 1:
         raise ValueError(f"the adapter {name!r} has devices of the kinds {kinds}; register one of those names")
     if not found:
-        notes = dict(_C.device.adapters())
+        notes = {other: it.note for other, it in adapters().items()}
         if name in notes:
-            raise ValueError(f"the adapter {name!r} offers no device: {notes[name] or 'it gives no reason'}")
+            reason = notes[name].removeprefix("no device: ") or "it gives no reason"
+            raise ValueError(f"the adapter {name!r} offers no device: {reason}")
         known = ", ".join(f"{other} ({note})" if note else other for other, note in notes.items())
         raise ValueError(f"no adapter or kind of device is named {name!r}; the adapters are {known}")
     return found

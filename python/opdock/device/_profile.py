@@ -14,8 +14,8 @@ from ._lowerings import PRIMITIVES
 class OperatorTime:
     """The launches of one operator that took one route.
 
-    `route` is `kernel`, `composite`, `primitives` or `host`. `kernel` is the operator whose kernel ran them, or would
-    if the adapter had one. For an operator that is made of primitives, that is the operator itself.
+    `route` is `native`, `composite`, `primitives` or `fallback`. `kernel` is the operator whose kernel ran them, or
+    would if the adapter had one. For an operator that is made of primitives, that is the operator itself.
     """
 
     operator: str
@@ -56,7 +56,7 @@ class Profile:
 
 
 def _could_gain(row: OperatorTime) -> bool:
-    if row.route == "kernel":
+    if row.route == "native":
         return False
     # One launch of a primitive is the adapter's own code already.
     if row.route == "primitives" and row.launches <= row.calls:
@@ -74,11 +74,11 @@ def _can_be_taken_over(operator: str) -> bool:
 
 def _route(operator: str, kernel: str, used_host: bool) -> tuple[str, str]:
     if used_host:
-        return "host", kernel or operator
+        return "fallback", kernel or operator
     if kernel in PRIMITIVES:
         return "primitives", operator
     is_native, *_ = _C.device.kernel_counts(kernel, _catalog.registered[0].name)
-    return "kernel" if is_native else "composite", kernel
+    return "native" if is_native else "composite", kernel
 
 
 @contextlib.contextmanager

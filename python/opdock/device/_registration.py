@@ -77,7 +77,9 @@ def _install(devices: list[_catalog.Device], name: str) -> None:
     lowered = _lowerings.register(defined, takeover.operators())
     _fallbacks.apply_variables()
     _decompositions.register([*lowered, *takeover.operators()])
-    _vendor_operators.register(defined)
+    # A program written for release 1.0 may define these in torch itself, and torch refuses a second definition.
+    if name != _catalog.DEFAULT_TYPE or _catalog.adapters()[devices[0].adapter].abi_minor >= 1:
+        _vendor_operators.register(defined)
     _autocast.register()
     _grad_scaler.keep_scale_in_f32()
     _printing.format_on_host()
@@ -104,9 +106,9 @@ def _restore_under_name(storage: Any, location: str) -> Any:
 
 def _caches_memory() -> bool:
     setting = os.environ.get("OPDOCK_MEMORY_CACHE") or "on"
-    if setting not in ("on", "off"):
+    if setting not in ("on", "1", "off", "0"):
         raise ValueError(f"OPDOCK_MEMORY_CACHE must be 'on' or 'off', got {setting!r}")
-    return setting == "on"
+    return setting in ("on", "1")
 
 
 def _reduce_generator(generator: torch.Generator) -> Any:

@@ -65,7 +65,7 @@ static void takes_instructions_and_registers_a_kernel_for_them(const opdock::Con
     const opdock::Program fill({{OPDOCK_OPCODE_CONSTANT, OPDOCK_F32, {0, 0, 0}, 0, 0, 2.5},
                                 {OPDOCK_OPCODE_STORE, OPDOCK_F32, {0, 0, 0}, 0, 0, 0}});
     static int calls = 0;
-    const auto decline = [](const opdock_call &, const void *) {
+    const opdock::Kernel decline = [](const opdock_call &, const void *) {
         calls++;
         throw opdock::Error(OPDOCK_UNSUPPORTED, "not yet");
     };
@@ -74,6 +74,21 @@ static void takes_instructions_and_registers_a_kernel_for_them(const opdock::Con
     const opdock::Tensor value(context, OPDOCK_F32, {1});
     map(context, fill, opdock::Program::Tensors{}, nullptr, nullptr, nullptr, opdock::Program::Tensors{value.get()});
     CHECK(calls > 0 && value.read<float>()[0] == 2.5);
+}
+
+static void uses_the_plain_parts(const opdock::Context &context) {
+    const opdock::Api &api = opdock::api();
+    auto info = opdock::sized<opdock_adapter_info>();
+    CHECK(opdock::guard([&] { opdock::check(api.opdock_adapter_describe(0, &info)); }) == OPDOCK_OK);
+    CHECK(opdock::guard([] { throw opdock::Error(OPDOCK_TIMEOUT, "late"); }) == OPDOCK_TIMEOUT);
+
+    uint64_t slot = 0;
+    CHECK(opdock::Argument(7).to_slot(OPDOCK_TYPE_I64, slot) && slot == 7);
+    const opdock::Tensor value(context, OPDOCK_F32, {1});
+    CHECK(value.buffer().get() == value.get()->data);
+    const opdock::ProgramNumbers numbers{{1}, {2}, {3, 4}};
+    CHECK(numbers.integers[0] == 1 && numbers.reals[0] == 2 && numbers.counters[1] == 4);
+    static_assert(std::is_void_v<decltype(opdock::load())>);
 }
 
 int main(int, char **arguments) {
@@ -86,6 +101,7 @@ int main(int, char **arguments) {
         computes_with_integers(context);
     }
     takes_instructions_and_registers_a_kernel_for_them(opdock::Context(opdock::Device("handles")));
+    uses_the_plain_parts(opdock::Context(opdock::Device("cpu")));
     opdock::Group group;
     group.set_timeout(5);
     CHECK(group.info().timeout_seconds == 5);

@@ -27,7 +27,7 @@ def named(name):
     package, *path = name.split(".")
     found = sys.modules[package]
     for part in path:
-        found = found.__dataclass_fields__[part] if dataclasses.is_dataclass(found) else getattr(found, part)
+        found = getattr(found, "__dataclass_fields__", {}).get(part) or getattr(found, part)
     return found
 
 
@@ -127,6 +127,9 @@ def api_lines(name, value):
             yield from api_lines(f"{name}.{member}", getattr(value, member))
     elif dataclasses.is_dataclass(value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        for member, method in inspect.getmembers(value, inspect.isfunction):
+            if not member.startswith("_"):
+                yield from api_lines(f"{name}.{member}", method)
     else:
         yield f"{name}{signature_of(value)}" if is_ours else name
         for member in vars(value) if is_ours and inspect.isclass(value) else ():

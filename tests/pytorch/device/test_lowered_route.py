@@ -161,7 +161,7 @@ print(sorted((it.operator, it.route, it.calls) for it in profile.operators))
 """
     environment = os.environ | {"OPDOCK_FORCE_FALLBACK": "aten::sin.out"}
     output = subprocess.check_output([sys.executable, "-Wignore", "-c", script], env=environment, text=True)
-    expected = [("aten::add.out", "kernel", 2), ("aten::cos", "primitives", 1), ("aten::sin.out", "host", 2)]
+    expected = [("aten::add.out", "native", 2), ("aten::cos", "primitives", 1), ("aten::sin.out", "fallback", 2)]
     assert output.strip() == str(expected)
 
 

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch_release import needs_torchscript
 
 
 @pytest.fixture(params=["cpu to opdock:0", "opdock:0 to cpu", "opdock:0 to opdock:1"])
@@ -72,6 +73,7 @@ def test_lazy_and_recurrent_modules_move(move):
     assert all(parameter.grad.device == end for parameter in parameters)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
 def test_a_loaded_torchscript_module_moves(move):
     start, end = move

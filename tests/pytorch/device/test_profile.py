@@ -20,9 +20,9 @@ def test_each_route_is_named_and_timed(device):
         torch.linalg.matrix_exp(data)
         norm(data)
     routes = routes_of(profile)
-    assert routes["aten::relu"] == ("kernel", "aten::relu", 2)
+    assert routes["aten::relu"] == ("native", "aten::relu", 2)
     assert routes["aten::sin.out"] == ("primitives", "aten::sin.out", 1)
-    assert routes["aten::linalg_matrix_exp"] == ("host", "aten::linalg_matrix_exp", 1)
+    assert routes["aten::linalg_matrix_exp"] == ("fallback", "aten::linalg_matrix_exp", 1)
     assert routes["sync_batch_norm_forward"] == ("composite", "sync_batch_norm_forward", 1)
     seconds = [row.seconds for row in profile.operators]
     assert seconds == sorted(seconds, reverse=True) and seconds[-1] > 0
@@ -53,11 +53,11 @@ def test_backward_is_included_and_profiles_do_not_nest_or_linger(device):
 def test_the_next_kernel_is_the_one_that_would_take_over_the_most_time():
     rows = [
         OperatorTime("aten::mm", "primitives", "aten::mm", 5, 5, 4.0),
-        OperatorTime("aten::relu", "kernel", "aten::relu", 1, 1, 2.0),
+        OperatorTime("aten::relu", "native", "aten::relu", 1, 1, 2.0),
         OperatorTime("aten::var.correction", "primitives", "aten::var.correction", 1, 3, 1.5),
         OperatorTime("aten::convolution", "composite", "convolution", 1, 1, 1.0),
         OperatorTime("aten::convolution_backward", "composite", "convolution", 1, 1, 1.0),
-        OperatorTime("aten::equal", "host", "aten::equal", 1, 1, 0.5),
+        OperatorTime("aten::equal", "fallback", "aten::equal", 1, 1, 0.5),
     ]
     assert Profile(rows).kernels_to_write() == [("convolution", 2.0), ("aten::var.correction", 1.5)]
     assert Profile(rows).report().endswith("next is convolution, for 20% of the time.")

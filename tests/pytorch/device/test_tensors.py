@@ -119,7 +119,7 @@ def test_save_and_load(device, zipfile):
     file = io.BytesIO()
     torch.save([base, base[1:, 2]], file, _use_new_zipfile_serialization=zipfile)
     for location, expected in (None, base.device), ("cpu", torch.device("cpu")), (device, device):
-        whole, part = torch.load(io.BytesIO(file.getvalue()), map_location=location)
+        whole, part = torch.load(io.BytesIO(file.getvalue()), map_location=location, weights_only=zipfile)
         assert whole.device == expected and whole.tolist() == base.tolist()
         part.zero_()
         assert whole[1:, 2].tolist() == [0, 0, 0]

@@ -147,6 +147,8 @@ def check_dropout_resumes():
     whole = trained(trainer_for(TINY, "dropout", dropout=True, max_steps=2, save_strategy="steps", save_steps=1))
     resumed = trained(trainer_for(TINY, "resumed", dropout=True, max_steps=2), "dropout/checkpoint-1")
     assert_close(resumed, whole, rtol=0, atol=0)
+    # Stored checkpoints have this name, and a missing file is passed over in silence.
+    assert (options.folder / f"dropout/checkpoint-1/device_rng_state_{RANK}.pth").is_file()
 
 
 def check_the_manuals_recipe_trains_in_bf16():

@@ -103,7 +103,7 @@ def test_a_call_that_is_declined_or_falls_back_shows_what_ran(device):
     names = [event.name for event in device_events(profiler)]
     assert names == ["metered::map", "Memcpy DtoH", "Memcpy HtoD"]
     assert kernels_of(profiler, "aten::linalg_matrix_exp") == names[1:]
-    assert {row.route for row in own_profile.operators} == {"primitives", "host"}
+    assert {row.route for row in own_profile.operators} == {"primitives", "fallback"}
 
 
 def test_the_legacy_profiler(device):

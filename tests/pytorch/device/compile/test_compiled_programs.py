@@ -255,6 +255,6 @@ def test_a_fresh_process_needs_no_compiler_and_caches_nothing(tmp_path, monkeypa
     monkeypatch.setenv("OPDOCK_SIM_PRIMITIVES", "1")
     monkeypatch.setenv("OPDOCK_FORCE_FALLBACK", "aten::sin.out")
     output = subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], text=True)
-    routes = [("aten::sin.out", "host"), ("fused(exp, mul)", "primitives"), ("fused(mul, sub)", "primitives")]
+    routes = [("aten::sin.out", "fallback"), ("fused(exp, mul)", "primitives"), ("fused(mul, sub)", "primitives")]
     assert output.strip() == str(routes)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
