@@ -3,6 +3,4 @@
 import pytest
 import torch
 
-TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
-
-needs_torchscript = pytest.mark.skipif(TORCH >= (2, 16), reason="this torch has no TorchScript")
+needs_torchscript = pytest.mark.skipif(torch.__version__ >= "2.16", reason="this torch has no TorchScript")

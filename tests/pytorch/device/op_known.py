@@ -3,6 +3,8 @@
 Those under f32 may do so in every check.
 """
 
+import torch
+
 FAILURES = {
     # They take CSR tensors, which the device cannot hold.
     "f32": "sparse.mm.reduce sparse.sampled_addmm",
@@ -11,10 +13,13 @@ FAILURES = {
     # As on CUDA, the saved statistics are f32. The CPU's are bf16.
     "bf16": "_batch_norm_with_update _native_batch_norm_legit native_batch_norm native_layer_norm",
 }
+if torch.__version__ >= "2.16":
+    # Torch sums these in f32 only on the CPU and on CUDA, unless `acc_dtype` says so.
+    FAILURES["bf16"] += " nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none"
 
 # On an adapter with the five primitives.
 FALLBACKS = {
-    # Linear algebra, FFT, sparse tensors, a few special functions, and norms with a negative eps.
+    # Linear algebra, FFT, sparse tensors, a few special functions, one way to resize, and norms with a negative eps.
     "f32": """
         cholesky_inverse cholesky_solve fft.fft fft.fft2 fft.fftn fft.hfft fft.hfft2 fft.hfftn fft.ifft fft.ifft2
         fft.ifftn fft.ihfft fft.ihfft2 fft.ihfftn fft.irfft fft.irfft2 fft.irfftn fft.rfft fft.rfft2 fft.rfftn geqrf
@@ -26,7 +31,8 @@ FALLBACKS = {
         linalg.norm.subgradients_at_zero linalg.pinv linalg.pinv.hermitian linalg.pinv.singular linalg.polar
         linalg.qr linalg.slogdet linalg.solve linalg.solve_ex linalg.solve_triangular linalg.svd linalg.svdvals
         linalg.tensorinv linalg.tensorsolve logdet lu lu_solve lu_unpack matrix_exp native_group_norm
-        native_layer_norm nn.functional.group_norm nn.functional.layer_norm norm.nuc ormqr pca_lowrank pinverse
+        native_layer_norm nn.functional.group_norm nn.functional.interpolate.inter-area nn.functional.layer_norm
+        norm.nuc ormqr pca_lowrank pinverse
         special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1 stft svd svd_lowrank
         to_sparse torch.ops.aten._scaled_dot_product_flash_attention_for_cpu triangular_solve
     """,

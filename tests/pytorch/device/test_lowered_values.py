@@ -159,3 +159,18 @@ def test_an_invalid_call_raises_as_on_the_cpu(device, function):
         function(GRID.clone())
     with pytest.raises(on_cpu.type, match=re.escape(str(on_cpu.value)[:40])):
         on_device(device, function, GRID)
+
+
+@pytest.mark.parametrize("function", [torch.complex, torch.polar])
+@pytest.mark.parametrize("first", [torch.float32, torch.int32])
+def test_an_integer_is_no_part_of_a_complex_number(device, function, first):
+    with pytest.raises(RuntimeError, match="Expected both inputs"):
+        function(torch.ones(2, dtype=first, device=device), torch.ones(2, dtype=torch.int32, device=device))
+
+
+def test_a_long_segment_of_bf16_is_summed_in_f32(device):
+    def total(data, lengths):
+        return torch.segment_reduce(data, "sum", lengths=lengths)
+
+    result = on_device(device, total, torch.ones(512, dtype=torch.bfloat16), torch.tensor([512]))
+    assert (result.dtype, result.tolist()) == (torch.bfloat16, [512])

@@ -18,18 +18,27 @@ def _parts(operands: tuple[Any, Any]) -> list[tuple[Any, Any]] | None:
     return [(it.real, it.imag) for it in values]
 
 
-@lowers("complex")
-def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
+def _joined(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1).contiguous())
 
 
+def _can_be_parts(first: Tensor, second: Tensor) -> bool:
+    """The meta kernels let integers pass, which the CPU refuses."""
+    return first.dtype == second.dtype and first.dtype in (torch.float16, torch.float32, torch.float64)
+
+
+@lowers("complex")
+def _complex(real: Tensor, imaginary: Tensor) -> Any:
+    return _joined(real, imaginary) if _can_be_parts(real, imaginary) else NotImplemented
+
+
 @lowers("polar")
-def _polar(length: Tensor, angle: Tensor) -> Tensor:
-    return _complex(length * angle.cos(), length * angle.sin())
+def _polar(length: Tensor, angle: Tensor) -> Any:
+    return _joined(length * angle.cos(), length * angle.sin()) if _can_be_parts(length, angle) else NotImplemented
 
 
 def _store(out: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
-    result = _complex(real, imaginary)
+    result = _joined(real, imaginary)
     return out.resize_(result.shape).copy_(result) if out.shape != result.shape else out.copy_(result)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._helpers import along, require_later, uploaded
+from ._helpers import along, require_later, uploaded, widened
 from ._table import lowers
 
 
@@ -152,12 +152,13 @@ def _segment_reduce(
     segments = along(0, data.dim() - axis, owners(offsets.long(), data.shape[axis])).expand_as(data)
     shape = (*data.shape[:axis], offsets.shape[-1] + 1, *data.shape[axis + 1 :])
     nothing, how = _SEGMENT_REDUCTIONS[reduce]
-    start = data.new_full(shape, nothing if initial is None else initial)
-    result = start.scatter_reduce(axis, segments, data, how).narrow(axis, 1, offsets.shape[-1] - 1)
-    if reduce != "mean":
-        return result.contiguous()
-    counts = along(0, data.dim() - axis, offsets.diff())
-    return result / (counts if initial is None else counts.clamp(min=1))
+    values = widened(data)
+    start = values.new_full(shape, nothing if initial is None else initial)
+    result = start.scatter_reduce(axis, segments, values, how).narrow(axis, 1, offsets.shape[-1] - 1)
+    if reduce == "mean":
+        counts = along(0, data.dim() - axis, offsets.diff())
+        result = result / (counts if initial is None else counts.clamp(min=1))
+    return result.to(data.dtype).contiguous()
 
 
 _SEGMENT_REDUCTIONS = {

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from compiling import assert_matches_cpu, fresh_dynamo, launches, moved  # noqa: F401
 from test_lowered_route import steady
 from torch import nn
-from torch_release import TORCH
 
 pytestmark = pytest.mark.with_primitives
 
@@ -246,6 +245,7 @@ def test_an_optimizers_step_is_fused(device, adapter, foreach):
     torch.testing.assert_close(moved(model.state_dict(), "cpu"), dict(reference.state_dict()))
     # One launch for each parameter, but sim's own kernel for `add` splits the chain.
     whole, split = 2, 6 if foreach else 12
-    if TORCH >= (2, 16):  # It keeps each count of steps on the device, where that takes a chain of its own.
+    if torch.__version__ >= "2.16":
+        # It keeps each count of steps on the device, where that takes a chain of its own.
         whole, split = 4, 12 if foreach else 16
     assert sum(counts.values()) == (split if adapter == "sim" else whole), counts
