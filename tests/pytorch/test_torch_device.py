@@ -12,6 +12,7 @@ from pathlib import Path
 import bare_adapter
 import pytest
 from launch import SCRIPTS, TIMEOUT_SECONDS, torchrun
+from torch_release import needs_fbgemm
 
 FOLDER = Path(__file__).parent / "device"
 RELEASES = Path(__file__).parents[1] / "compatibility"
@@ -32,8 +33,9 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-def test_each_releases_program_still_works():
-    programs = sorted(RELEASES.glob("*/program.py"))
+@pytest.mark.parametrize("name", ["program.py", pytest.param("program_with_torchrec.py", marks=needs_fbgemm)])
+def test_each_releases_program_still_works(name):
+    programs = sorted(RELEASES.glob(f"*/{name}"))
     assert programs
     for program in programs:
         python(program)

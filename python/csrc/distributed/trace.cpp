@@ -1,13 +1,14 @@
 #include "distributed/trace.h"
 
+#include "core/torch_release.h"
 #include "distributed/interrupts.h"
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-// Before torch 2.14, only its own backends can write to the flight recorder.
-#if __has_include(<torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>)
+// Before torch 2.14, only its own backends can write to the flight recorder. From 2.15, it writes for every backend.
+#if TORCH_IS_AT_LEAST(2, 14) && !TORCH_IS_AT_LEAST(2, 15)
 #include <torch/csrc/distributed/c10d/hooks/FlightRecorderHook.hpp>
-#define OPDOCK_HAS_FLIGHT_RECORDER
+#define OPDOCK_WRITES_FLIGHT_RECORDER
 #endif
 
 namespace opdock_torch {
@@ -16,7 +17,7 @@ namespace {
 struct CallNames {
     // As gloo's, for the tools that look for them.
     const char *in_profile;
-#ifdef OPDOCK_HAS_FLIGHT_RECORDER
+#ifdef OPDOCK_WRITES_FLIGHT_RECORDER
     c10d::HookOpName in_flight_recorder;
 #define NAMES(title, hook) {"opdock:" title, c10d::HookOpName::hook}
 #else
@@ -72,7 +73,7 @@ bool shows_outputs_as_inputs(c10d::OpType type) {
 
 } // namespace
 
-#ifdef OPDOCK_HAS_FLIGHT_RECORDER
+#ifdef OPDOCK_WRITES_FLIGHT_RECORDER
 
 // Torch's only way into the recorder is a hook on a process group, which retires an entry as soon as the call is
 // issued. So the hook goes on a stand-in for the group, and is fired from here.

@@ -135,6 +135,18 @@ FuturePtr Work::getFuture() {
     return future_;
 }
 
+#if TORCH_IS_AT_LEAST(2, 16)
+FuturePtr Work::getFutureResult() {
+    const FuturePtr result = c10::make_intrusive<Future>(c10::IntType::get());
+    const auto report = [result](Future &call) {
+        using enum c10d::WorkResult;
+        result->markCompleted(static_cast<int64_t>(call.hasError() ? COMM_ERROR : SUCCESS));
+    };
+    future_->addCallback(report, /*uses_future=*/false);
+    return result;
+}
+#endif
+
 bool Work::wait(std::chrono::milliseconds timeout) {
     if (parts_.empty()) {
         wait_for_call(timeout);

@@ -1,6 +1,7 @@
 // The handle that every call of the backend returns.
 #pragma once
 
+#include "core/torch_release.h"
 #include "distributed/group_control.h"
 #include "distributed/trace.h"
 
@@ -42,6 +43,11 @@ class Work final : public c10d::Work {
     int sourceRank() const override { return source_; }
     std::vector<at::Tensor> result() override { return outputs_; }
     FuturePtr getFuture() override;
+#if TORCH_IS_AT_LEAST(2, 16)
+    // Without these, torch's flight recorder shows a call as finished once it is issued.
+    bool hasFutureResult() const override { return true; }
+    FuturePtr getFutureResult() override;
+#endif
     bool wait(std::chrono::milliseconds timeout) override;
     void synchronize() override;
     void blockCurrentStream() override;

@@ -13,7 +13,6 @@ import opdock.lightning
 import torch
 from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.strategies import StrategyRegistry
-from opdock.torchrec import EmbeddingBagCollectionSharder
 
 assert opdock.device.autoload("./no_such_adapter.so", "absent") is None
 assert not torch.absent.is_available() and torch.absent.device_count() == 0
@@ -36,7 +35,6 @@ assert {row.route for row in profile.operators} <= {"native", "composite", "prim
 for name in "opdock", "acme":
     assert name in AcceleratorRegistry and {f"{name}_single", f"{name}_ddp"} <= set(StrategyRegistry)
 opdock.huggingface.enable()
-EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1})
 extras = importlib.metadata.metadata("opdock").get_all("Provides-Extra")
 assert set(extras) >= {"check", "huggingface", "lightning", "torchrec"}
 

@@ -27,7 +27,8 @@ def named(name):
     package, *path = name.split(".")
     found = sys.modules[package]
     for part in path:
-        found = getattr(found, "__dataclass_fields__", {}).get(part) or getattr(found, part)
+        fields = found.__dataclass_fields__ if dataclasses.is_dataclass(found) else {}
+        found = fields.get(part) or getattr(found, part)
     return found
 
 

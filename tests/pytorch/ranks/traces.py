@@ -10,7 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def dump(*, stacks=False):
-    return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(includeStackTraces=stacks))
+    options = {"backend": "opdock"} if torch.__version__ >= "2.15" else {}
+    return pickle.loads(torch._C._distributed_c10d._dump_fr_trace(includeStackTraces=stacks, **options))
 
 
 def recorded(group, **options):
@@ -55,8 +56,11 @@ def check_the_flight_recorder_retires_a_call_only_once_it_is_complete(device):
         work = dist.all_reduce(torch.ones(5, dtype=torch.int64), group=group, async_op=True)
         first, second = recorded(group, stacks=True)
         assert first["profiling_name"].endswith(":broadcast") and first["input_sizes"] == [[2, 3]] and first["retired"]
-        assert second["profiling_name"].endswith(":allreduce") and second["input_dtypes"] == ["Long"]
-        assert second["collective_seq_id"] == first["collective_seq_id"] + 1 and not second["retired"]
+        assert second["profiling_name"].endswith((":allreduce", ":all_reduce")), second
+        assert second["input_dtypes"] == ["Long"]
+        assert second["collective_seq_id"] == first["collective_seq_id"] + 1
+        # Torch 2.15 retires a call as it is issued.
+        assert second["retired"] == torch.__version__.startswith("2.15.")
         assert any(frame["filename"] == __file__ for frame in second["frames"])
         config = dump()["pg_config"][group.group_name]
         assert (config["desc"], config["ranks"]) == ("ends", "[0, 2]")
@@ -65,6 +69,10 @@ def check_the_flight_recorder_retires_a_call_only_once_it_is_complete(device):
         work = dist.all_reduce(torch.ones(5, dtype=torch.int64), group=group, async_op=True)
     if rank != 1:
         work.wait()
+        # From torch 2.16 a callback retires it, which may run just after the wait.
+        deadline = time.monotonic() + (10 if torch.__version__ >= "2.16" else 0)
+        while not recorded(group)[-1]["retired"] and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert [entry["retired"] for entry in recorded(group)] == [True, True]
 
 
@@ -75,3 +83,6 @@ def check_the_flight_recorder_keeps_a_failed_call(_device):
     with raises(dist.DistBackendError, "abort"):
         dist.all_reduce(torch.ones(1), group=group)
     assert [entry["retired"] for entry in recorded(group)] == [False]
+    with raises(dist.DistBackendError, "abort"):
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+    assert recorded(group)[1]["retired"] == torch.__version__.startswith("2.15.")
