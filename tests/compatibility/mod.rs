@@ -139,7 +139,7 @@ fn released_variables_are_still_read() {
     for release in &releases()[1..] {
         for name in std::fs::read_to_string(release.join("variables.txt")).unwrap().split_whitespace() {
             let (text, places) = if name.starts_with("OPDOCK_") {
-                (format!("\"{name}\""), "src adapters python/csrc python/opdock python/setup.py")
+                (format!("\"{name}\""), "src adapters cli/src python/csrc python/opdock python/setup.py")
             } else {
                 (format!("$({name})"), "Makefile make")
             };

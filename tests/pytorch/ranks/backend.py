@@ -14,14 +14,19 @@ import releases
 import subgroups
 import tables
 import timeouts
+import torch
 import torch.distributed as dist
 import traces
 import views
 import works
 
 device = job.start()
-for module in (collectives, messages, works, views, metrics, tables, interrupts, subgroups, timeouts, traces):
+for module in (collectives, messages, works, views, metrics, tables, interrupts, subgroups, timeouts):
     job.run(vars(module), device)
+if torch.__version__ >= "2.14":
+    job.run(vars(traces), device)
+else:
+    traces.check_the_profiler_shows_the_wait_for_a_late_rank(device)
 if device.type == "cpu":
     job.run(vars(monitored_barriers), device)
 else:

@@ -18,7 +18,8 @@ def members_of(group, device="cpu"):
 
 def keep_numbering_groups_in_step():
     """For the rank that a shrink leaves out, since torch counts the new group only on the others."""
-    dist.new_group([dist.get_rank()])
+    if torch.__version__ >= "2.14":
+        dist.new_group([dist.get_rank()])
 
 
 def check_a_split_has_its_ranks_and_fails_alone(device):

@@ -5,7 +5,8 @@ import ctypes
 import numpy
 import pytest
 import torch
-from torch.utils.dlpack import DLDeviceType, ReadOnlyTensorWrapper, to_dlpack
+from torch.utils.dlpack import DLDeviceType, to_dlpack
+from torch_release import needs_torch
 
 
 class DLTensor(ctypes.Structure):
@@ -51,7 +52,6 @@ def test_a_round_trip_shares_memory(matrix):
     assert view.__dlpack_device__() == (DLDeviceType.kDLExtDev, 0)
     imports = [torch.from_dlpack(view), torch.from_dlpack(to_dlpack(view)), torch.opdock.from_dlpack(view)]
     imports += [torch.from_dlpack(imports[0]), torch.from_dlpack(view, device=view.device, copy=False)]
-    imports += [torch.from_dlpack(ReadOnlyTensorWrapper(view))]
     copy, expected = torch.from_dlpack(view, copy=True), view.cpu()
     for imported in imports:
         assert imported.device == view.device and imported.stride() == view.stride()
@@ -87,7 +87,15 @@ def test_a_consumer_gets_the_adapters_own_memory(matrix, adapter):
 def test_the_host_gets_a_copy_and_gives_one(matrix):
     assert numpy.from_dlpack(matrix[:, 1], device="cpu").tolist() == [1, 7, 13, 19]
     assert torch.from_dlpack(numpy.arange(3), device=matrix.device).device == matrix.device
-    assert numpy.from_dlpack(ReadOnlyTensorWrapper(torch.ones(2))).flags.writeable is False
+
+
+@needs_torch("2.14")
+def test_read_only_exports(matrix):
+    read_only = torch.utils.dlpack.ReadOnlyTensorWrapper
+    imported = torch.from_dlpack(read_only(matrix[1]))
+    matrix.neg_()
+    assert imported.device == matrix.device and imported[:2].tolist() == [-6, -7]
+    assert numpy.from_dlpack(read_only(torch.ones(2))).flags.writeable is False
 
 
 def test_what_cannot_be_exchanged_is_refused(matrix):
