@@ -6,6 +6,7 @@
 #include "distributed/monitored_barrier.h"
 #include "distributed/subgroups.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/utils/pybind.h>
 
 namespace opdock_torch {
@@ -67,9 +68,10 @@ class Backend final : public c10d::Backend {
             // Torch may ask again for each type of device, with the same store, and not equally often on all ranks.
             if (std::exchange(store_of_last_split_, store) != store) {
                 agree_on_split(*communicator, members);
+                splits_++;
             }
             if (const auto own = std::ranges::find(members, rank_); own != members.end()) {
-                const Rendezvous rendezvous{.store = store,
+                const Rendezvous rendezvous{.store = store_of_split(store, members),
                                             .rank = static_cast<int>(own - members.begin()),
                                             .size = static_cast<int>(members.size()),
                                             .timeout = timeout_in(options),
@@ -303,6 +305,16 @@ class Backend final : public c10d::Backend {
         return options ? options->timeout : communicator->timeout();
     }
 
+    // Before torch 2.14, the ranks are given different stores once a split has left some of them out.
+    c10::intrusive_ptr<c10d::Store> store_of_split(const c10::intrusive_ptr<c10d::Store> &given,
+                                                   const std::vector<int> &members) const {
+        if (TORCH_IS_AT_LEAST(2, 14)) {
+            return given;
+        }
+        const std::string prefix = c10::str("split/", splits_, "/", std::ranges::min(members));
+        return c10::make_intrusive<c10d::PrefixStore>(prefix, communicator->rendezvous().store);
+    }
+
     std::vector<uint64_t> global_ranks_of(const std::vector<int> &members) const {
         std::vector<uint64_t> global;
         for (const int member : members) {
@@ -376,6 +388,7 @@ class Backend final : public c10d::Backend {
 
     const std::vector<uint64_t> global_ranks_;
     c10::intrusive_ptr<c10d::Store> store_of_last_split_;
+    int64_t splits_ = 0;
     Tracer tracer_{*this};
     std::optional<Batch> batch_;
 };
@@ -387,8 +400,12 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const Rendezvous &rendezvous, std
 }
 
 void bind_backend_class(pybind11::module_ &module) {
-    // With `device_id`, `new_group` calls this on the ranks that it leaves out. The others join without their help.
     pybind11::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "ProcessGroupOpdock")
+#if !TORCH_IS_AT_LEAST(2, 14)
+        // Its `split_group` copies these for the child, and takes None to mean the parent's.
+        .def_property_readonly("options", [](const Backend &) { return pybind11::none(); })
+#endif
+        // With `device_id`, `new_group` calls this on the ranks that it leaves out. The others join without their help.
         .def("perform_nocolor_split", [](const Backend &, const pybind11::object & /*device*/) {});
 }
 
