@@ -49,3 +49,5 @@ FALLBACKS = {
         nn.functional.max_pool3d
     """,
 }
+if torch.__version__ < "2.14":
+    FALLBACKS["f32"] += " cholesky qr"
