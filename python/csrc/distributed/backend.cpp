@@ -67,8 +67,9 @@ class Backend final : public c10d::Backend {
         without_gil([&] {
             // Torch may ask again for each type of device, with the same store, and not equally often on all ranks.
             if (std::exchange(store_of_last_split_, store) != store) {
-                agree_on_split(*communicator, members);
+                // First, since only some ranks may refuse the split.
                 splits_++;
+                agree_on_split(*communicator, members);
             }
             if (const auto own = std::ranges::find(members, rank_); own != members.end()) {
                 const Rendezvous rendezvous{.store = store_of_split(store, members),

@@ -49,6 +49,7 @@ def check_ranks_that_split_differently_are_told_at_once(_device):
             dist.group.WORLD.split_group(members, group_name="differs")
     with raises(ValueError, r"ranks \[0, 3\] from a group of 3"):
         dist.group.WORLD.split_group([0, 3], group_name="too far")
+    equal(members_of(dist.group.WORLD.split_group([0, 1, 2], group_name="agreed")), [0, 1, 2])
 
 
 def check_shrinking_does_not_wait_for_a_live_excluded_rank(_device):
