@@ -114,9 +114,15 @@ def test_a_changed_input_is_noticed():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("tracer", ["fx", pytest.param("jit", marks=needs_torchscript)])
-def test_tracers_see_the_layer(tracer):
-    trace = torch.jit.trace if tracer == "jit" else lambda layer, input: make_fx(layer)(input)
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda layer, input: make_fx(layer)(input),
+        pytest.param(lambda layer, input: torch.jit.trace(layer, input), marks=needs_torchscript),
+    ],
+    ids=["fx", "jit"],
+)
+def test_tracers_see_the_layer(trace):
     traced, input = trace(SyncBatchNorm(3), torch.randn(4, 3)), torch.randn(4, 3)
     assert_close(traced(input), nn.BatchNorm1d(3)(input))
 

@@ -118,8 +118,9 @@ def test_save_and_load(device, zipfile):
     base = torch.randn(4, 4, device="opdock:1")
     file = io.BytesIO()
     torch.save([base, base[1:, 2]], file, _use_new_zipfile_serialization=zipfile)
+    weights_only = zipfile or torch.__version__ < "2.16"
     for location, expected in (None, base.device), ("cpu", torch.device("cpu")), (device, device):
-        whole, part = torch.load(io.BytesIO(file.getvalue()), map_location=location, weights_only=zipfile)
+        whole, part = torch.load(io.BytesIO(file.getvalue()), map_location=location, weights_only=weights_only)
         assert whole.device == expected and whole.tolist() == base.tolist()
         part.zero_()
         assert whole[1:, 2].tolist() == [0, 0, 0]

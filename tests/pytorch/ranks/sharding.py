@@ -72,8 +72,10 @@ def check_meshes_in_two_dimensions(device):
 
 def check_subgroups_of_a_bound_group(device):
     for alone in (dist.new_group([1]), dist.split_group(split_ranks=[[1]])):
-        # Before torch 2.14, a rank that is left out gets None.
-        assert (-1 if alone is None else dist.get_rank(alone)) == (0 if RANK == 1 else -1)
+        if alone is None:
+            assert RANK != 1 and torch.__version__ < "2.14"
+        else:
+            assert dist.get_rank(alone) == (0 if RANK == 1 else -1)
     backwards = dist.split_group(split_ranks=[[1, 0]])
     gathered = torch.zeros(2, device=device)
     dist.all_gather(list(gathered.split(1)), torch.full((1,), float(RANK), device=device), backwards)

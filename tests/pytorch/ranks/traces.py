@@ -56,7 +56,7 @@ def check_the_flight_recorder_retires_a_call_only_once_it_is_complete(device):
         work = dist.all_reduce(torch.ones(5, dtype=torch.int64), group=group, async_op=True)
         first, second = recorded(group, stacks=True)
         assert first["profiling_name"].endswith(":broadcast") and first["input_sizes"] == [[2, 3]] and first["retired"]
-        assert second["profiling_name"].endswith((":allreduce", ":all_reduce")), second
+        assert second["profiling_name"].endswith(":all_reduce" if torch.__version__ >= "2.15" else ":allreduce")
         assert second["input_dtypes"] == ["Long"]
         assert second["collective_seq_id"] == first["collective_seq_id"] + 1
         # Torch 2.15 retires a call as it is issued.

@@ -92,9 +92,11 @@ def test_the_host_gets_a_copy_and_gives_one(matrix):
 @needs_torch("2.14")
 def test_read_only_exports(matrix):
     read_only = torch.utils.dlpack.ReadOnlyTensorWrapper
-    imported = torch.from_dlpack(read_only(matrix[1]))
-    matrix.neg_()
-    assert imported.device == matrix.device and imported[:2].tolist() == [-6, -7]
+    view = matrix[1:, 2::2].T
+    imported, expected = torch.from_dlpack(read_only(view)), view.cpu() + 1
+    assert imported.device == view.device and imported.stride() == view.stride()
+    imported += 1
+    assert view.cpu().equal(expected) and imported.cpu().equal(expected)
     assert numpy.from_dlpack(read_only(torch.ones(2))).flags.writeable is False
 
 
